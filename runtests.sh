@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Sets up a virtual environment if need be, then runs the chosen checks.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")"
+
+usage() {
+    cat <<'TEXT'
+usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--docs]
+
+With no flag: ruff, mypy and all tests.
+  -f, --codeformat  ruff on all code, mypy on the source
+  -u, --unittests   the tests
+  -q, --quick       the tests, without the slow ones
+  -c, --coverage    the tests, with a coverage report
+  -d, --docs        build the manual into docs/_build, with warnings as errors
+
+MONAI_FGBG_DATA  folder of real scans; tests that need them skip without it
+MONAI_FGBG_VENV  virtual environment to make or use (default: .venv)
+PYTHON           interpreter that makes it (default: python3)
+TEXT
+}
+
+codeformat=false unittests=false docs=false
+pytest_flags=()
+[ $# -gt 0 ] || { codeformat=true; unittests=true; }
+for flag in "$@"; do
+    case "$flag" in
+        -f | --codeformat) codeformat=true ;;
+        -u | --unittests) unittests=true ;;
+        -q | --quick) unittests=true; pytest_flags+=(-m "not slow") ;;
+        -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
+        -d | --docs) docs=true ;;
+        -h | --help) usage; exit 0 ;;
+        *) echo "unknown flag: $flag" >&2; usage >&2; exit 2 ;;
+    esac
+done
+
+venv="${MONAI_FGBG_VENV:-.venv}"
+python="$venv/bin/python"
+[ -x "$python" ] || "${PYTHON:-python3}" -m venv "$venv"
+wanted="$(cat requirements-dev.txt setup.cfg | cksum) $PWD"
+if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
+    echo "installing the development requirements into $venv"
+    "$python" -m pip install --quiet -r requirements-dev.txt
+    echo "$wanted" >"$venv/installed"
+fi
+
+if $codeformat; then
+    "$python" -m ruff check .
+    "$python" -m ruff format --check .
+    "$python" -m mypy
+fi
+if $docs; then
+    "$python" -m sphinx -W --keep-going -q -E docs docs/_build
+    echo "the manual is at docs/_build/index.html"
+fi
+if $unittests; then
+    "$python" -m pytest ${pytest_flags[@]+"${pytest_flags[@]}"}
+fi
