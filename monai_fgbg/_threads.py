@@ -1,0 +1,59 @@
+"""A thread pool that follows ``torch.get_num_threads()`` and survives a fork."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_THREADS = 8  # the work is bound by memory bandwidth
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="monai_fgbg")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads
+
+
+def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit: int = MAX_THREADS) -> list[Result]:
+    """Return ``[work(item) for item in items]``, computed on at most `limit` threads."""
+    threads = min(limit, len(items), torch.get_num_threads(), MAX_THREADS)
+    if threads < 2:
+        return [work(item) for item in items]
+
+    results: list[Any] = [None] * len(items)
+    waiting = deque(enumerate(items))
+
+    def drain() -> None:
+        while True:
+            try:
+                position, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[position] = work(item)
+            except BaseException:
+                waiting.clear()
+                raise
+
+    helpers = [_pool().submit(contextvars.copy_context().run, drain) for _ in range(threads - 1)]
+    try:
+        drain()  # the caller works too, so a busy pool delays nothing and nested calls cannot deadlock
+    finally:
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)
+    for helper in started:
+        helper.result()
+    return results

@@ -1,0 +1,69 @@
+"""From what the user gives to a reader."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from monai.utils import ImageMetaKey
+
+from .._arrays import torch_dtype
+from . import nifti
+from .mapped import open_npy
+from .memory import open_array
+from .reader import Opened, errors_naming
+from .stack import stack
+from .zarr import open_zarr
+
+
+def check_options(channel_dim: Any, dtype: Any, axes: Any, level: Any, time: Any) -> None:
+    """Refuse options that are wrong for any source."""
+    no_channel = channel_dim == "no_channel" or (isinstance(channel_dim, float) and math.isnan(channel_dim))
+    if not (channel_dim is None or no_channel or isinstance(channel_dim, Integral)):
+        raise ValueError(f"channel_dim must be an axis number, 'no_channel' or None, got {channel_dim!r}.")
+    if axes is not None:
+        letters = axes.upper() if isinstance(axes, str) else ""
+        if not letters or not set(letters) <= set("TCZYX") or len(set(letters)) < len(letters):
+            raise ValueError(f"axes must be distinct letters out of 'TCZYX', got {axes!r}.")
+        if channel_dim is not None:
+            raise ValueError("Give axes or channel_dim, not both.")
+    for name, value in (("level", level), ("time", 0 if time is None else time)):
+        if not isinstance(value, Integral) or int(value) < 0:
+            raise ValueError(f"{name} must be a whole number from 0 up, got {value!r}.")
+    if dtype is not None and not (isinstance(dtype, str) and dtype == "auto"):
+        torch_dtype(dtype)
+
+
+def open_source(source: Any, level: int) -> Opened:
+    if isinstance(source, (np.ndarray, torch.Tensor)):
+        return open_array(source)
+    paths = source if isinstance(source, Sequence) and not isinstance(source, str) else [source]
+    if not paths or not all(isinstance(path, (str, os.PathLike)) for path in paths):
+        raise TypeError(f"A Volume is made from a path, a list of paths, an array or a tensor, not from {source!r}.")
+    names = [os.path.expanduser(os.fspath(path)) for path in paths]
+    files = [_open_file(name, level) for name in names]
+    opened = files[0] if len(files) == 1 else stack(files, names)
+    opened.meta[ImageMetaKey.FILENAME_OR_OBJ] = names[0]
+    return opened
+
+
+def _open_file(name: str, level: int) -> Opened:
+    path = os.path.abspath(name)
+    if not os.path.exists(path):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
+    with errors_naming(path):
+        if os.path.isdir(path):
+            return open_zarr(path, level)
+        if level:
+            raise ValueError(f"it has no level {level}; only OME-Zarr has levels")
+        if path.lower().endswith(".npy"):
+            return open_npy(path)
+        if path.lower().endswith(nifti.SUFFIXES):
+            return nifti.open_nifti(path)
+        raise ValueError("a Volume reads .npy, NIfTI and Zarr; for other formats use LoadImaged in a PatchCacheDataset")

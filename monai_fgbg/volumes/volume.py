@@ -1,0 +1,224 @@
+"""The handle through which voxels are read only when they are needed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from monai.data import MetaTensor, get_track_meta
+from monai.transforms.lazy.functional import apply_pending
+from monai.utils import MetaKeys
+
+from .._arrays import Array, copy_as_tensor, numpy_dtype, numpy_if_on_host, replicate, torch_dtype, with_metadata_of
+from .._codec import Decoder, Encoder, dtype_name, named_dtype
+from .._naming import file_name
+from .._sample_object import SampleObject
+from .._threads import map_in_threads
+from .axes import AxisOrder, find_axis_order
+from .memory import MemoryReader
+from .opening import check_options, open_source
+from .reader import Opened, Reader, Window, all_channels, restore_reader
+
+_NOT_AN_ARRAY = (
+    "A Volume is a handle with no voxels in memory, and only the indexers and croppers of monai_fgbg can read it. "
+    "Move this transform after the crop, or before ToVolumed (loading with LoadImaged), or call Volume.load()."
+)
+
+
+class Volume(SampleObject):
+    """An immutable, channel-first handle on an image in a file or in memory.
+
+    Making one reads no voxels. Indexers scan it block by block, and croppers read only their windows.
+
+    Args:
+        source: a .npy, NIfTI or Zarr path, a list of paths to stack as channels, or an array or tensor.
+        channel_dim: the channel axis, or ``"no_channel"``. By default a file is taken as `LoadImage` and
+            `EnsureChannelFirst` take it, and an array as channel-first.
+        dtype: the dtype of what is read. ``"auto"`` is float32 for files, like `LoadImage`, and an array's own.
+            None keeps the stored dtype.
+        axes: one letter of ``"TCZYX"`` per stored axis, where the file does not name them.
+        level: the level of an OME-Zarr pyramid.
+        time: the time point, where there is a time axis.
+    """
+
+    __slots__ = ("_device", "_dtype", "_header", "_order", "_reader", "_shape")
+    _FORMAT_VERSION = 1
+
+    _reader: Reader
+    _order: AxisOrder
+    _shape: tuple[int, ...]
+    _dtype: torch.dtype
+    _device: torch.device
+    _header: MetaTensor  # has no voxels; it carries the metadata and the trace
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        channel_dim: int | str | None = None,
+        dtype: Any = "auto",
+        axes: str | None = None,
+        level: int = 0,
+        time: int | None = None,
+    ) -> None:
+        check_options(channel_dim, dtype, axes, level, time)
+        source = with_pending_applied(source)
+        opened = open_source(source, level)
+        reader = opened.reader
+        order = find_axis_order(opened, channel_dim, axes, time, file_name(opened.meta, source) or "the array")
+        if isinstance(dtype, str) and dtype == "auto":
+            dtype = None if isinstance(reader, MemoryReader) else torch.float32
+        device = reader.tensor.device if isinstance(reader, MemoryReader) else torch.device("cpu")
+        header = _make_header(source, opened, order, channel_dim)
+        self._set(reader, order, torch_dtype(opened.dtype if dtype is None else dtype), device, header)
+
+    def _set(
+        self, reader: Reader, order: AxisOrder, dtype: torch.dtype, device: torch.device, header: torch.Tensor
+    ) -> Volume:
+        shape = order.shape(reader.shape)
+        return self._assign(_reader=reader, _order=order, _shape=shape, _dtype=dtype, _device=device, _header=header)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Channels first, then the spatial axes."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes, with the channel axis."""
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the patches."""
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the patches."""
+        return self._device
+
+    @property
+    def affine(self) -> torch.Tensor:
+        """A copy of the voxel-to-world matrix."""
+        return self._header.affine.clone()
+
+    @property
+    def meta(self) -> dict[Any, Any]:
+        """A copy of the metadata."""
+        return replicate(self._header.meta, 1)[0]
+
+    def load(self) -> torch.Tensor:
+        """Read all voxels: a MetaTensor, or a plain tensor while metadata tracking is off."""
+        (voxels,) = self._read([tuple(slice(0, length) for length in self._shape[1:])])
+        return with_metadata_of(self._header, voxels) if get_track_meta() else voxels
+
+    def _grain(self) -> tuple[int, ...]:
+        return self._order.spatial(self._reader.grain)
+
+    def _stored(self, window: Window) -> Array:
+        return self._order.channel_first(self._reader.read(self._order.stored_window(window, self._reader.shape)))
+
+    def _view(self, window: Window) -> Array:
+        """The voxels of a spatial window, in any layout and only for reading."""
+        block = self._stored(window)
+        if isinstance(block, np.ndarray) and self._dtype is not torch.bfloat16:
+            return block.astype(numpy_dtype(self._dtype), copy=False)
+        return numpy_if_on_host(copy_as_tensor(block, self._dtype))
+
+    def _read(self, windows: Sequence[Window]) -> list[torch.Tensor]:
+        """The voxels of each spatial window, as tensors of their own."""
+        hull: Window = ()
+        block = None
+        if not self._reader.seekable:
+            hull = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
+            block = self._stored(hull)
+
+        def read(window: Window) -> torch.Tensor:
+            if block is None:
+                stored = self._stored(window)
+            else:
+                stored = block[all_channels([slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull)])]
+            return copy_as_tensor(stored, self._dtype).to(self._device)
+
+        # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
+        large = np.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
+        return map_in_threads(read, windows, len(windows) if large and self._device.type == "cpu" else 1)
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "reader": self._reader.state(),
+            "order": tuple(self._order),
+            "dtype": dtype_name(self._dtype),
+            "device": str(self._device),
+            "header": json.dumps(Encoder().header(self._header)),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        reader, order = restore_reader(state["reader"]), AxisOrder(*state["order"])
+        header = Decoder().with_header(no_voxels(len(order.shape(reader.shape))), json.loads(state["header"]))
+        self._set(reader, order, named_dtype(state["dtype"]), torch.device(state["device"]), header)
+
+    def __repr__(self) -> str:
+        source = file_name(self._header) or "memory"
+        return f"Volume(shape={self._shape}, dtype={self._dtype}, source={source!r})"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Volume has no attribute {name!r}. {_NOT_AN_ARRAY}")
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_NOT_AN_ARRAY)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_NOT_AN_ARRAY)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (int, float, np.number)):  # ``label == 1`` must not pass as False
+            self._refuse()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return True
+
+    __array__ = __getitem__ = __setitem__ = __len__ = __neg__ = __abs__ = __invert__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __pow__ = __and__ = __or__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def no_voxels(ndim: int) -> torch.Tensor:
+    return torch.empty((0,) * ndim, device="cpu")
+
+
+def volume_from_reader(reader: Reader, dtype: torch.dtype, device: torch.device, header: torch.Tensor) -> Volume:
+    """A Volume over a channel-first reader."""
+    header = header if isinstance(header, MetaTensor) else MetaTensor(header)
+    return object.__new__(Volume)._set(reader, AxisOrder(), dtype, device, header)
+
+
+def with_pending_applied(data: Any) -> Any:
+    """`data` as it is once its lazy operations have run. The caller's object keeps them."""
+    if not (isinstance(data, MetaTensor) and data.pending_operations):
+        return data
+    return apply_pending(with_metadata_of(data, data.as_tensor()))[0]
+
+
+def _make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int | str | None) -> MetaTensor:
+    shape = order.shape(opened.reader.shape)
+    if isinstance(source, MetaTensor):
+        return with_metadata_of(source, no_voxels(len(shape)))
+    header = MetaTensor(no_voxels(len(shape)))
+    if opened.meta:
+        affine = opened.meta.get(MetaKeys.AFFINE, header.affine)
+        header.meta = opened.meta
+        header.affine = affine
+        header.meta.setdefault(MetaKeys.SPATIAL_SHAPE, np.asarray(shape[1:]))
+        as_given = channel_dim if isinstance(channel_dim, int) else opened.channel_axis
+        channel = order.channel if as_given is None else as_given
+        header.meta[MetaKeys.ORIGINAL_CHANNEL_DIM] = float("nan") if order.channel is None else channel
+    return header
