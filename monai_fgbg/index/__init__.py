@@ -1,0 +1,1 @@
+"""Which voxels are candidates: the index types and the scans that build them."""

@@ -1,0 +1,111 @@
+"""Walks over a volume in blocks that are consecutive in flat, C-order position."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from .._arrays import Array, numpy_if_on_host, to_numpy
+from .._threads import map_in_threads
+from ..grid import Shape, Source
+from ..volumes import Volume
+from ..volumes.memory import layout_grain
+from ..volumes.reader import Window, all_channels
+
+Result = TypeVar("Result")
+
+BLOCK_VOXELS = 1 << 19  # a block's mask stays in the L2 cache
+MAX_BLOCK_VOXELS = 1 << 26  # for GPUs, and for sources that are slow to read in thin slabs
+BLOCKS_PER_THREAD = 6  # bounds the threads' scratch memory to a fraction of a byte per voxel
+
+
+def plan_blocks(shape: Shape, voxels: int, grain: Shape | None = None) -> list[tuple[int, Window]]:
+    """The flat start and window of each block: about `voxels` large, and whole multiples of `grain` thick."""
+    grain = grain or (1,) * len(shape)
+    for axis in range(len(shape)):
+        plane = math.prod(shape[axis + 1 :])
+        if plane <= (MAX_BLOCK_VOXELS if grain[axis] > 1 else voxels):
+            break
+    step = max(voxels // plane // grain[axis], 1) * grain[axis]
+    step = min(step, MAX_BLOCK_VOXELS // plane)
+    rest = tuple(slice(0, length) for length in shape[axis + 1 :])
+    blocks = []
+    for number, outer in enumerate(itertools.product(*map(range, shape[:axis]))):
+        lead = tuple(slice(position, position + 1) for position in outer)
+        for low in range(0, shape[axis], step):
+            window = (*lead, slice(low, min(low + step, shape[axis])), *rest)
+            blocks.append(((number * shape[axis] + low) * plane, window))
+    return blocks
+
+
+def readable(data: Source) -> Any:
+    """`data` in the form that `read_block` takes."""
+    return data if isinstance(data, Volume) else numpy_if_on_host(data)
+
+
+def read_block(source: Any, window: Window) -> Array:
+    """All channels of a spatial window: a NumPy array on the host, a tensor elsewhere."""
+    return source._view(window) if isinstance(source, Volume) else source[all_channels(window)]
+
+
+def map_blocks(
+    work: Callable[..., Result],
+    inputs: Sequence[Source | None],
+    region: Window | None = None,
+    voxels: int | None = None,
+) -> list[Result]:
+    """Return ``work(flat_start, *blocks)`` for each block of `inputs`, which share a spatial shape or are None.
+
+    With `region`, only that window is walked, and flat positions count within it.
+    """
+    sources = [None if data is None else readable(data) for data in inputs]
+    present = [source for source in sources if source is not None]
+    region = region or tuple(slice(0, length) for length in present[0].shape[1:])
+    shape = tuple(axis.stop - axis.start for axis in region)
+    on_host = all(isinstance(source, np.ndarray) or source.device.type == "cpu" for source in present)
+    voxels = voxels or (BLOCK_VOXELS if on_host else MAX_BLOCK_VOXELS)
+
+    def run(start: int, window: Window) -> Result:
+        return work(start, *[None if source is None else read_block(source, window) for source in sources])
+
+    if math.prod(shape) <= voxels:
+        return [run(0, region)]
+    grains = [source._grain() if isinstance(source, Volume) else layout_grain(source)[1:] for source in present]
+    blocks = [
+        (start, tuple(slice(s.start + r.start, s.stop + r.start) for s, r in zip(window, region)))
+        for start, window in plan_blocks(shape, voxels, tuple(max(axis) for axis in zip(*grains)))
+    ]
+    threads = max(len(blocks) // BLOCKS_PER_THREAD, 1) if on_host else 1  # CUDA streams belong to a thread
+    return map_in_threads(lambda block: run(*block), blocks, threads)
+
+
+def flatten(block: Any) -> Any:
+    """`block` as one axis in C order."""
+    if not isinstance(block, np.ndarray) or block.flags.c_contiguous or block.ndim < 3 or block.size < 1 << 16:
+        return block.reshape(-1)
+    if layout_grain(block)[0] == 1:
+        return block.reshape(-1)
+    flat = np.empty(block.shape, block.dtype)
+    step = max((1 << 15) * block.shape[1] // block.nbytes, 1)
+    for low in range(0, block.shape[1], step):  # transposed in tiles that fit the L1 cache
+        flat[:, low : low + step] = block[:, low : low + step].copy("K")
+    return flat.reshape(-1)
+
+
+def pack(mask: Array) -> np.ndarray:
+    """A boolean mask as bits in C order. From another device, only the bits cross to the host."""
+    if isinstance(mask, np.ndarray):
+        return np.packbits(flatten(mask))
+    bits = torch.nn.functional.pad(mask.reshape(-1).view(torch.uint8), (0, -mask.numel() % 8)).view(-1, 8)
+    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=mask.device)
+    return to_numpy((bits << shifts).sum(1, dtype=torch.uint8))
+
+
+def beside(mask: Array, other: Array) -> Any:
+    """`mask` on the backend and device of `other`."""
+    return to_numpy(mask) if isinstance(other, np.ndarray) else torch.as_tensor(mask, device=other.device)

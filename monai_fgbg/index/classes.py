@@ -1,0 +1,158 @@
+"""The scan that indexes every class in one pass."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._checks import whole_number
+from .._naming import describe
+from .._threads import map_in_threads
+from ..grid import Source
+from .blocks import beside, flatten, map_blocks, pack
+from .dense import like_label
+from .masks import LabelRule, above, nan_error, scan_grid, threshold_for
+from .runs import find_runs
+from .segments import BITS_PER_RUN, Piece, piece_from_bits, piece_from_runs
+from .voxel_index import VoxelIndex, index_from_pieces
+
+BlockResult = tuple[dict[int, Piece], np.ndarray]  # a piece per class present, and the values that are no class
+
+_SHOWN = 8
+
+
+def map_classes_to_indices(
+    label: Source,
+    num_classes: int | None = None,
+    image: Source | None = None,
+    image_threshold: float = 0.0,
+    max_samples_per_class: int | None = None,
+    *,
+    compact: bool = False,
+    ignore_values: Sequence[float] | None = None,
+    label_channels: Sequence[int] | None = None,
+) -> list[Any]:
+    """The flat positions of each class of a channel-first `label`, on the CPU.
+
+    Args:
+        label: one channel of class numbers, or one channel per class.
+        num_classes: needed for a label with one channel.
+        image: if given, only voxels where some channel of it exceeds `image_threshold` count.
+        image_threshold: see `image`.
+        max_samples_per_class: keep at most this many evenly spaced entries per class.
+        compact: return `VoxelIndex` objects instead of int64 arrays or tensors.
+        ignore_values: label values that belong to no class.
+        label_channels: the channels to take as the label.
+    """
+    rule = LabelRule.from_options(label_channels, ignore_values)
+    indices = compact_classes(label, num_classes, image, image_threshold, max_samples_per_class, rule)
+    return indices if compact else dense_classes(indices, label)
+
+
+def check_class_options(num_classes: int | None, max_samples_per_class: int | None) -> None:
+    if num_classes is not None:
+        whole_number(num_classes, "num_classes")
+    if max_samples_per_class is not None:
+        whole_number(max_samples_per_class, "max_samples_per_class", 0)
+
+
+def compact_classes(
+    label: Source, num_classes: int | None, image: Source | None, threshold: float, cap: int | None, rule: LabelRule
+) -> list[VoxelIndex]:
+    check_class_options(num_classes, cap)
+    grid = scan_grid(label, image)
+    threshold = threshold_for(image, threshold)
+    channels = rule.chosen_channels(label.shape[0])
+    if len(channels) == 1 and num_classes is None:
+        raise ValueError(f"The {describe('label', label)} has one channel, so it is not one-hot: give num_classes.")
+    count = len(channels) if len(channels) > 1 else int(num_classes or 0)
+
+    def scan(start: int, block: Any, image_block: Any) -> BlockResult:
+        valid = None if image_block is None else beside(above(image_block, threshold), block)
+        if len(channels) == 1:
+            return _scan_numbers(start, block[channels[0]], valid, count, rule, label)
+        masks = (rule.marked(block[channel], label) for channel in channels)
+        bits = (pack(mask if valid is None else mask & valid) for mask in masks)
+        return {number: piece_from_bits(start, packed) for number, packed in enumerate(bits)}, np.empty(0)
+
+    blocks, strays = zip(*map_blocks(scan, (label, image)))
+    _warn_of_strays(np.unique(np.concatenate(strays)), count, label)
+    pieces: list[list[Piece]] = [[] for _ in range(count)]
+    for block in blocks:
+        for number, piece in block.items():
+            pieces[number].append(piece)
+    return [_capped(index_from_pieces(own, grid), cap) for own in pieces]
+
+
+def dense_classes(indices: Sequence[VoxelIndex], label: Source) -> list[Any]:
+    expanded = map_in_threads(np.asarray, indices, 1 + sum(map(len, indices)) // (1 << 20))
+    return [like_label(flat, label, index._grid, with_metadata=False) for flat, index in zip(expanded, indices)]
+
+
+def _scan_numbers(start: int, channel: Any, valid: Any, count: int, rule: LabelRule, label: Source) -> BlockResult:
+    """One block of a label that holds class numbers."""
+    flat = flatten(channel)
+    valid = None if valid is None else flatten(valid)
+    starts, lengths, values = find_runs(flat, valid)
+    values = values.astype(np.result_type(values.dtype, np.uint8 if values.dtype.kind != "f" else np.float32))
+    known = (values >= 0) & (values < count)
+    if values.dtype.kind == "f":
+        known &= values == np.floor(values)
+    strays = values[:0]
+    if rule.ignored or not known.all():
+        heeded = ~rule.is_ignored(values) if rule.ignored else True
+        strays = np.unique(values[~known & heeded])
+        if len(strays) and np.isnan(strays[-1]):
+            raise nan_error(label)
+        known &= heeded
+        starts, lengths, values = starts[known], lengths[known], values[known]
+
+    numbers = values.astype(np.min_scalar_type(count))  # narrow keys get NumPy's radix sort
+    order = numbers.argsort(kind="stable")
+    starts, lengths = starts[order] + start, lengths[order]
+    solid = piece_from_runs(starts, lengths)
+    runs = np.bincount(numbers.astype(np.intp))
+    pieces, low = {}, 0
+    for number in runs.nonzero()[0].tolist():
+        high = low + int(runs[number])
+        if (high - low) * BITS_PER_RUN > len(flat):
+            mask = flat == number
+            pieces[number] = piece_from_bits(start, pack(mask if valid is None else mask & valid))
+        else:
+            pieces[number] = Piece(starts[low:high], lengths[low:high], solid.mixed[low:high], solid.rows)
+        low = high
+    return pieces, strays[: _SHOWN + 1] if len(strays) <= _SHOWN else np.append(strays[:_SHOWN], strays[-1])
+
+
+def _warn_of_strays(values: np.ndarray, count: int, label: Source) -> None:
+    if not len(values):
+        return
+    causes = []
+    if (values != np.floor(values)).any():
+        causes.append("Fractions usually come from resampling a label without mode='nearest'.")
+    if values[-1] >= count:
+        causes.append("num_classes may be too small; it counts the background too.")
+    if values[0] < 0 or not causes:
+        causes.append("If they mark voxels that are not annotated, pass them as ignore_values.")
+    shown = ", ".join(f"{value:g}" for value in values[:_SHOWN]) + (", ..." if len(values) > _SHOWN else "")
+    warnings.warn(
+        f"The {describe('label', label)} holds values that are no class from 0 to {count - 1} and are never drawn: "
+        f"{shown}. {' '.join(causes)}",
+        stacklevel=3,
+    )
+
+
+def _capped(index: VoxelIndex, cap: int | None) -> VoxelIndex:
+    if not cap or len(index) <= cap:
+        return index
+    kept = index[np.rint(np.linspace(0, len(index) - 1, int(cap))).astype(np.int64)]
+    voxels = math.prod(index.spatial_shape)
+    if len(kept) * BITS_PER_RUN <= voxels:
+        return index_from_pieces([piece_from_runs(kept, np.ones_like(kept))], index._grid)
+    mask = np.zeros(voxels, bool)
+    mask[kept] = True
+    return index_from_pieces([piece_from_bits(0, pack(mask))], index._grid)

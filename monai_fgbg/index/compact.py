@@ -1,0 +1,79 @@
+"""What the compact index types share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from .._arrays import to_numpy
+from .._sample_object import SampleObject
+from ..grid import Grid, Shape
+from .segments import Segments
+from .stretch import Stretched
+
+
+class CompactIndex(SampleObject):
+    """An immutable list of flat voxel positions that remembers its grid."""
+
+    __slots__ = ("_grid", "_positions")
+
+    _grid: Grid
+    _positions: Segments | Stretched
+
+    def __init__(self) -> None:
+        raise TypeError(f"A {type(self).__name__} is made by an indexer, such as FgBgToIndicesd(..., compact=True).")
+
+    @property
+    def spatial_shape(self) -> Shape:
+        """The shape that the positions count in."""
+        return self._grid.shape
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the index in memory."""
+        return self._positions.nbytes
+
+    def __len__(self) -> int:
+        return self._positions.count
+
+    @overload
+    def __getitem__(self, key: int | np.integer) -> int: ...
+    @overload
+    def __getitem__(self, key: slice | list[int] | np.ndarray | torch.Tensor) -> np.ndarray: ...
+    def __getitem__(self, key: Any) -> Any:
+        count = len(self)
+        if isinstance(key, slice):
+            return self._positions.take(np.arange(*key.indices(count)))
+        ranks = to_numpy(key) if isinstance(key, torch.Tensor) else np.asarray(key)
+        if isinstance(key, tuple) or (ranks.dtype.kind not in "iu" and ranks.size):
+            raise IndexError(f"A {type(self).__name__} has one axis and takes integers below {count}, not {key!r}.")
+        if ranks.size and not -count <= int(ranks.min()) <= int(ranks.max()) < count:
+            raise IndexError(f"Entry {key} is out of range for an index of {count} voxels.")
+        positions = self._positions.take(ranks.ravel().astype(np.int64) % max(count, 1))
+        return positions.reshape(ranks.shape) if ranks.ndim else int(positions[0])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError(f"A {type(self).__name__} cannot become an array without a copy.")
+        return self._positions.expand().astype(dtype or np.int64, copy=False)
+
+    def _grid_state(self) -> dict[str, Any]:
+        return {"shape": self._grid.shape, "affine": self._grid.affine}
+
+
+def stored_shape(value: Any) -> Shape:
+    shape = tuple(map(operator.index, value))
+    if not shape or min(shape) < 0:
+        raise ValueError(f"it has the shape {shape}")
+    return shape
+
+
+def stored_grid(state: dict[str, Any]) -> Grid:
+    affine = None if state["affine"] is None else tuple(map(float, state["affine"]))
+    if affine is not None and (len(affine) < 4 or math.isqrt(len(affine)) ** 2 != len(affine)):
+        raise ValueError("its affine is not square")
+    return Grid(stored_shape(state["shape"]), affine)

@@ -1,0 +1,65 @@
+"""Region ids: checking instance labels, and splitting labels into connected components."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .._checks import whole_number
+from .._naming import describe
+from .._optional import require
+from ..grid import Shape, Source
+from .blocks import flatten, map_blocks
+from .masks import PLAIN_RULE, LabelRule
+from .runs import find_runs
+
+_NEIGHBORS = {2: (4, 8), 3: (6, 18, 26)}
+
+
+def check_connectivity(connected: bool, connectivity: int | None) -> None:
+    if connectivity is not None:
+        if whole_number(connectivity, "connectivity") > 3:
+            raise ValueError(f"connectivity is the number of axes on which neighbors may differ, got {connectivity}.")
+        if not connected:
+            raise ValueError("connectivity has no meaning unless connected=True.")
+
+
+def id_runs(
+    channel: Any, label: Source, rule: LabelRule = PLAIN_RULE, row_length: int = 0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The start, length and int64 id of all runs in one channel of a block. Ignored values get the id 0."""
+    starts, lengths, values = find_runs(flatten(channel), row_length=row_length)
+    if rule.ignored:
+        values = np.where(rule.is_ignored(values), 0, values)
+    with np.errstate(invalid="ignore"):
+        ids = values.astype(np.int64)
+    wrong = ids < 0 if values.dtype.kind != "f" else (ids < 0) | (ids != values)
+    if wrong.any():
+        raise ValueError(
+            f"The {describe('label', label)} must hold whole, nonnegative region ids, but has "
+            f"{', '.join(f'{value:g}' for value in np.unique(values[wrong])[:5])}. Resample labels with "
+            "mode='nearest', and set voxels that are not annotated to 0 or list their value in ignore_values."
+        )
+    return starts, lengths, ids
+
+
+def connected_components(
+    label: Source, shape: Shape, channel: int, connectivity: int | None, rule: LabelRule = PLAIN_RULE
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each value of one channel split into components, numbered in raster order; and the flat values themselves."""
+    if len(shape) not in _NEIGHBORS or (connectivity or 1) > len(shape):
+        raise ValueError(
+            f"Connected components need a 2D or 3D label and a connectivity up to that number, but the "
+            f"{describe('label', label)} has spatial shape {shape} and connectivity is {connectivity}. "
+            "If it lacks its channel axis, apply EnsureChannelFirstd."
+        )
+    cc3d = require("cc3d", "regions", "Finding connected components")
+
+    def narrow_ids(_: int, block: Any) -> np.ndarray:
+        lengths, ids = id_runs(block[channel], label, rule)[1:]
+        return np.repeat(ids.astype(np.min_scalar_type(ids.max(initial=0))), lengths)
+
+    values = np.concatenate(map_blocks(narrow_ids, (label,)))
+    neighbors = _NEIGHBORS[len(shape)][(connectivity or len(shape)) - 1]
+    return cc3d.connected_components(values.reshape(shape), connectivity=neighbors), values

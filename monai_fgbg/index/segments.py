@@ -1,0 +1,188 @@
+"""The compact encoding of a list of flat positions.
+
+The list is cut into segments. A solid segment is a run of consecutive positions; a mixed one is a row of 2,048 bits.
+Each has its start and the number of positions before it, so the k-th position is one binary search away.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._arrays import to_numpy
+
+ROW_BITS = 2048
+ROW_BYTES = ROW_BITS // 8
+BITS_PER_RUN = 96  # what a solid segment costs to store
+
+_NO_ROWS = np.empty((0, ROW_BYTES), np.uint8)
+_NO_SLOTS = np.empty(0, np.int32)
+_FEW = 12  # up to this many lookups are quicker one by one
+_LOOKUP_CHUNK = 1 << 14
+
+
+class Piece(NamedTuple):
+    """The segments that one block of a scan yields."""
+
+    starts: np.ndarray
+    counts: np.ndarray
+    mixed: np.ndarray
+    rows: np.ndarray
+
+
+def piece_from_bits(start: int, packed: np.ndarray) -> Piece:
+    """Encode the bits of a block that begins at flat position `start`, dropping rows that are empty or full."""
+    if len(packed) % ROW_BYTES:
+        packed = np.concatenate([packed, np.zeros(-len(packed) % ROW_BYTES, np.uint8)])
+    rows = packed.reshape(-1, ROW_BYTES)
+    counts = _row_counts(rows)
+    kept = counts.nonzero()[0]
+    counts = counts[kept]
+    mixed = counts != ROW_BITS
+    return Piece(kept * ROW_BITS + start, counts, mixed, rows.take(kept[mixed], axis=0))
+
+
+def piece_from_runs(starts: np.ndarray, lengths: np.ndarray) -> Piece:
+    return Piece(starts, lengths, np.zeros(len(starts), bool), _NO_ROWS)
+
+
+class Segments:
+    """Read-only arrays of segments. `slots` gives each one's row, or -1; it is empty when all are solid."""
+
+    __slots__ = ("count", "ranks", "rows", "slots", "starts")
+
+    def __init__(self, starts: np.ndarray, ranks: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
+        self.starts, self.ranks, self.slots, self.rows = starts, ranks, slots, rows
+        self.count = int(ranks[-1])
+        for array in (starts, ranks, slots, rows):
+            array.setflags(write=False)
+
+    @classmethod
+    def from_runs(cls, starts: np.ndarray, lengths: np.ndarray, voxels: int) -> Segments:
+        """Solid runs, kept in the given order."""
+        return cls(*_narrowed(starts, lengths, voxels), _NO_SLOTS, _NO_ROWS)
+
+    @classmethod
+    def join(cls, pieces: Sequence[Piece], voxels: int) -> Segments:
+        """The pieces of a scan, in order, with touching runs merged."""
+        if not pieces:
+            return NO_SEGMENTS
+        starts, counts, mixed, rows = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces))
+        if len(starts) - len(rows) > 1:
+            opens = np.ones(len(starts), bool)
+            opens[1:] = mixed[1:] | mixed[:-1] | (starts[:-1] + counts[:-1] != starts[1:])
+            first = opens.nonzero()[0]
+            if len(first) < len(starts):
+                starts, counts, mixed = starts[first], np.add.reduceat(counts, first), mixed[first]
+        slots = _NO_SLOTS
+        if len(rows):
+            slots = mixed.cumsum(dtype=np.int32) * mixed - 1
+        return cls(*_narrowed(starts, counts, voxels), slots, rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.starts.nbytes + self.ranks.nbytes + self.slots.nbytes + self.rows.nbytes
+
+    def take(self, ranks: np.ndarray) -> np.ndarray:
+        """The positions at `ranks`, a flat integer array within range."""
+        if len(ranks) > _LOOKUP_CHUNK:
+            chunks = np.array_split(ranks, -(-len(ranks) // _LOOKUP_CHUNK))
+            return np.concatenate([self.take(chunk) for chunk in chunks])
+        ranks = ranks.astype(self.ranks.dtype)  # or searchsorted would convert the whole table
+        segments = self.ranks.searchsorted(ranks, "right") - 1
+        offsets = (ranks - self.ranks[segments]).astype(np.int64)
+        if len(self.slots):
+            slots = self.slots[segments]
+            if len(ranks) <= _FEW:
+                for at, slot in enumerate(slots.tolist()):
+                    if slot >= 0:
+                        offsets[at] = np.unpackbits(self.rows[slot]).view(bool).nonzero()[0][offsets[at]]
+            else:
+                mixed = slots >= 0
+                offsets[mixed] = _nth_set_bit(self.rows[slots[mixed]], offsets[mixed])
+        return offsets + self.starts[segments]
+
+    def expand(self) -> np.ndarray:
+        """All positions, as int64."""
+        positions = np.ones(self.count, np.int64)
+        if not self.count:
+            return positions
+        # Every segment is first written as if solid: steps of one, with a jump where each begins.
+        starts, counts = self.starts.astype(np.int64), np.diff(self.ranks)
+        positions[self.ranks[:-1]] = starts - np.concatenate([[0], starts[:-1] + counts[:-1] - 1])
+        np.cumsum(positions, out=positions)
+        if len(self.slots):
+            mixed = self.slots >= 0
+            bits = np.unpackbits(self.rows).view(bool).nonzero()[0]
+            bits += np.repeat(starts[mixed] - np.arange(len(self.rows)) * ROW_BITS, counts[mixed])
+            positions[np.repeat(mixed, counts)] = bits
+        return positions
+
+    def state(self) -> dict[str, np.ndarray]:
+        return {"starts": self.starts, "ranks": self.ranks, "slots": self.slots, "rows": self.rows}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], voxels: int, ascending: bool = True) -> Segments:
+        """Check stored segments against each other and against a grid of `voxels`."""
+        starts, ranks, slots = (stored_integers(state, name) for name in ("starts", "ranks", "slots"))
+        rows = np.ascontiguousarray(_stored_array(state, "rows"))
+        if rows.dtype != np.uint8 or rows.shape[1:] != (ROW_BYTES,):
+            raise ValueError("its bit rows have the wrong dtype or width")
+        if len(ranks) != len(starts) + 1 or len(slots) != (len(starts) if len(rows) else 0):
+            raise ValueError("its tables differ in length")
+        counts = np.diff(ranks).astype(np.int64)
+        if ranks[0] != 0 or (counts <= 0).any():
+            raise ValueError("its running counts do not rise from zero")
+        ends = starts + counts
+        if len(rows):
+            mixed = slots >= 0
+            if not np.array_equal(slots[mixed], np.arange(len(rows))):
+                raise ValueError("its segments do not match its bit rows")
+            if not np.array_equal(_row_counts(rows), counts[mixed]):
+                raise ValueError("its counts do not match its bits")
+            ends[np.flatnonzero(mixed)[-1]] += np.unpackbits(rows[-1]).nonzero()[0][-1] + 1 - counts[mixed][-1]
+        if len(starts) and (starts.min() < 0 or ends.max() > voxels):
+            raise ValueError("it points outside its grid")
+        if ascending and (starts[1:] < ends[:-1]).any():
+            raise ValueError("its positions are out of order")
+        return cls(starts, ranks, slots, rows)
+
+
+NO_SEGMENTS = Segments(np.empty(0, np.int32), np.zeros(1, np.int32), _NO_SLOTS, _NO_ROWS)
+
+
+def stored_integers(state: dict[str, Any], name: str) -> np.ndarray:
+    array = _stored_array(state, name)
+    if array.ndim != 1 or array.dtype.kind != "i":
+        raise ValueError(f"its {name} are not a list of integers")
+    return array
+
+
+def _stored_array(state: dict[str, Any], name: str) -> np.ndarray:
+    if not hasattr(state[name], "dtype"):
+        raise TypeError(f"its {name} are not an array")
+    return to_numpy(state[name])
+
+
+def _narrowed(starts: np.ndarray, counts: np.ndarray, voxels: int) -> tuple[np.ndarray, np.ndarray]:
+    dtype = np.int32 if voxels < 2**31 else np.int64
+    ranks = np.zeros(len(counts) + 1, dtype)
+    counts.cumsum(dtype=dtype, out=ranks[1:])
+    return starts.astype(dtype), ranks
+
+
+def _row_counts(rows: np.ndarray) -> np.ndarray:
+    return np.bitwise_count(rows.view(np.uint64)).sum(axis=1, dtype=np.int64)
+
+
+def _nth_set_bit(rows: np.ndarray, nth: np.ndarray) -> np.ndarray:
+    """Where the `nth` set bit of each row is: first its 64-bit word, then the bit."""
+    each = np.arange(len(rows))
+    counts = np.bitwise_count(rows.view(np.uint64))
+    running = counts.cumsum(axis=1, dtype=np.int16)
+    words = (running > nth[:, None]).argmax(axis=1)
+    nth = nth - running[each, words] + counts[each, words]
+    bits = np.unpackbits(rows.reshape(-1, ROW_BYTES // 8, 8)[each, words], axis=1)
+    return words * 64 + (bits.cumsum(axis=1, dtype=np.uint8) > nth[:, None]).argmax(axis=1)
