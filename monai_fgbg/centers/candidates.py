@@ -1,0 +1,50 @@
+"""Takes any kind of index that a cropper may be given, and checks that it still fits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._naming import describe
+from ..grid import Grid, Shape, Source, require_current
+from ..index.compact import CompactIndex
+from ..index.dense import DensePositions, remembered_grid
+from .controls import Controls
+
+
+class Candidates(Protocol):
+    count: int
+
+    def take(self, ranks: np.ndarray) -> np.ndarray: ...
+
+
+def candidates_of(
+    indices: Sequence[Any], grid: Grid, data: Source | None, size: Shape, controls: Controls
+) -> list[Candidates]:
+    """Ready `indices` for patches of `size` from `data`, which lies on `grid`."""
+    found: list[Candidates] = []
+    checked = grid
+    for index in indices:
+        made_on: Grid | None
+        if isinstance(index, CompactIndex):
+            found.append(index._positions)
+            made_on = index._grid
+            if getattr(index, "_patch_size", None) is not None:
+                _require_same_patch(index._patch_size, size, controls)  # type: ignore[attr-defined]
+        else:
+            found.append(DensePositions(index, grid.shape))
+            made_on = remembered_grid(index, grid.shape)
+        if made_on is not None and made_on != checked:
+            require_current(made_on, grid, data, "label")
+            checked = made_on
+    return found
+
+
+def _require_same_patch(indexed: Shape, size: Shape, controls: Controls) -> None:
+    subject = f"The indices for the {describe('label')} were chosen by the content of patches of size {indexed}"
+    if indexed != size:
+        raise ValueError(f"{subject}, but the cropper cuts {size}. Give both the same spatial_size.")
+    if controls.jitter:
+        raise ValueError(f"{subject}, and jitter would move those patches. Set jitter=0.")

@@ -1,0 +1,1 @@
+"""From boxes to patches: their voxels, their affine and trace records, and the way back."""

@@ -1,0 +1,108 @@
+"""The affine, metadata and trace record of patches, as MONAI's `SpatialCrop` leaves them, made for all at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import LazyAttr, MetaKeys, TraceKeys
+
+from .._arrays import replicate
+from .._interop import meta_state, with_meta_state
+from ..grid import Shape, affine_of
+from ..volumes.reader import all_channels
+from .voxels import Box, window_of
+
+_AFFINE, _EXTRA = MetaKeys.AFFINE, TraceKeys.EXTRA_INFO
+
+
+def annotate(
+    voxels: Sequence[torch.Tensor],
+    header: MetaTensor,
+    shape: Shape,
+    boxes: Sequence[Box],
+    notes: Sequence[Mapping[str, Any]],
+    transform_info: dict[Any, Any],
+    lazy: bool,
+) -> list[torch.Tensor]:
+    """Wrap `voxels`, cut from a volume of `shape`, with metadata that shares nothing with `header` or each other.
+
+    `notes` are added to each patch's metadata. If `lazy`, `voxels` are the whole volume and the crop is left pending.
+    """
+    affine = affine_of(header)
+    moves = translations([box.start for box in boxes], max(len(shape), 2) if lazy else len(affine) - 1)
+    affines = moves if lazy else affine @ moves
+    outer = {**transform_info, TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: lazy}
+    inner = {**outer, TraceKeys.CLASS_NAME: "SpatialCrop"}
+    traced = lazy or transform_info[TraceKeys.TRACING]
+
+    patches: list[torch.Tensor] = []
+    states = replicate(_with_current_pixdim(header, affine), len(boxes))
+    for number, (tensor, state, box, note) in enumerate(zip(voxels, states, boxes, notes)):
+        patch = with_meta_state(tensor, state)
+        meta = patch.meta
+        meta["patch_index"] = number
+        meta.update(note)
+        matrix = torch.from_numpy(affines[number].copy())
+        record = {**outer, _EXTRA: {**inner, _EXTRA: _margins(box, shape)}}
+        if lazy:
+            patch.push_pending_operation(record | {LazyAttr.SHAPE: tuple(box.size), LazyAttr.AFFINE: matrix})
+        else:
+            meta[_AFFINE] = matrix
+            if traced:
+                patch.push_applied_operation(record)
+        patches.append(patch)
+    return patches
+
+
+def put_back(patch: MetaTensor, record: Mapping[Any, Any]) -> torch.Tensor:
+    """Undo the crop of `record`: `patch` in its place among zeros, without its padding."""
+    margins = record[_EXTRA][_EXTRA]
+    cropped = margins["cropped"]
+    padded = margins.get("padded", [0] * len(cropped))
+    shape = tuple(record[TraceKeys.ORIG_SIZE])
+    size = [length - before - after for length, before, after in zip(shape, cropped[::2], cropped[1::2])]
+    expected = tuple(length + before + after for length, before, after in zip(size, padded[::2], padded[1::2]))
+    voxels = patch.as_tensor()
+    if tuple(voxels.shape[1:]) != expected:
+        raise ValueError(f"Cannot put back a patch of spatial shape {tuple(voxels.shape[1:])}: {expected} was cut.")
+    volume = voxels.new_zeros((len(voxels), *shape))
+    place, unpadded = (all_channels(window_of(Box(start[::2], size))) for start in (cropped, padded))
+    volume[place] = voxels[unpadded]
+
+    restored = with_meta_state(volume, meta_state(patch))
+    affine = affine_of(patch)
+    back = translations([[pad - crop for pad, crop in zip(padded[::2], cropped[::2])]], len(affine) - 1)
+    restored.meta[_AFFINE] = torch.from_numpy(affine @ back[0])
+    return restored
+
+
+def translations(starts: Sequence[Sequence[int]], rank: int) -> np.ndarray:
+    """A stack of matrices for `rank` axes, each a shift by one of `starts`."""
+    matrices = np.eye(rank + 1)[None].repeat(len(starts), axis=0)
+    axes = min(rank, len(starts[0]))
+    matrices[:, :axes, rank] = [start[:axes] for start in starts]
+    return matrices
+
+
+def _margins(box: Box, shape: Shape) -> dict[str, list[int]]:
+    """What was cut off, and what was added, before and after each axis."""
+    margins = [side for start, size, length in zip(*box, shape) for side in (start, length - start - size)]
+    if min(margins) >= 0:
+        return {"cropped": margins}
+    return {"cropped": [max(side, 0) for side in margins], "padded": [max(-side, 0) for side in margins]}
+
+
+def _with_current_pixdim(header: MetaTensor, affine: np.ndarray) -> dict[str, Any]:
+    """The state of `header`. Like MONAI 1.6, a crop brings a NIfTI ``pixdim`` in line with the affine."""
+    state, pixdim = meta_state(header), header.meta.get("pixdim")
+    if pixdim is None or np.ndim(pixdim) != 1:
+        return state
+    rank = min(len(affine) - 1, 3, len(pixdim) - 1)
+    spacing = [norm or 1.0 for norm in np.sqrt(np.square(affine[:rank, :rank]).sum(axis=0)).tolist()]
+    pixdim = list(pixdim) if isinstance(pixdim, tuple) else replicate(pixdim, 1)[0]
+    pixdim[1 : rank + 1] = pixdim.new_tensor(spacing) if isinstance(pixdim, torch.Tensor) else spacing
+    return {name: {**value, "pixdim": pixdim} if value is header.meta else value for name, value in state.items()}
