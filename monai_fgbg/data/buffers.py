@@ -1,0 +1,51 @@
+"""Memory for batches that is used again once nobody can see it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+_ALIGNMENT = 64
+
+
+class BufferPool:
+    """Keeps at most `limit` idle buffers; writing to fresh pages costs nearly as much as the copy itself.
+
+    Each tensor is made from an array that only its storage refers to. That array dies with the last view of the
+    tensor, NumPy's included, and only then does the buffer return.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._idle: deque[np.ndarray] = deque(maxlen=limit)  # appends and pops are atomic, as finalizers need
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return BufferPool, (self._limit,)
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in list(self._idle))
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        buffer = self._take(size + _ALIGNMENT)
+        skip = -buffer.ctypes.data % _ALIGNMENT
+        lease = buffer[skip : skip + size]
+        weakref.finalize(lease, self._idle.append, buffer).atexit = False
+        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+
+    def _take(self, size: int) -> np.ndarray:
+        for _ in range(len(self._idle)):
+            try:
+                buffer = self._idle.pop()
+            except IndexError:  # another thread was quicker
+                break
+            if size <= buffer.nbytes <= 2 * size:
+                return buffer
+            self._idle.appendleft(buffer)
+        return np.empty(size, np.uint8)

@@ -1,0 +1,155 @@
+"""Patches into batches, at the cost of one copy."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor, get_track_meta, list_data_collate
+from monai.utils import TraceKeys
+from torch.utils.data import get_worker_info
+
+from .._arrays import plain, torch_can_view, torch_dtype
+from .._checks import whole_number
+from .._interop import empty_shared
+from .._naming import file_name
+from .buffers import BufferPool
+
+MIN_POOLED_BYTES = 1 << 16  # the allocator already reuses smaller blocks
+
+
+class PatchCollate:
+    """A ``collate_fn`` with the results of MONAI's `list_data_collate` that copies each patch once, into reused memory.
+
+    A buffer is used again only when no batch or view of it is left.
+
+    Args:
+        dtype: a dtype for each key that is to be converted during the copy, or one dtype for samples that are bare
+            tensors.
+        pin_memory: put batches in pinned memory, for ``non_blocking`` copies to a GPU. Worker processes cannot; give
+            their DataLoader ``pin_memory=True``.
+        max_buffers: how many idle buffers to keep. A batch takes one per key.
+    """
+
+    def __init__(
+        self, *, dtype: Mapping[Hashable, Any] | Any = None, pin_memory: bool = False, max_buffers: int = 8
+    ) -> None:
+        by_key = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {None: dtype}
+        self._dtypes = {key: torch_dtype(value) for key, value in by_key.items()}
+        self._pool = BufferPool(whole_number(max_buffers, "max_buffers", 0))
+        self._pin = pin_memory and torch.cuda.is_available()
+        if pin_memory and not self._pin:
+            warnings.warn("pin_memory=True has no effect, as there is no CUDA device.", stacklevel=2)
+
+    def __call__(self, batch: Sequence[Any]) -> Any:
+        samples = [sample for case in batch for sample in case] if isinstance(batch[0], list) else list(batch)
+        keys = list(samples[0]) if isinstance(samples[0], Mapping) else [None]
+        if unknown := [key for key in self._dtypes if key not in keys]:
+            raise ValueError(f"dtype must map keys of the samples, which are {keys}, to dtypes; it has {unknown}.")
+        if not isinstance(samples[0], Mapping):
+            return self._collate(samples, None)
+        return {key: self._collate([sample[key] for sample in samples], key) for key in keys}
+
+    def _collate(self, values: list[Any], key: Hashable) -> Any:
+        if not all(map(_is_dense_array, values)):
+            collated = _collate_small(values)
+            return collated.to(self._dtypes[key]) if key in self._dtypes else collated
+        patches = [_as_tensor(value) for value in values]
+        _require_alike(patches, values, key)
+        dtype = self._dtypes.get(key) or reduce(torch.promote_types, {patch.dtype for patch in patches})
+        if any(patch.requires_grad for patch in patches):
+            collated = torch.stack(patches).to(dtype)
+        else:
+            collated = self._empty((len(patches), *patches[0].shape), dtype, patches[0].device)
+            _copy_into(collated, patches)
+        if get_track_meta() and isinstance(values[0], MetaTensor):
+            return _with_batch_metadata(collated, values)
+        return collated
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if device.type != "cpu" or size < MIN_POOLED_BYTES:
+            return torch.empty(shape, dtype=dtype, device=device, pin_memory=self._pins(device))
+        if _in_worker_process():
+            # A worker cannot know when the training process lets go of a batch, so it reuses nothing.
+            return empty_shared(shape, dtype)
+        if self._pin:
+            # Torch's own pool of pinned blocks also waits for the copies to a GPU that read them.
+            return torch.empty(shape, dtype=dtype, device=device, pin_memory=True)
+        return self._pool.empty(shape, dtype)
+
+    def _pins(self, device: torch.device) -> bool:
+        return self._pin and device.type == "cpu" and not _in_worker_process()
+
+
+def _in_worker_process() -> bool:
+    """Thread workers have worker information too, but their batches cross no process boundary."""
+    return get_worker_info() is not None and threading.current_thread() is threading.main_thread()
+
+
+def _is_dense_array(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "biuf"
+    return isinstance(value, torch.Tensor) and plain(value).layout is torch.strided
+
+
+def _as_tensor(value: Any) -> torch.Tensor:
+    if not isinstance(value, np.ndarray):
+        return plain(value)
+    if value.flags.writeable and torch_can_view(value):
+        return torch.from_numpy(value)
+    return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
+
+
+def _require_alike(patches: list[torch.Tensor], values: list[Any], key: Hashable) -> None:
+    first = patches[0]
+    for patch, value in zip(patches, values):
+        if patch.shape != first.shape or patch.device != first.device:
+            which = "The patches" if key is None else f"The patches of {key!r}"
+            case = f" (from {file_name(values[0])} and {file_name(value)})" if file_name(value) else ""
+            if patch.device != first.device:
+                raise ValueError(f"{which} are on different devices, {first.device} and {patch.device}{case}.")
+            raise ValueError(
+                f"{which} have unequal shapes {tuple(first.shape)} and {tuple(patch.shape)}{case}. "
+                "Give the cropper a pad_mode, so that small volumes yield full-size patches."
+            )
+
+
+def _copy_into(batch: torch.Tensor, patches: list[torch.Tensor]) -> None:
+    if not batch.is_cpu and all(patch.dtype == batch.dtype for patch in patches):
+        torch.stack(patches, out=batch)
+        return
+    for row, patch in zip(batch.unbind(), patches):
+        row.copy_(patch)  # torch spreads a large copy over its own threads
+
+
+def _with_batch_metadata(collated: torch.Tensor, values: list[Any]) -> MetaTensor:
+    if not all(isinstance(value, MetaTensor) for value in values):
+        raise TypeError(
+            "Some patches of one key have metadata and others have none. PersistentDataset drops it on a hit unless "
+            "track_meta=True."
+        )
+    batch = MetaTensor(collated)
+    metas = [value.meta for value in values]
+    shared = set(metas[0]).intersection(*metas[1:])
+    batch.meta = {name: _collate_small([meta[name] for meta in metas]) for name in metas[0] if name in shared}
+    batch.applied_operations = [value.applied_operations or TraceKeys.NONE for value in values]
+    batch.is_batch = True
+    if hasattr(batch, "spatial_ndim"):  # since MONAI 1.6
+        batch.spatial_ndim = min(*(value.spatial_ndim for value in values), max(collated.ndim - 1, 1))
+    return batch
+
+
+def _collate_small(values: list[Any]) -> Any:
+    """A NIfTI header is dozens of tiny arrays, and making a tensor of each would take longer than the patches."""
+    first = values[0]
+    if type(first) is np.ndarray and first.dtype.kind in "biuf" and first.dtype.isnative:
+        form = (first.dtype, first.shape)
+        if all(type(value) is np.ndarray and (value.dtype, value.shape) == form for value in values):
+            return torch.from_numpy(np.array(values))
+    return list_data_collate([{"value": value} for value in values])["value"]

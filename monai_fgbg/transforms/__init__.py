@@ -1,0 +1,1 @@
+"""Array and dictionary transforms, one module per family."""

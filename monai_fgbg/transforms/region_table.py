@@ -1,0 +1,53 @@
+"""`region_table` as a transform."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from monai.config import KeysCollection
+from monai.transforms import Transform
+
+from ..grid import Source
+from ..index.components import check_connectivity
+from ..index.region_table import region_table
+from .cropper import Sample
+from .indexer import BACKENDS, Indexerd
+
+
+class RegionTable(Transform):
+    """Measure every region of a label; see `region_table`."""
+
+    backend = BACKENDS
+
+    def __init__(self, *, connected: bool = False, connectivity: int | None = None) -> None:
+        check_connectivity(connected, connectivity)
+        self.connected = connected
+        self.connectivity = connectivity
+
+    def __call__(self, label: Source, image: Source | None = None) -> dict[str, np.ndarray]:
+        return region_table(label, image, connected=self.connected, connectivity=self.connectivity)
+
+
+class RegionTabled(Indexerd):
+    """`RegionTable` for dictionaries. It writes ``{key}_region_table``."""
+
+    def __init__(
+        self,
+        keys: KeysCollection,
+        image_key: str | None = None,
+        *,
+        table_postfix: str = "_region_table",
+        connected: bool = False,
+        connectivity: int | None = None,
+        allow_missing_keys: bool = False,
+    ) -> None:
+        super().__init__(keys, image_key, allow_missing_keys)
+        self.table_postfix = table_postfix
+        self.converter = RegionTable(connected=connected, connectivity=connectivity)
+
+    def _results(self, label: Any, image: Any, sample: Sample) -> dict[str, Any]:
+        return {self.table_postfix: self.converter(label, image)}
+
+
+RegionTableD = RegionTableDict = RegionTabled
