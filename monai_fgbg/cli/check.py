@@ -1,0 +1,75 @@
+"""Report, for each case of a dataset, what would break or skew patch-based training."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from .._optional import progress_bar
+from ..index.masks import LabelRule
+from .datalist import Case, cases_in_datalist, cases_in_folders
+from .inspection import Report, inspect_case
+
+CLASSES_SHOWN = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("datalist", type=Path, nargs="?", help="a Decathlon dataset.json, its folder, or a MONAI datalist")
+    add("--root", type=Path, help="where the datalist's relative paths start (default: its folder)")
+    add("--images", type=Path, help="a folder of images, in place of a datalist")
+    add("--labels", type=Path, help="the folder of their labels, with the same names")
+    add("--size", type=int, nargs="+", help="the patch size to compare with: one length, or one per axis")
+    add("--padded", action="store_true", help="training uses pad_mode, so a small case is only a warning")
+    add("--ignore-values", type=float, nargs="+", help="label values that are neither foreground nor background")
+    add("--label-channels", type=int, nargs="+", help="the label channels that are foreground")
+    add("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rule = LabelRule.from_options(arguments.label_channels, arguments.ignore_values)
+    cases = _cases(arguments)
+    shown = progress_bar(cases, len(cases), "Checking", "cli")
+    reports = [inspect_case(case, arguments.size, arguments.padded, rule) for case in shown]
+    failed, warned = (sum(bool(getattr(report, kind)) for report in reports) for kind in ("errors", "warnings"))
+    if arguments.json:
+        summary = {"cases_with_errors": failed, "cases_with_warnings": warned}
+        print(json.dumps({"cases": [asdict(report) for report in reports], **summary}, indent=2))
+    else:
+        _print_table(reports)
+        print(f"\n{len(reports)} cases: {failed} with errors, {warned} with warnings.")
+    return 1 if failed else 0
+
+
+def _cases(arguments: argparse.Namespace) -> list[Case]:
+    if arguments.datalist and not (arguments.images or arguments.labels):
+        return cases_in_datalist(arguments.datalist, arguments.root)
+    if arguments.images and arguments.labels and not arguments.datalist:
+        return cases_in_folders(arguments.images, arguments.labels)
+    raise ValueError("Give either a datalist, or both --images and --labels.")
+
+
+def _print_table(reports: Sequence[Report]) -> None:
+    rows = [("case", "status", "shape", "index", "voxels per class"), *map(_row, reports)]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row, report in zip(rows, (None, *reports)):
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        for kind, problems in (("error", report.errors), ("warning", report.warnings)) if report else ():
+            for problem in problems:
+                print(f"    {kind}: {problem}")
+
+
+def _row(report: Report) -> tuple[str, ...]:
+    counts = [f"{value}: {count:,}" for value, count in report.class_counts.items()]
+    if len(counts) > CLASSES_SHOWN:
+        counts[CLASSES_SHOWN:] = [f"and {len(counts) - CLASSES_SHOWN} more"]
+    return (
+        report.case,
+        "ERROR" if report.errors else "warning" if report.warnings else "ok",
+        "x".join(map(str, report.shape or "-")),
+        "-" if report.index_bytes is None else f"{report.index_bytes / 1000:,.1f} kB",
+        "  ".join(counts) or "-",
+    )

@@ -1,0 +1,77 @@
+"""The overview of a sampling run: where the centers fell, and each patch with its label."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._optional import require
+
+MAX_PATCHES = 48
+COLUMNS = 6
+WITH_FOREGROUND, WITHOUT_FOREGROUND, LABEL = "#ff9d00", "#35b8ff", (1.0, 0.15, 0.25)
+
+
+def draw_overview(
+    image: np.ndarray,
+    foreground: np.ndarray,
+    centers: np.ndarray,
+    patches: Sequence[tuple[np.ndarray, np.ndarray]],
+    spacing: Sequence[float],
+    title: str,
+) -> Any:
+    """A matplotlib figure. Arrays are 2D or 3D with no channel axis; `patches` pairs each image with its foreground."""
+    figure_type = require("matplotlib.figure", "cli", "The picture").Figure
+    shown = patches[:MAX_PATCHES]
+    rows = math.ceil(len(shown) / COLUMNS)
+    figure = figure_type(figsize=(13, 5 + 2.4 * rows), layout="constrained")
+    top, bottom = figure.subfigures(2, 1, height_ratios=(4.6, 2.4 * rows))
+    top.suptitle(f"{title}\nlabel in red; centers in orange if their patch holds foreground, else in blue")
+    colors = [WITH_FOREGROUND if mask.any() else WITHOUT_FOREGROUND for _, mask in patches]
+
+    views = [(0, 1)] if image.ndim == 2 else [(0, 1), (0, 2), (1, 2)]
+    for panel, (across, up) in zip(top.subplots(1, len(views), squeeze=False)[0], views):
+        hidden = tuple(axis for axis in range(image.ndim) if axis not in (across, up))
+        projection = image.mean(axis=hidden, dtype=np.float32)
+        _show(panel, projection, foreground.any(axis=hidden), _window(projection), spacing[up] / spacing[across])
+        limits = panel.get_xlim(), panel.get_ylim()
+        panel.scatter(centers[:, across], centers[:, up], c=colors, s=40, edgecolors="black")
+        for number, center in enumerate(centers[:MAX_PATCHES]):
+            panel.annotate(number, center[[across, up]], (4, 4), textcoords="offset points", color=colors[number])
+        panel.set(xlabel=f"axis {across}", ylabel=f"axis {up}", xlim=limits[0], ylim=limits[1])
+
+    if len(shown) < len(patches):
+        bottom.suptitle(f"the first {len(shown)} of {len(patches)} patches")
+    panels = bottom.subplots(rows, COLUMNS, squeeze=False).ravel()
+    window = _window(image[foreground], widen=1.0) if foreground.any() else _window(image)
+    for panel in panels:
+        panel.set_axis_off()
+    for number, (panel, (voxels, mask)) in enumerate(zip(panels, shown)):
+        caption = f"{number}: {mask.mean():.2%} label"
+        if voxels.ndim == 3:
+            plane = mask.shape[2] // 2
+            if mask.any() and not mask[..., plane].any():
+                plane = int(mask.sum(axis=(0, 1)).argmax())
+            voxels, mask, caption = voxels[..., plane], mask[..., plane], f"{caption}, slice {plane}"
+        _show(panel, voxels, mask, window, spacing[1] / spacing[0])
+        panel.set_title(caption, fontsize=9)
+    return figure
+
+
+def _show(panel: Any, plane: np.ndarray, mask: Any, window: tuple[float, float], aspect: float) -> None:
+    style = {"origin": "lower", "aspect": aspect, "interpolation": "nearest"}
+    panel.imshow(plane.T.astype(np.float32), cmap="gray", vmin=window[0], vmax=window[1], **style)
+    panel.imshow(mask.T[..., None] * np.array([*LABEL, 0.35]), **style)
+
+
+def _window(values: np.ndarray, widen: float = 0.0) -> tuple[float, float]:
+    """Gray levels from the bulk of `values`, with `widen` times their range added on each side."""
+    some = values.ravel()[:: max(values.size // 200_000, 1)].astype(np.float64)
+    some = some[np.isfinite(some)]
+    low, high = np.percentile(some, (5, 95) if widen else (0.5, 99.5)) if len(some) else (0.0, 0.0)
+    if low == high:
+        return min(low, 0.0), max(high, 1.0)
+    return low - widen * (high - low), high + widen * (high - low)
