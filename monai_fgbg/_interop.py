@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,11 @@ def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A tensor born in shared memory; ``share_memory_()`` would copy it there."""
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype).set_(storage).view(tuple(shape))
+
+
+def asked_by_monai_transform() -> bool:
+    """Whether the function that calls this was itself called from MONAI's transform code."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("monai.transforms.")
 
 
 class NiftiHeaderReader(NibabelReader):

@@ -12,7 +12,7 @@ from .._optional import require
 
 MAX_PATCHES = 48
 COLUMNS = 6
-WITH_FOREGROUND, WITHOUT_FOREGROUND, LABEL = "#ff9d00", "#35b8ff", (1.0, 0.15, 0.25)
+ON_LABEL, OFF_LABEL, LABEL = "#ff9d00", "#35b8ff", (1.0, 0.15, 0.25)
 
 
 def draw_overview(
@@ -29,13 +29,15 @@ def draw_overview(
     rows = math.ceil(len(shown) / COLUMNS)
     figure = figure_type(figsize=(13, 5 + 2.4 * rows), layout="constrained")
     top, bottom = figure.subfigures(2, 1, height_ratios=(4.6, 2.4 * rows))
-    top.suptitle(f"{title}\nlabel in red; centers in orange if their patch holds foreground, else in blue")
-    colors = [WITH_FOREGROUND if mask.any() else WITHOUT_FOREGROUND for _, mask in patches]
+    top.suptitle(f"{title}\nlabel in red; centers in orange on the label and in blue off it")
+    inside = ((centers >= 0) & (centers < image.shape)).all(axis=1)
+    on_label = inside & foreground[tuple(np.clip(centers, 0, np.subtract(image.shape, 1)).T)]
+    colors = [ON_LABEL if on_label[number] else OFF_LABEL for number in range(len(centers))]
 
     views = [(0, 1)] if image.ndim == 2 else [(0, 1), (0, 2), (1, 2)]
     for panel, (across, up) in zip(top.subplots(1, len(views), squeeze=False)[0], views):
         hidden = tuple(axis for axis in range(image.ndim) if axis not in (across, up))
-        projection = image.mean(axis=hidden, dtype=np.float32)
+        projection = np.nan_to_num(image.mean(axis=hidden, dtype=np.float32))
         _show(panel, projection, foreground.any(axis=hidden), _window(projection), spacing[up] / spacing[across])
         limits = panel.get_xlim(), panel.get_ylim()
         panel.scatter(centers[:, across], centers[:, up], c=colors, s=40, edgecolors="black")
@@ -46,11 +48,14 @@ def draw_overview(
     if len(shown) < len(patches):
         bottom.suptitle(f"the first {len(shown)} of {len(patches)} patches")
     panels = bottom.subplots(rows, COLUMNS, squeeze=False).ravel()
-    window = _window(image[foreground], widen=1.0) if foreground.any() else _window(image)
+    window = _window(image)
+    if foreground.any():  # air and bone would otherwise leave soft tissue one shade of gray
+        low, high = _window(image[foreground])
+        window = max(window[0], low - 2 * (high - low)), min(max(window[1], high), high + 2 * (high - low))
     for panel in panels:
         panel.set_axis_off()
     for number, (panel, (voxels, mask)) in enumerate(zip(panels, shown)):
-        caption = f"{number}: {mask.mean():.2%} label"
+        caption = f"{number}: {int(mask.sum()):,} labeled"
         if voxels.ndim == 3:
             plane = mask.shape[2] // 2
             if mask.any() and not mask[..., plane].any():
@@ -67,11 +72,11 @@ def _show(panel: Any, plane: np.ndarray, mask: Any, window: tuple[float, float],
     panel.imshow(mask.T[..., None] * np.array([*LABEL, 0.35]), **style)
 
 
-def _window(values: np.ndarray, widen: float = 0.0) -> tuple[float, float]:
-    """Gray levels from the bulk of `values`, with `widen` times their range added on each side."""
+def _window(values: np.ndarray) -> tuple[float, float]:
+    """Gray levels from the bulk of `values`."""
     some = values.ravel()[:: max(values.size // 200_000, 1)].astype(np.float64)
     some = some[np.isfinite(some)]
-    low, high = np.percentile(some, (5, 95) if widen else (0.5, 99.5)) if len(some) else (0.0, 0.0)
+    low, high = np.percentile(some, (0.5, 99.5)) if len(some) else (0.0, 0.0)
     if low == high:
         return min(low, 0.0), max(high, 1.0)
-    return low - widen * (high - low), high + widen * (high - low)
+    return low, high

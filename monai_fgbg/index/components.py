@@ -44,6 +44,17 @@ def id_runs(
     return starts, lengths, ids
 
 
+def foreground_runs(ids: Source, channel: int, label: Source, rule: LabelRule = PLAIN_RULE) -> tuple[np.ndarray, ...]:
+    """The start, length and id of the runs of one channel whose id is not 0."""
+
+    def scan(start: int, block: Any) -> tuple[np.ndarray, ...]:
+        starts, lengths, values = id_runs(block[channel], label, rule)
+        kept = values.nonzero()[0]
+        return starts[kept] + start, lengths[kept], values[kept]
+
+    return tuple(np.concatenate(column) for column in zip(*map_blocks(scan, (ids,))))
+
+
 def connected_components(
     label: Source, shape: Shape, channel: int, connectivity: int | None, rule: LabelRule = PLAIN_RULE
 ) -> tuple[np.ndarray, np.ndarray]:

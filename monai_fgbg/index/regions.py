@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .._naming import describe
 from ..grid import Source
-from .blocks import map_blocks
-from .components import connected_components, id_runs
+from .components import connected_components, foreground_runs
 from .fgbg import compact_fgbg
-from .masks import PLAIN_RULE, LabelRule
+from .masks import LabelRule
 from .region_index import RegionIndex, region_index
 from .voxel_index import VoxelIndex
 
@@ -31,20 +28,11 @@ def region_indices(
     for channel in channels:
         if connected:
             components, values = connected_components(label, grid.shape, channel, connectivity, rule)
-            starts, lengths, ids = _foreground_runs(components[None], 0, label, PLAIN_RULE)
+            starts, lengths, ids = foreground_runs(components[None], 0, label)
             classes = values[starts].astype(np.int64) if len(channels) == 1 else np.full(len(ids), channel)
         else:
-            starts, lengths, ids = _foreground_runs(label, channel, label, rule)
+            starts, lengths, ids = foreground_runs(label, channel, label, rule)
             classes = ids
         found.append((starts, lengths, ids + numbered, classes))
         numbered += int(ids.max(initial=0))
     return region_index(grid, *map(np.concatenate, zip(*found))), background
-
-
-def _foreground_runs(ids: Source, channel: int, label: Source, rule: LabelRule) -> list[np.ndarray]:
-    def scan(start: int, block: Any) -> tuple[np.ndarray, ...]:
-        starts, lengths, values = id_runs(block[channel], label, rule)
-        kept = values.nonzero()[0]
-        return starts[kept] + start, lengths[kept], values[kept]
-
-    return [np.concatenate(column) for column in zip(*map_blocks(scan, (ids,)))]

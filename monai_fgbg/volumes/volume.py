@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from monai.utils import MetaKeys
 
 from .._arrays import Array, copy_as_tensor, numpy_dtype, numpy_if_on_host, replicate, torch_dtype, with_metadata_of
 from .._codec import Decoder, Encoder, dtype_name, named_dtype
+from .._interop import asked_by_monai_transform
 from .._naming import file_name
 from .._sample_object import SampleObject
 from .._threads import map_in_threads
@@ -21,14 +22,10 @@ from .axes import AxisOrder, find_axis_order
 from .memory import MemoryReader
 from .opening import check_options, open_source
 from .reader import Opened, Reader, Window, all_channels, restore_reader
-
-_NOT_AN_ARRAY = (
-    "A Volume is a handle with no voxels in memory, and only the indexers and croppers of monai_fgbg can read it. "
-    "Move this transform after the crop, or before ToVolumed (loading with LoadImaged), or call Volume.load()."
-)
+from .refusal import NotAnArray
 
 
-class Volume(SampleObject):
+class Volume(SampleObject, NotAnArray):
     """An immutable, channel-first handle on an image in a file or in memory.
 
     Making one reads no voxels. Indexers scan it block by block, and croppers read only their windows.
@@ -84,6 +81,8 @@ class Volume(SampleObject):
     @property
     def shape(self) -> tuple[int, ...]:
         """Channels first, then the spatial axes."""
+        if asked_by_monai_transform():  # Orientation asks for nothing else, and would take the affine as the identity
+            self._refuse()
         return self._shape
 
     @property
@@ -166,30 +165,6 @@ class Volume(SampleObject):
         source = file_name(self._header) or "memory"
         return f"Volume(shape={self._shape}, dtype={self._dtype}, source={source!r})"
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"Volume has no attribute {name!r}. {_NOT_AN_ARRAY}")
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(_NOT_AN_ARRAY)
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(_NOT_AN_ARRAY)
-
-    def __eq__(self, other: object) -> bool:
-        if isinstance(other, (int, float, np.number)):  # ``label == 1`` must not pass as False
-            self._refuse()
-        return self is other
-
-    __hash__ = object.__hash__
-
-    def __bool__(self) -> bool:
-        return True
-
-    __array__ = __getitem__ = __setitem__ = __len__ = __neg__ = __abs__ = __invert__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __pow__ = __and__ = __or__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-
 
 def no_voxels(ndim: int) -> torch.Tensor:
     return torch.empty((0,) * ndim, device="cpu")
@@ -221,4 +196,6 @@ def _make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int
         as_given = channel_dim if isinstance(channel_dim, int) else opened.channel_axis
         channel = order.channel if as_given is None else as_given
         header.meta[MetaKeys.ORIGINAL_CHANNEL_DIM] = float("nan") if order.channel is None else channel
+        if hasattr(header, "spatial_ndim"):  # since MONAI 1.6
+            header.spatial_ndim = min(header.spatial_ndim, len(shape) - 1)
     return header

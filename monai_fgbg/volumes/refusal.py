@@ -1,0 +1,45 @@
+"""Makes code that takes a `Volume` for an array fail with advice, where it would be cryptic or silently wrong."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+
+_NOT_AN_ARRAY = (
+    "A Volume is a handle with no voxels in memory, and only the indexers and croppers of monai_fgbg can read it. "
+    "Move this transform after the crop, or before ToVolumed (loading with LoadImaged), or call Volume.load()."
+)
+
+
+class _AdvisingType(type):
+    def __str__(cls) -> str:  # MONAI's converters raise "Unsupported output type: {type}"
+        return f"{cls.__name__}. {_NOT_AN_ARRAY}"
+
+
+class NotAnArray(metaclass=_AdvisingType):
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"Volume has no attribute {name!r}. {_NOT_AN_ARRAY}")
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_NOT_AN_ARRAY)
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(_NOT_AN_ARRAY)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (int, float, np.number)):  # ``label == 1`` must not pass as False
+            self._refuse()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return True
+
+    __array__ = __getitem__ = __setitem__ = __len__ = __neg__ = __abs__ = __invert__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __pow__ = __and__ = __or__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
