@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from monai.data import set_track_meta
+
+from monai_fgbg.index import blocks, content, fgbg
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def metadata_is_tracked():
+    yield
+    set_track_meta(True)
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("MONAI_FGBG_DATA"):
+        pytest.skip("MONAI_FGBG_DATA does not name the folder of real scans")
+    return Path(os.environ["MONAI_FGBG_DATA"])
+
+
+@pytest.fixture(params=[False, True], ids=["one block", "many blocks"])
+def any_block_size(request, monkeypatch):
+    """Sends small inputs down the threaded, block by block path too."""
+    if request.param:
+        monkeypatch.setattr(blocks, "BLOCK_VOXELS", 37)
+        monkeypatch.setattr(content, "BLOCK_VOXELS", 150)
+        monkeypatch.setattr(fgbg, "SMALL_VOXELS", 0)

@@ -1,0 +1,117 @@
+"""No half entry is ever served, and no source is touched."""
+
+import multiprocessing
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import monai.transforms as mt
+import pytest
+import torch
+
+import monai_fgbg as ours
+from monai_fgbg.data import entry_writer
+from tests.data.test_patch_cache import entries, pos_neg, preprocessing, write_cases
+from tests.helpers import assert_same
+
+
+class Logged(mt.Transform):
+    def __init__(self, log):
+        self.log = log
+
+    def __call__(self, item):
+        with open(self.log.with_suffix(".txt"), "a") as file:
+            print(item["image"], file=file)
+        time.sleep(0.05)
+        return item
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    cases = write_cases(tmp_path, 4)
+    sources = {path: Path(path).read_bytes() for case in cases for path in case.values()}
+    steps = [Logged(tmp_path / "log"), *preprocessing(), *pos_neg(compact=True)]
+    yield ours.PatchCacheDataset(cases, steps, tmp_path / "cache")
+    assert sources == {path: Path(path).read_bytes() for path in sources}
+
+
+def assert_serves_right(dataset):
+    for number, case in enumerate(dataset.data):
+        dataset.transform.set_random_state(0)
+        expected = mt.Compose(preprocessing() + pos_neg()).set_random_state(0)(case)
+        assert_same(dataset[number], expected)
+    assert not list(dataset.cache_dir.rglob("*.part"))
+
+
+def in_children(*jobs):
+    def run(job):
+        torch.set_num_threads(1)  # as a DataLoader worker does; OpenMP's threads do not survive a fork
+        job()
+
+    children = [multiprocessing.get_context("fork").Process(target=run, args=(job,)) for job in jobs]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(120)
+    return [child.exitcode for child in children]
+
+
+def test_killed_while_writing(dataset):
+    def die_after_the_voxels():
+        entry_writer.json.dumps = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        dataset[0]
+
+    assert in_children(die_after_the_voxels) == [-signal.SIGKILL]
+    assert [part.stat().st_size > 0 for part in dataset.cache_dir.rglob("*.part")] == [True]
+    assert entries(dataset.cache_dir) == []
+    assert_serves_right(dataset)
+
+
+def test_full_disk(dataset):
+    def run_out_of_space():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+        with pytest.raises(OSError, match="Cannot write to the patch cache in .*cache"):
+            dataset[0]
+
+    assert in_children(run_out_of_space) == [0]
+    assert entries(dataset.cache_dir) == list(dataset.cache_dir.rglob("*.part")) == []
+    assert_serves_right(dataset)
+
+
+@pytest.mark.parametrize("length", [0, 10, 20, 5000, -1])
+def test_truncated_entry(dataset, length):
+    dataset[0]
+    (entry,) = entries(dataset.cache_dir)
+    os.truncate(entry, length % entry.stat().st_size)
+    with pytest.warns(UserWarning, match=f"{entry.name}.*built again"):
+        assert_serves_right(dataset)
+
+
+def test_damaged_header(dataset):
+    dataset[0]
+    (entry,) = entries(dataset.cache_dir)
+    entry.write_bytes(entry.read_bytes().replace(b'"float32"', b'"float64"'))
+    with pytest.warns(UserWarning, match="damaged"):
+        assert_serves_right(dataset)
+
+
+def test_several_processes_fill_it_at_once(dataset, tmp_path):
+    jobs = [lambda: dataset.prepare(2, progress=False)] * 2 + [lambda: [dataset[number] for number in range(4)]] * 2
+    assert in_children(*jobs) == [0] * 4
+    assert_serves_right(dataset)
+    assert sorted((tmp_path / "log.txt").read_text().split()) == [case["image"] for case in dataset.data]
+
+
+def test_a_newer_entry_is_refused_and_left_alone(dataset):
+    dataset[0]
+    (entry,) = entries(dataset.cache_dir)
+    newer = b"FGBGPTCH" + (2).to_bytes(4, "little") + b"another layout"
+    entry.write_bytes(newer)
+    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        dataset[0]
+    with pytest.raises(RuntimeError, match="format 2"):
+        dataset.prepare(progress=False)
+    assert entry.read_bytes() == newer

@@ -1,0 +1,127 @@
+import warnings
+from contextlib import contextmanager
+
+import monai
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+from monai.data import MetaTensor
+from monai.data.utils import to_affine_nd
+from monai.utils import TraceKeys
+from scipy import stats
+
+KEYS = ["image", "label"]
+INDEX_KEYS = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
+AFFINE = np.array([[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]], dtype=float)
+OLD_MONAI = monai.__version__.startswith("1.5")
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+
+seeds = st.integers(0, 2**31)
+layouts = st.sampled_from(["c", "fortran", "strided", "channels_last"])
+backends = st.sampled_from(["numpy", "torch", "meta"])
+
+
+def shapes(min_rank=1, max_rank=4, longest=9):
+    return st.lists(st.integers(1, longest), min_size=min_rank, max_size=max_rank).map(tuple)
+
+
+def dress(array, backend="numpy", layout="c"):
+    """The same values in another memory layout and container."""
+    if layout == "fortran":
+        array = np.asfortranarray(array)
+    elif layout == "strided":
+        array = np.repeat(array, 2, axis=-1)[..., ::2]
+    elif layout == "channels_last":
+        array = np.moveaxis(np.ascontiguousarray(np.moveaxis(array, 0, -1)), -1, 0)
+    if backend == "numpy":
+        return array
+    tensor = torch.from_numpy(array)
+    return MetaTensor(tensor, affine=torch.tensor(AFFINE)) if backend == "meta" else tensor
+
+
+def small_case(backend="meta", shape=(32, 32)):
+    """Each image value is its own flat position plus one, and the foreground is at [4:7, 20:23]."""
+    label = np.zeros((1, *shape), np.float32)
+    label[0, 4:7, 20:23] = 1
+    image = np.arange(1, label.size + 1, dtype=np.float32).reshape(label.shape)
+    wrap = {"meta": MetaTensor, "torch": torch.from_numpy, "numpy": np.asarray}[backend]
+    return {"image": wrap(image), "label": wrap(label)}
+
+
+def blobs(shape, seed=0, classes=3):
+    """A label of runs, as real ones are, with an image of noise."""
+    random = np.random.default_rng(seed)
+    coarse = random.integers(0, classes, [-(-length // 4) for length in shape])
+    label = coarse[np.ix_(*(np.arange(length) // 4 for length in shape))]
+    return random.normal(size=(1, *shape)).astype(np.float32), label[None].astype(np.float32)
+
+
+def assert_same(ours, theirs, where="result"):
+    """Equal in type, values, metadata and trace, all the way down. Only object ids may differ."""
+    assert type(ours) is type(theirs), where
+    if isinstance(ours, dict):
+        assert set(ours) == set(theirs), where
+        for key in set(ours) - {TraceKeys.ID}:
+            assert_same(ours[key], theirs[key], f"{where}[{key!r}]")
+    elif isinstance(ours, (list, tuple)):
+        assert len(ours) == len(theirs), where
+        for position, pair in enumerate(zip(ours, theirs)):
+            assert_same(*pair, f"{where}[{position}]")
+    elif isinstance(ours, (np.ndarray, torch.Tensor)):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
+        values = [item.detach().cpu().numpy() if torch.is_tensor(item) else item for item in (ours, theirs)]
+        if where.endswith("affine]") or where.endswith("affine']"):
+            np.testing.assert_allclose(*values, atol=1e-9, err_msg=where)
+        else:
+            np.testing.assert_array_equal(*values, err_msg=where)
+        if isinstance(ours, MetaTensor):
+            # MONAI fills a crop_center tensor with whatever metadata the weight map had.
+            names = () if "crop_center" in where else ("meta", "applied_operations", "pending_operations", "is_batch")
+            for name in names:
+                assert_same(getattr(ours, name), getattr(theirs, name), f"{where}.{name}")
+            if names and not OLD_MONAI:
+                assert ours.spatial_ndim == theirs.spatial_ndim, where
+    else:
+        assert ours == theirs or (ours != ours and theirs != theirs), where
+
+
+def assert_same_place(ours, theirs):
+    """Lazy resampling leaves a 3x3 affine on a 2D image, where eager transforms leave 4x4."""
+    np.testing.assert_allclose(*(to_affine_nd(3, each.affine) for each in (ours, theirs)), atol=1e-9)
+
+
+def assert_same_state(ours, theirs):
+    np.testing.assert_equal(ours.get_state(), theirs.get_state())
+
+
+def assert_distributed(counts, shares):
+    """The seeds are fixed, so this cannot flake; a wrong distribution gives p-values near zero."""
+    counts, shares = np.asarray(counts, float).ravel(), np.asarray(shares, float).ravel()
+    assert not counts[shares == 0].any()
+    expected = shares[shares > 0] / shares.sum() * counts.sum()
+    assert stats.chisquare(counts[shares > 0], expected).pvalue > 1e-3
+
+
+def centers_of(cropper, label, seed=0, **inputs):
+    cropper.set_random_state(seed).randomize(label, **inputs)
+    return np.array([np.asarray(center) for center in cropper.centers], dtype=np.int64)
+
+
+@contextmanager
+def warnings_are(action):
+    with warnings.catch_warnings():
+        warnings.simplefilter(action, UserWarning)
+        yield
+
+
+@contextmanager
+def raises_inside_compose(kind, match):
+    with pytest.raises(Exception) as caught:
+        yield
+    error = caught.value
+    while not isinstance(error, kind) or "applying transform" in str(error):
+        error = error.__cause__
+        assert error is not None, caught.value
+    assert match in str(error)

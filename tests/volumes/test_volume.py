@@ -1,0 +1,118 @@
+import pickle
+import tracemalloc
+
+import monai.transforms as mt
+import nibabel
+import numpy as np
+import pytest
+import torch
+from monai.data import CacheDataset
+
+import monai_fgbg as ours
+from monai_fgbg.volumes import nifti
+from tests.helpers import KEYS, raises_inside_compose, small_case, warnings_are
+
+
+def test_opening_and_cropping_read_only_the_patch(tmp_path):
+    nibabel.save(nibabel.Nifti1Image(np.ones((200, 200, 100), np.int16), np.eye(4)), tmp_path / "a.nii")
+    tracemalloc.start()
+    (patch,) = ours.CropByROI([5, 5, 5, 15, 15, 15])(ours.Volume(tmp_path / "a.nii"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (patch.sum(), peak < 1e6) == (1000, True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [("auto", torch.float32), (None, torch.int32), (np.uint8, torch.uint8), (torch.bfloat16, torch.bfloat16)],
+)
+def test_dtype(tmp_path, dtype, expected):
+    np.save(tmp_path / "a.npy", np.eye(3, dtype=np.uint16))
+    volume = ours.Volume(tmp_path / "a.npy", dtype=dtype)
+    assert volume.dtype == volume.load().dtype == expected
+    assert ours.map_binary_to_indices(volume)[0].tolist() == [0, 4, 8]
+
+
+def test_a_cache_is_neither_copied_nor_overwritten():
+    case = small_case()
+    steps = [
+        ours.ToVolumed(KEYS),
+        ours.RandCropByPosNegLabeld(KEYS, "label", 32),
+        mt.NormalizeIntensityd("image", channel_wise=True),
+    ]
+    dataset = CacheDataset([case], mt.Compose(steps), progress=False)
+    assert abs(dataset[0][0]["image"].mean()) < 1e-5
+    assert torch.equal(dataset._cache[0]["image"].load(), small_case()["image"])
+
+
+def test_is_immutable():
+    volume = ours.Volume(small_case()["image"])
+    volume.affine.zero_()
+    volume.meta.clear()
+    volume.load().zero_()
+    assert volume.affine[0, 0] == volume.load()[0, 0, 0] == 1
+    with pytest.raises(AttributeError):
+        volume.shape = (1, 2, 2)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        mt.Flipd("image"),
+        mt.Spacingd("image", (2, 2)),
+        mt.Orientationd("image", "RA"),
+        mt.ScaleIntensityRanged("image", 0, 1, 0, 1),
+        mt.NormalizeIntensityd("image"),
+        mt.CropForegroundd("image", "image"),
+        mt.SpatialPadd("image", 40),
+        mt.RandCropByPosNegLabeld("image", "image", 8),
+        mt.RandSpatialCropd("image", 8),
+        mt.RandGaussianNoised("image", 1),
+        mt.AsDiscreted("image", to_onehot=2),
+        mt.EnsureChannelFirstd("image", channel_dim="no_channel"),
+        mt.CastToTyped("image"),
+        mt.Resized("image", (4, 4), lazy=True),
+        mt.LabelToMaskd("image", 1),
+        mt.Lambdad("image", lambda image: image == 1),
+    ],
+    ids=lambda transform: type(transform).__name__,
+)
+def test_monai_transforms_say_what_to_do(transform):
+    with raises_inside_compose(Exception, "after the crop"):
+        transform({"image": ours.Volume(small_case()["image"])})
+
+
+def test_npy_is_never_unpickled(tmp_path):
+    np.save(tmp_path / "objects.npy", np.array([{}], dtype=object))
+    (tmp_path / "pickle.npy").write_bytes(pickle.dumps(np.ones((2, 2))))
+    for name in ("objects.npy", "pickle.npy"):
+        with pytest.raises(OSError, match=name):
+            ours.Volume(tmp_path / name)
+
+
+def test_gzip_is_said_to_be_slow_once(tmp_path):
+    nibabel.save(nibabel.Nifti1Image(np.ones((4, 4, 4), np.int16), np.eye(4)), tmp_path / "a.nii.gz")
+    nifti._say_once_that_gzip_is_slow.cache_clear()
+    with pytest.warns(UserWarning, match="PatchCacheDataset"):
+        ours.Volume(tmp_path / "a.nii.gz").load()
+    with warnings_are("error"):
+        ours.Volume(tmp_path / "a.nii.gz").load()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"axes": "CZYX"}, "names 4 axes"),
+        ({"axes": "CC"}, "distinct"),
+        ({"axes": "YX", "channel_dim": 0}, "not both"),
+        ({"channel_dim": 2}, "outside the shape"),
+        ({"channel_dim": "first"}, "channel_dim"),
+        ({"time": 0}, "no time axis"),
+        ({"axes": "TX", "time": 3}, "3 time points"),
+        ({"level": 1}, "no level 1"),
+    ],
+)
+def test_bad_options(tmp_path, options, message):
+    np.save(tmp_path / "a.npy", np.eye(3))
+    with pytest.raises((ValueError, OSError), match=message):
+        ours.Volume(tmp_path / "a.npy", **options)
