@@ -1,0 +1,93 @@
+"""Timing contenders in turn, and the rows of the result table."""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from monai.data import get_track_meta, set_track_meta
+
+Job = Callable[[], Any]
+
+ROUNDS = 7
+SECONDS_PER_TURN = 0.15
+
+
+@dataclass
+class Row:
+    """`ratio` is the peer's figure over ours, so that above 1 we are ahead. `target` is the least that it should be."""
+
+    work: str
+    peer: str
+    theirs: float
+    ours: float
+    unit: str = "ms"
+    target: float | None = None
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours if self.ours else float("inf")
+
+    def __str__(self) -> str:
+        verdict = ""
+        if self.target is not None:
+            verdict = f"{_figure(self.target)}" + ("" if self.ratio >= self.target else " **missed**")
+        figures = [f"{_figure(value)} {self.unit}" for value in (self.ours, self.theirs)]
+        return f"| {self.work} | {figures[0]} | {self.peer} | {figures[1]} | {_figure(self.ratio)} | {verdict} |"
+
+
+HEADER = "| work | ours | peer | theirs | theirs / ours | target |\n|---|--:|---|--:|--:|--:|"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def milliseconds(*jobs: Job) -> list[float]:
+    """The median time of each job. They take turns, so that drift in the machine hits all alike."""
+    for job in jobs:
+        job()
+    times: list[list[float]] = [[] for _ in jobs]
+    for _ in range(ROUNDS):
+        for job, own in zip(jobs, times):
+            deadline = time.perf_counter() + SECONDS_PER_TURN
+            while (start := time.perf_counter()) < deadline:
+                job()
+                own.append(time.perf_counter() - start)
+    return [1000 * statistics.median(own) for own in times]
+
+
+def race(work: str, ours: Job, *peers: tuple[str, Job, float | None]) -> list[Row]:
+    """A row for each peer, given as its name, job and target."""
+    mine, *others = milliseconds(ours, *(job for _, job, _ in peers))
+    return [Row(work, name, theirs, mine, target=target) for (name, _, target), theirs in zip(peers, others)]
+
+
+def peak_megabytes(job: Job) -> float:
+    """The most that Python and NumPy hold during `job`, with its result. Mapped files and torch are not traced."""
+    tracemalloc.start()
+    try:
+        job()
+        return tracemalloc.get_traced_memory()[1] / 1e6
+    finally:
+        tracemalloc.stop()
+
+
+@contextmanager
+def metadata(tracked: bool) -> Iterator[None]:
+    before = get_track_meta()
+    set_track_meta(tracked)
+    try:
+        yield
+    finally:
+        set_track_meta(before)
+
+
+def skipped(what: str, why: object) -> None:
+    print(f"skipped {what}: {why}", file=sys.stderr)
