@@ -30,7 +30,12 @@ def run() -> Iterator[Row]:
             )
             for module, options in ((ours, {"compact": True}), (mt, {}))
         )
-        yield from race("4 class crops, CT", mine, ("MONAI", theirs, 10))
+        yield from race("4 class crops, compact indices, CT", mine, ("MONAI", theirs, 10))
+        mine, theirs = (
+            partial(module.RandCropByLabelClassesd(KEYS, "label", PATCH, None, 118, 4, warn=False), real)
+            for module in (ours, mt)
+        )
+        yield from race("4 class crops, no cached indices, CT", mine, ("MONAI", theirs, 10))
 
     weighted = phantom((320, 320, 200))
     mine, theirs = (partial(module.RandWeightedCropd(KEYS, "image", PATCH, 4), weighted) for module in (ours, mt))

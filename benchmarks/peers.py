@@ -46,7 +46,7 @@ def dali_job(case: Case) -> Job:
 
     @pipeline_def(batch_size=BATCH, num_threads=torch.get_num_threads(), device_id=None, exec_async=False, exec_pipelined=False)
     def pipeline() -> Any:
-        inputs = [fn.external_source(lambda array=array: [array] * BATCH, no_copy=True) for array in (image, label)]
+        inputs = [fn.external_source([[array] * BATCH], cycle=True, no_copy=True) for array in (image, label)]
         center = fn.segmentation.random_mask_pixel(inputs[1], foreground=fn.random.coin_flip(probability=0.5))
         start = math.clamp(center - types.Constant(size // 2), 0, types.Constant(image.shape - size))
         start = fn.cast(start, dtype=types.INT32)

@@ -45,8 +45,11 @@ def _fgbg(name: str, label: MetaTensor, image: MetaTensor) -> Iterator[Row]:
     def read_once() -> Any:
         return [torch.sum(tensor.as_tensor()) for tensor in (label, image)]
 
-    floor = ("reading both once", read_once, 1 / 2)
-    yield from race(f"compact scan, {name}", compact, ("MONAI", theirs, 5), floor)
+    floors = [
+        ("reading both once, one thread", lambda: (label.numpy().max(), image.numpy().max()), 1 / 2),
+        ("reading both once, all threads", read_once, 1 / 2),
+    ]
+    yield from race(f"compact scan, {name}", compact, ("MONAI", theirs, 5), *floors)
     yield from race(f"dense scan, {name}", partial(ours.FgBgToIndices(), label, image), ("MONAI", theirs, 1.5))
     yield _size(name, theirs(), compact(), 10)
     allowed = label.numel() / 2e6

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from monai.utils import SpaceKeys
 
 from ._interop import meta_state, with_meta_state
 
@@ -17,7 +18,7 @@ Array = np.ndarray | torch.Tensor
 
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _IMMUTABLE = (type(None), str, int, float, bytes, Enum, np.number, np.bool_, torch.dtype, torch.device)
-_PLAIN = frozenset({type(None), str, int, float, bool})
+_PLAIN = frozenset({type(None), str, int, float, bool, SpaceKeys})
 
 
 def plain(data: Any) -> Any:
@@ -70,20 +71,23 @@ def torch_can_view(array: np.ndarray) -> bool:
 
 
 def replicate(value: Any, count: int) -> list[Any]:
-    """`count` deep copies of `value`. It is inspected once, not once per copy."""
+    """`count` deep copies of `value`. It is inspected once, not once per copy; this is most of the time of a crop."""
     kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return [value.copy("K") for _ in range(count)]
     if kind is dict or kind is list:
         copies = [value.copy() for _ in range(count)]
         for key, item in value.items() if kind is dict else enumerate(value):
-            if type(item) is np.ndarray and not item.dtype.hasobject:  # most of a NIfTI header; worth the repeat
+            item_kind = type(item)
+            if item_kind in _PLAIN or (item_kind is tuple and _PLAIN.issuperset(map(type, item))):
+                continue
+            if item_kind is np.ndarray and not item.dtype.hasobject:  # common enough to spare the call
                 for target in copies:
-                    target[key] = item.copy()
-            elif not _is_immutable(item):
+                    target[key] = item.__copy__()
+            elif item_kind is dict or not _is_immutable(item):
                 for target, item_copy in zip(copies, replicate(item, count)):
                     target[key] = item_copy
         return copies
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return [value.__copy__() for _ in range(count)]
     if kind is torch.Tensor and not value.__dict__:
         return [value.clone() for _ in range(count)]
     if _is_immutable(value):
@@ -97,8 +101,7 @@ def with_metadata_of(header: torch.Tensor, values: torch.Tensor) -> MetaTensor:
 
 
 def _is_immutable(value: Any) -> bool:
-    if type(value) in _PLAIN:
-        return True
-    if isinstance(value, tuple):
+    kind = type(value)
+    if issubclass(kind, tuple):
         return _PLAIN.issuperset(map(type, value)) or all(map(_is_immutable, value))
-    return isinstance(value, _IMMUTABLE)
+    return issubclass(kind, _IMMUTABLE)

@@ -26,7 +26,11 @@ def number(value: Any, name: str, low: float = 0.0, high: float = math.inf) -> f
 
 
 def weights(values: Any, name: str) -> list[float]:
-    return [number(value, name) for value in ensure_tuple(values)]
+    """This runs at every draw, so plain numbers take a short cut."""
+    return [
+        float(value) if type(value) in (int, float) and 0 <= value < math.inf else number(value, name)
+        for value in ensure_tuple(values)
+    ]
 
 
 def patch_size(value: Any) -> None:

@@ -25,6 +25,17 @@ def with_meta_state(tensor: torch.Tensor, state: dict[str, Any]) -> MetaTensor:
     return wrapped
 
 
+def meta_tensors_like(
+    header: MetaTensor, tensors: Sequence[torch.Tensor], metas: Sequence[Any], traces: Sequence[Any], pending: Sequence[Any]
+) -> list[torch.Tensor]:
+    """MetaTensors with the given metadata, applied and pending operations, and otherwise the state of `header`."""
+    state = header.__dict__
+    return [
+        with_meta_state(tensor, state | {"_meta": meta, "_applied_operations": trace, "_pending_operations": waiting})
+        for tensor, meta, trace, waiting in zip(tensors, metas, traces, pending)
+    ]
+
+
 def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A tensor born in shared memory; ``share_memory_()`` would copy it there."""
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)

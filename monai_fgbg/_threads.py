@@ -27,9 +27,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads
 
 
+def thread_count() -> int:
+    return min(torch.get_num_threads(), MAX_THREADS)
+
+
 def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit: int = MAX_THREADS) -> list[Result]:
     """Return ``[work(item) for item in items]``, computed on at most `limit` threads."""
-    threads = min(limit, len(items), torch.get_num_threads(), MAX_THREADS)
+    threads = min(limit, len(items), thread_count())
     if threads < 2:
         return [work(item) for item in items]
 

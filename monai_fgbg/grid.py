@@ -11,6 +11,7 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import MetaKeys, issequenceiterable
 
+from ._arrays import to_numpy
 from ._naming import describe
 from .volumes.volume import Volume, no_voxels
 
@@ -51,7 +52,7 @@ def spatial_shape(data: Source, role: str) -> Shape:
 
 def resolve_size(spatial_size: Any, shape: Shape, role: str = "label") -> Shape:
     """One patch length per axis of `shape`. As in MONAI, None and lengths below 1 stand for the whole axis."""
-    sizes = spatial_size if issequenceiterable(spatial_size) else (spatial_size,) * len(shape)
+    sizes = spatial_size if type(spatial_size) is tuple or issequenceiterable(spatial_size) else (spatial_size,) * len(shape)
     if len(sizes) != len(shape):
         raise ValueError(
             f"spatial_size {tuple(sizes)} has {len(sizes)} axes, but the {describe(role)} has spatial shape "
@@ -76,7 +77,7 @@ def affine_of(header: MetaTensor) -> np.ndarray:
     affine = header.meta.get(MetaKeys.AFFINE)
     if affine is None:
         return np.eye(4)
-    return affine.numpy(force=True) if isinstance(affine, torch.Tensor) else np.asarray(affine)
+    return to_numpy(affine) if isinstance(affine, torch.Tensor) else np.asarray(affine)
 
 
 def grid_of(data: Source, role: str) -> Grid:

@@ -31,13 +31,14 @@ def candidates_of(
         if isinstance(index, CompactIndex):
             found.append(index._positions)
             made_on = index._grid
-            if getattr(index, "_patch_size", None) is not None:
-                _require_same_patch(index._patch_size, size, controls)  # type: ignore[attr-defined]
+            if index._patch_size is not None:
+                _require_same_patch(index._patch_size, size, controls)
         else:
             found.append(DensePositions(index, grid.shape))
             made_on = remembered_grid(index, grid.shape)
-        if made_on is not None and made_on != checked:
-            require_current(made_on, grid, data, "label")
+        if made_on is not checked and made_on is not None:  # the indices of one scan share one grid object
+            if made_on != checked:
+                require_current(made_on, grid, data, "label")
             checked = made_on
     return found
 

@@ -11,6 +11,7 @@ import numpy as np
 from .._checks import weights
 from .._naming import describe
 from ..grid import Shape, Source
+from ..index.segments import FEW
 from ..index.weights import WeightIndex
 from .candidates import Candidates
 from .controls import Controls
@@ -25,17 +26,17 @@ def choose_groups(
     """A group for each of `count` patches. ANYWHERE gets `uniform_share`, and `shares` divide the rest."""
     if uniform_share >= 1:
         return np.full(count, ANYWHERE)
-    running = np.cumsum(np.asarray(shares, np.float64) / np.sum(shares))
-    running *= 1 - uniform_share
-    if not uniform_share:
-        running /= running[-1]
+    running = np.array(shares, np.float64)
+    running = (running / running.sum()).cumsum()
+    running /= running[-1] / (1 - uniform_share)
     if exact:
         # Evenly spaced quantiles from a random start give each group its share, rounded up or down without bias.
         quantiles = np.minimum((random.permutation(count) + random.random_sample()) / count, math.nextafter(1, 0))
     else:
         quantiles = random.random_sample(count)
     groups = running.searchsorted(quantiles, "right")
-    groups[groups == len(shares)] = ANYWHERE
+    if uniform_share:
+        groups[groups == len(shares)] = ANYWHERE
     return groups
 
 
@@ -43,7 +44,9 @@ def draw_in_groups(random: np.random.RandomState, candidates: Sequence[Candidate
     """A flat position from the group of each patch."""
     listed = groups.tolist()
     counts = [1 if group == ANYWHERE else candidates[group].count for group in listed]
-    return _look_up(candidates, listed, random.randint(counts).tolist())
+    # Both forms draw the same numbers; the batched one has a start-up cost.
+    ranks = random.randint(counts).tolist() if len(counts) > FEW else list(map(random.randint, counts))
+    return _look_up(candidates, listed, ranks)
 
 
 def pos_neg_shares(
@@ -105,7 +108,7 @@ def draw_classes(
     if len(shares) != len(candidates):
         raise ValueError(f"There are {len(shares)} ratios, but the {describe('label')} has {len(candidates)} classes.")
     uniform_share = controls.uniform_share(sum(shares))  # absent classes pass their share to the other classes
-    absent = [number for number, group in enumerate(candidates) if shares[number] and not group.count]
+    absent = [number for number, group in enumerate(candidates) if not group.count and shares[number]]
     for number in absent:
         shares[number] = 0.0
     if uniform_share < 1 and not any(shares):
@@ -154,12 +157,9 @@ def draw_weighted(
 
 
 def _look_up(candidates: Sequence[Candidates], groups: list[int], ranks: list[int]) -> np.ndarray:
-    members: dict[int, list[int]] = {}
-    for at, group in enumerate(groups):
-        members.setdefault(group, []).append(at)
-    positions = np.array(ranks, np.int64)
-    for group, listed in members.items():
-        where = np.array(listed)
+    positions, chosen = np.array(ranks, np.int64), np.array(groups)
+    for group in set(groups):
+        where = (chosen == group).nonzero()[0]
         positions[where] = ANYWHERE if group == ANYWHERE else candidates[group].take(positions[where])
     return positions
 

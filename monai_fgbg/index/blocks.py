@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .._arrays import Array, numpy_if_on_host, to_numpy
-from .._threads import map_in_threads
+from .._threads import map_in_threads, thread_count
 from ..grid import Shape, Source
 from ..volumes import Volume
 from ..volumes.memory import layout_grain
@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 BLOCK_VOXELS = 1 << 19  # a block's mask stays in the L2 cache
 MAX_BLOCK_VOXELS = 1 << 26  # for GPUs, and for sources that are slow to read in thin slabs
+BLOCKS_PER_GROUP = 8
 BLOCKS_PER_THREAD = 6  # bounds the threads' scratch memory to a fraction of a byte per voxel
 
 
@@ -58,10 +59,12 @@ def map_blocks(
     inputs: Sequence[Source | None],
     region: Window | None = None,
     voxels: int | None = None,
-) -> list[Result]:
+    gather: Callable[[list[Result]], Any] | None = None,
+) -> list[Any]:
     """Return ``work(flat_start, *blocks)`` for each block of `inputs`, which share a spatial shape or are None.
 
-    With `region`, only that window is walked, and flat positions count within it.
+    With `region`, only that window is walked, and flat positions count within it. With `gather`, the results of a few
+    consecutive blocks at a time pass through it: many short NumPy calls would have the threads queue for the GIL.
     """
     sources = [None if data is None else readable(data) for data in inputs]
     present = [source for source in sources if source is not None]
@@ -74,14 +77,19 @@ def map_blocks(
         return work(start, *[None if source is None else read_block(source, window) for source in sources])
 
     if math.prod(shape) <= voxels:
-        return [run(0, region)]
+        return [run(0, region) if gather is None else gather([run(0, region)])]
     grains = [source._grain() if isinstance(source, Volume) else layout_grain(source)[1:] for source in present]
     blocks = [
         (start, tuple(slice(s.start + r.start, s.stop + r.start) for s, r in zip(window, region)))
         for start, window in plan_blocks(shape, voxels, tuple(max(axis) for axis in zip(*grains)))
     ]
     threads = max(len(blocks) // BLOCKS_PER_THREAD, 1) if on_host else 1  # CUDA streams belong to a thread
-    return map_in_threads(lambda block: run(*block), blocks, threads)
+    if gather is None:
+        return map_in_threads(lambda block: run(*block), blocks, threads)
+    threads = min(threads, thread_count())
+    count = threads * -(-len(blocks) // (threads * BLOCKS_PER_GROUP))  # the same share for every thread
+    groups = [blocks[len(blocks) * at // count : len(blocks) * (at + 1) // count] for at in range(count)]
+    return map_in_threads(lambda group: gather([run(*block) for block in group]), groups, threads)
 
 
 def flatten(block: Any) -> Any:

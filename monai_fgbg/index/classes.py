@@ -77,7 +77,7 @@ def compact_classes(
             return _scan_numbers(start, block[channels[0]], valid, count, rule, label)
         masks = (rule.marked(block[channel], label) for channel in channels)
         bits = (pack(mask if valid is None else mask & valid) for mask in masks)
-        return {number: piece_from_bits(start, packed) for number, packed in enumerate(bits)}, np.empty(0)
+        return {number: piece_from_bits((start, packed)) for number, packed in enumerate(bits)}, np.empty(0)
 
     blocks, strays = zip(*map_blocks(scan, (label, image)))
     _warn_of_strays(np.unique(np.concatenate(strays)), count, label)
@@ -121,7 +121,7 @@ def _scan_numbers(start: int, channel: Any, valid: Any, count: int, rule: LabelR
         high = low + int(runs[number])
         if (high - low) * BITS_PER_RUN > len(flat):
             mask = flat == number
-            pieces[number] = piece_from_bits(start, pack(mask if valid is None else mask & valid))
+            pieces[number] = piece_from_bits((start, pack(mask if valid is None else mask & valid)))
         else:
             pieces[number] = Piece(starts[low:high], lengths[low:high], solid.mixed[low:high], solid.rows)
         low = high
@@ -155,4 +155,4 @@ def _capped(index: VoxelIndex, cap: int | None) -> VoxelIndex:
         return index_from_pieces([piece_from_runs(kept, np.ones_like(kept))], index._grid)
     mask = np.zeros(voxels, bool)
     mask[kept] = True
-    return index_from_pieces([piece_from_bits(0, pack(mask))], index._grid)
+    return index_from_pieces([piece_from_bits((0, pack(mask)))], index._grid)

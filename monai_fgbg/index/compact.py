@@ -23,6 +23,7 @@ class CompactIndex(SampleObject):
 
     _grid: Grid
     _positions: Segments | Stretched
+    _patch_size: Shape | None = None  # set where the voxels were chosen by the content of their patch
 
     def __init__(self) -> None:
         raise TypeError(f"A {type(self).__name__} is made by an indexer, such as FgBgToIndicesd(..., compact=True).")

@@ -78,12 +78,15 @@ def block_masks(
 
 
 def scan_bits(
-    keep: Callable[[int, np.ndarray], Result], label: Source, image: Source | None, threshold: float, rule: LabelRule
+    keep: Callable[..., Result], label: Source, image: Source | None, threshold: float, rule: LabelRule
 ) -> list[tuple[Result, Result]]:
-    """Per block, ``keep(flat_start, bits)`` of the masks that `block_masks` gives, combined as bits for speed."""
+    """The masks that `block_masks` gives, combined as bits for speed.
+
+    For each mask and each group of blocks, the result holds ``keep(*blocks)``; a block is its flat start and its bits.
+    """
     threshold = threshold_for(image, threshold)
 
-    def scan(start: int, label_block: Any, image_block: Any) -> tuple[Result, Result]:
+    def scan(start: int, label_block: Any, image_block: Any) -> tuple[Any, Any]:
         foreground = pack(rule.foreground(label_block, label))
         background = ~foreground
         if rule.ignored:
@@ -92,23 +95,27 @@ def scan_bits(
             background &= pack(above(image_block, threshold))
         elif spare_bits := -math.prod(label_block.shape[1:]) % 8:
             background[-1] &= 256 - (1 << spare_bits)
-        return keep(start, foreground), keep(start, background)
+        return (start, foreground), (start, background)
 
-    return map_blocks(scan, (label, image))
+    return map_blocks(scan, (label, image), gather=lambda group: tuple(keep(*blocks) for blocks in zip(*group)))
 
 
 def _is_in_memory(image: Source | None) -> bool:
     return image is None or isinstance(image, Array)
 
 
-def _counted(start: int, bits: np.ndarray) -> tuple[int, np.ndarray, int]:
-    words = len(bits) // 8 * 8
-    count = np.bitwise_count(bits[:words].view(np.uint64)).sum() + np.bitwise_count(bits[words:]).sum()
-    return start, bits, int(count)
+def _counted(*blocks: tuple[int, np.ndarray]) -> list[tuple[int, np.ndarray, int]]:
+    counted = []
+    for start, bits in blocks:
+        words = len(bits) // 8 * 8
+        count = np.bitwise_count(bits[:words].view(np.uint64)).sum() + np.bitwise_count(bits[words:]).sum()
+        counted.append((start, bits, int(count)))
+    return counted
 
 
-def _positions(blocks: Sequence[tuple[int, np.ndarray, int]]) -> np.ndarray:
+def _positions(groups: Sequence[list[tuple[int, np.ndarray, int]]]) -> np.ndarray:
     """Write each block's positions straight to their place in the result."""
+    blocks = [block for group in groups for block in group]
     ends = np.cumsum([count for _, _, count in blocks]).tolist()
     positions = np.empty(ends[-1], np.int64)
 

@@ -6,6 +6,7 @@ Each has its start and the number of positions before it, so the k-th position i
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ ROW_BYTES = ROW_BITS // 8
 BITS_PER_RUN = 96  # what a solid segment costs to store
 
 _NO_ROWS = np.empty((0, ROW_BYTES), np.uint8)
+_ZERO_ROW = np.zeros(ROW_BYTES, np.uint8)
 _NO_SLOTS = np.empty(0, np.int32)
-_FEW = 12  # up to this many lookups are quicker one by one
+FEW = 8  # up to this many lookups are quicker one by one
 _LOOKUP_CHUNK = 1 << 14
 
 
@@ -32,16 +34,19 @@ class Piece(NamedTuple):
     rows: np.ndarray
 
 
-def piece_from_bits(start: int, packed: np.ndarray) -> Piece:
-    """Encode the bits of a block that begins at flat position `start`, dropping rows that are empty or full."""
-    if len(packed) % ROW_BYTES:
-        packed = np.concatenate([packed, np.zeros(-len(packed) % ROW_BYTES, np.uint8)])
-    rows = packed.reshape(-1, ROW_BYTES)
+def piece_from_bits(*blocks: tuple[int, np.ndarray]) -> Piece:
+    """Encode blocks, each a flat start and its packed bits, dropping the rows that are empty or full."""
+    parts, starts = [], []
+    for start, packed in blocks:
+        parts += (packed, _ZERO_ROW[: -len(packed) % ROW_BYTES])
+        starts.append(np.arange(start, start + 8 * len(packed), ROW_BITS))
+    rows = np.concatenate(parts).reshape(-1, ROW_BYTES)
     counts = _row_counts(rows)
     kept = counts.nonzero()[0]
     counts = counts[kept]
     mixed = counts != ROW_BITS
-    return Piece(kept * ROW_BITS + start, counts, mixed, rows.take(kept[mixed], axis=0))
+    starts_of_rows = starts[0] if len(starts) == 1 else np.concatenate(starts)
+    return Piece(starts_of_rows[kept], counts, mixed, rows.take(kept[mixed], axis=0))
 
 
 def piece_from_runs(starts: np.ndarray, lengths: np.ndarray) -> Piece:
@@ -75,7 +80,7 @@ class Segments:
             opens[1:] = mixed[1:] | mixed[:-1] | (starts[:-1] + counts[:-1] != starts[1:])
             first = opens.nonzero()[0]
             if len(first) < len(starts):
-                starts, counts, mixed = starts[first], np.add.reduceat(counts, first), mixed[first]
+                starts, counts, mixed = starts[first], np.add.reduceat(counts, first, dtype=np.int64), mixed[first]
         slots = _NO_SLOTS
         if len(rows):
             slots = mixed.cumsum(dtype=np.int32) * mixed - 1
@@ -87,6 +92,8 @@ class Segments:
 
     def take(self, ranks: np.ndarray) -> np.ndarray:
         """The positions at `ranks`, a flat integer array within range."""
+        if len(ranks) <= FEW:
+            return np.array([self.at(rank) for rank in ranks.tolist()], np.int64)
         if len(ranks) > _LOOKUP_CHUNK:
             chunks = np.array_split(ranks, -(-len(ranks) // _LOOKUP_CHUNK))
             return np.concatenate([self.take(chunk) for chunk in chunks])
@@ -95,14 +102,16 @@ class Segments:
         offsets = (ranks - self.ranks[segments]).astype(np.int64)
         if len(self.slots):
             slots = self.slots[segments]
-            if len(ranks) <= _FEW:
-                for at, slot in enumerate(slots.tolist()):
-                    if slot >= 0:
-                        offsets[at] = np.unpackbits(self.rows[slot]).view(bool).nonzero()[0][offsets[at]]
-            else:
-                mixed = slots >= 0
-                offsets[mixed] = _nth_set_bit(self.rows[slots[mixed]], offsets[mixed])
+            mixed = slots >= 0
+            offsets[mixed] = _nth_set_bit(self.rows[slots[mixed]], offsets[mixed])
         return offsets + self.starts[segments]
+
+    def at(self, rank: int) -> int:
+        segment = bisect.bisect_right(self.ranks.data, rank) - 1
+        offset = rank - self.ranks.item(segment)
+        if len(self.slots) and (slot := self.slots.item(segment)) >= 0:
+            offset = np.unpackbits(self.rows[slot]).view(bool).nonzero()[0].item(offset)
+        return self.starts.item(segment) + offset
 
     def expand(self) -> np.ndarray:
         """All positions, as int64."""
@@ -157,7 +166,7 @@ def stored_integers(state: dict[str, Any], name: str) -> np.ndarray:
     array = _stored_array(state, name)
     if array.ndim != 1 or array.dtype.kind != "i":
         raise ValueError(f"its {name} are not a list of integers")
-    return array
+    return np.require(array, np.int32 if array.itemsize <= 4 else np.int64, ("C", "A")).view()
 
 
 def _stored_array(state: dict[str, Any], name: str) -> np.ndarray:
@@ -174,7 +183,7 @@ def _narrowed(starts: np.ndarray, counts: np.ndarray, voxels: int) -> tuple[np.n
 
 
 def _row_counts(rows: np.ndarray) -> np.ndarray:
-    return np.bitwise_count(rows.view(np.uint64)).sum(axis=1, dtype=np.int64)
+    return np.bitwise_count(rows.view(np.uint64)).sum(axis=1, dtype=np.int16)
 
 
 def _nth_set_bit(rows: np.ndarray, nth: np.ndarray) -> np.ndarray:

@@ -22,7 +22,6 @@ class VoxelIndex(CompactIndex):
     __slots__ = ("_patch_size",)
     _FORMAT_VERSION = 1
 
-    _patch_size: Shape | None  # set where the voxels were chosen by the content of their patch
 
     def __repr__(self) -> str:
         patch = "" if self._patch_size is None else f", patch_size={self._patch_size}"

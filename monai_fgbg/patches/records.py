@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from monai.data import MetaTensor
 from monai.utils import LazyAttr, MetaKeys, TraceKeys
 
 from .._arrays import replicate
-from .._interop import meta_state, with_meta_state
+from .._interop import meta_state, meta_tensors_like, with_meta_state
 from ..grid import Shape, affine_of
 from ..volumes.reader import all_channels
 from .voxels import Box, window_of
@@ -28,7 +30,7 @@ def annotate(
     transform_info: dict[Any, Any],
     lazy: bool,
 ) -> list[torch.Tensor]:
-    """Wrap `voxels`, cut from a volume of `shape`, with metadata that shares nothing with `header` or each other.
+    """Wrap `voxels`, cut from a volume of `shape`, each with its own copy of the metadata of `header`.
 
     `notes` are added to each patch's metadata. If `lazy`, `voxels` are the whole volume and the crop is left pending.
     """
@@ -39,23 +41,22 @@ def annotate(
     inner = {**outer, TraceKeys.CLASS_NAME: "SpatialCrop"}
     traced = lazy or transform_info[TraceKeys.TRACING]
 
-    patches: list[torch.Tensor] = []
-    states = replicate(_with_current_pixdim(header, affine), len(boxes))
-    for number, (tensor, state, box, note) in enumerate(zip(voxels, states, boxes, notes)):
-        patch = with_meta_state(tensor, state)
-        meta = patch.meta
+    count = len(boxes)
+    metas = _metadata_copies(header.meta, affine, count, lazy)
+    traces = replicate(header.applied_operations, count)
+    pending = replicate(header.pending_operations, count) if lazy else [[] for _ in boxes]
+    for number, (meta, box, note) in enumerate(zip(metas, boxes, notes)):
         meta["patch_index"] = number
         meta.update(note)
-        matrix = torch.from_numpy(affines[number].copy())
+        matrix = torch.from_numpy(affines[number])
         record = {**outer, _EXTRA: {**inner, _EXTRA: _margins(box, shape)}}
         if lazy:
-            patch.push_pending_operation(record | {LazyAttr.SHAPE: tuple(box.size), LazyAttr.AFFINE: matrix})
+            pending[number].append(record | {LazyAttr.SHAPE: tuple(box.size), LazyAttr.AFFINE: matrix})
         else:
             meta[_AFFINE] = matrix
             if traced:
-                patch.push_applied_operation(record)
-        patches.append(patch)
-    return patches
+                traces[number].append(record)
+    return meta_tensors_like(header, voxels, metas, traces, pending)
 
 
 def put_back(patch: MetaTensor, record: Mapping[Any, Any]) -> torch.Tensor:
@@ -82,27 +83,37 @@ def put_back(patch: MetaTensor, record: Mapping[Any, Any]) -> torch.Tensor:
 
 def translations(starts: Sequence[Sequence[int]], rank: int) -> np.ndarray:
     """A stack of matrices for `rank` axes, each a shift by one of `starts`."""
-    matrices = np.eye(rank + 1)[None].repeat(len(starts), axis=0)
+    matrices = _identity(rank).repeat(len(starts), axis=0)
     axes = min(rank, len(starts[0]))
     matrices[:, :axes, rank] = [start[:axes] for start in starts]
     return matrices
 
 
+@cache
+def _identity(rank: int) -> np.ndarray:
+    return np.eye(rank + 1)[None]
+
+
 def _margins(box: Box, shape: Shape) -> dict[str, list[int]]:
     """What was cut off, and what was added, before and after each axis."""
-    margins = [side for start, size, length in zip(*box, shape) for side in (start, length - start - size)]
+    margins: list[int] = []
+    for start, size, length in zip(*box, shape):
+        margins += (start, length - start - size)
     if min(margins) >= 0:
         return {"cropped": margins}
     return {"cropped": [max(side, 0) for side in margins], "padded": [max(-side, 0) for side in margins]}
 
 
-def _with_current_pixdim(header: MetaTensor, affine: np.ndarray) -> dict[str, Any]:
-    """The state of `header`. Like MONAI 1.6, a crop brings a NIfTI ``pixdim`` in line with the affine."""
-    state, pixdim = meta_state(header), header.meta.get("pixdim")
-    if pixdim is None or np.ndim(pixdim) != 1:
-        return state
-    rank = min(len(affine) - 1, 3, len(pixdim) - 1)
-    spacing = [norm or 1.0 for norm in np.sqrt(np.square(affine[:rank, :rank]).sum(axis=0)).tolist()]
-    pixdim = list(pixdim) if isinstance(pixdim, tuple) else replicate(pixdim, 1)[0]
-    pixdim[1 : rank + 1] = pixdim.new_tensor(spacing) if isinstance(pixdim, torch.Tensor) else spacing
-    return {name: {**value, "pixdim": pixdim} if value is header.meta else value for name, value in state.items()}
+def _metadata_copies(source: dict[Any, Any], affine: np.ndarray, count: int, lazy: bool) -> list[dict[Any, Any]]:
+    """Like MONAI 1.6, a crop brings a NIfTI ``pixdim`` in line with the affine."""
+    # The 0-d arrays, which are the scalars of a file header, stay shared: they are most of its entries.
+    changeable = {key: value for key, value in source.items() if type(value) is not np.ndarray or value.ndim}
+    if not lazy:
+        changeable.pop(_AFFINE, None)  # the caller replaces it
+        pixdim: Any = source.get("pixdim")
+        if getattr(pixdim, "ndim", None) == 1:
+            rank = min(len(affine) - 1, 3, len(pixdim) - 1)
+            spacing = [math.hypot(*column) or 1.0 for column in affine[:rank, :rank].T.tolist()]
+            changeable["pixdim"] = pixdim = replicate(pixdim, 1)[0]
+            pixdim[1 : rank + 1] = spacing if isinstance(pixdim, np.ndarray) else pixdim.new_tensor(spacing)
+    return [source | own for own in replicate(changeable, count)]

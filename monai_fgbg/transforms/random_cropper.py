@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 import warnings
@@ -27,10 +28,10 @@ Self = TypeVar("Self", bound=Randomizable)
 
 
 class Draw(NamedTuple):
-    """`centers` as users see them, the same as host integers, and the shape that they count in."""
+    """`centers` as users see them, their boxes, and the shape that both count in."""
 
     centers: Any
-    points: Sequence[Sequence[int]] = ()
+    boxes: Sequence[Box] = ()
     shape: Shape | None = None
     notes: Sequence[Mapping[str, Any]] | None = None
 
@@ -106,7 +107,8 @@ class RandomCropper(Randomizable, Cropper):
     ) -> None:
         """Make patches around the voxels at `positions` the latest draw."""
         centers = as_tuples(place(self.R, positions, size, shape, allow_smaller, self._controls))
-        self._remember(Draw(centers, centers, shape, notes))
+        boxes = self._boxes(centers, size, shape, fit=all(map(operator.le, size, shape)))
+        self._remember(Draw(centers, boxes, shape, notes))
 
     def _cut_draw(self, data: Source, padding: Padding | None, lazy: bool | None) -> list[torch.Tensor]:
         """The patches of the latest draw."""
@@ -116,17 +118,20 @@ class RandomCropper(Randomizable, Cropper):
         shape = spatial_shape(data, "input")
         if draw.shape is not None and shape != draw.shape:
             require_shape(data, "input", draw.shape, self._reference_role)
-        size = resolve_size(self.spatial_size, shape)
-        points = draw.points or [self._checked(center, shape) for center in draw.centers]
-        starts = [[at - patch // 2 for at, patch in zip(point, size)] for point in points]
-        if padding is None and not (draw.points and all(map(int.__le__, size, shape))):
-            boxes = [_clipped(start, size, shape) for start in starts]
-        else:
-            boxes = [Box(start, size) for start in starts]
+        boxes = draw.boxes
+        if not boxes:
+            points = [self._checked(center, shape) for center in draw.centers]
+            boxes = self._boxes(points, resolve_size(self.spatial_size, shape), shape, fit=False)
         notes = [{"crop_center": center} for center in self._centers_for_metadata(draw)]
         for note, more in zip(notes, draw.notes or ()):
             note.update(more)
         return self._cut(data, shape, boxes, notes, padding, lazy)
+
+    def _boxes(self, centers: Sequence[Sequence[int]], size: Shape, shape: Shape, fit: bool) -> list[Box]:
+        """The patches at `centers`; unless padded or known to `fit`, cut down to `shape`."""
+        halves = [patch // 2 for patch in size]
+        boxes = [Box(list(map(operator.sub, center, halves)), size) for center in centers]
+        return boxes if fit or self._padding else [_clipped(box.start, size, shape) for box in boxes]
 
     def _centers_for_metadata(self, draw: Draw) -> Sequence[Any]:
         return draw.centers

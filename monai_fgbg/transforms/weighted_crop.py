@@ -61,7 +61,7 @@ class RandWeightedCrop(RandomCropper):
         positions = draw_weighted(self._random(), weight_map, size, shape, self.num_samples, self._controls)
         self._place(positions, size, shape, allow_smaller=True)
         draw = self._latest()
-        self._remember(draw._replace(centers=_like_weights(draw.points, weight_map)))
+        self._remember(draw._replace(centers=_like_weights(draw.centers, weight_map)))
 
     def _centers_for_metadata(self, draw: Draw) -> Sequence[Any]:
         return [_own(center) for center in draw.centers]

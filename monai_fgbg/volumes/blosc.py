@@ -11,7 +11,10 @@ import numpy as np
 from .._optional import require
 from .reader import Reader, Stamp, Window, all_channels, errors_naming, require_unchanged
 
-_BLOCK_EDGES = {1: 1 << 15, 2: 128}  # by number of spatial axes; a block is the least that is decompressed
+
+def block_edge(rank: int) -> int:
+    """A block is the least that is decompressed. In 3D, 16 read faster than 24 or 32."""
+    return {1: 1 << 13, 2: 64, 3: 16}.get(rank, 8)
 
 
 def blosc2_module() -> Any:
@@ -21,16 +24,17 @@ def blosc2_module() -> Any:
 def compress(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[tuple[Window, np.ndarray]]) -> bytes:
     """The frame of a channel-first array that arrives as spatial windows."""
     blosc2 = blosc2_module()
-    edge = _BLOCK_EDGES.get(len(shape) - 1, 24 if len(shape) == 4 else 12)
+    edge = block_edge(len(shape) - 1)
     block = (1, *(min(edge, length) for length in shape[1:]))
     chunk = (1, block[1], *(min(16 * side, -(-length // side) * side) for side, length in zip(block[2:], shape[2:])))
+    # LZ4HC reads two to three times as fast as Zstandard, for a tenth more space.
     # Blosc2's own threads would not survive the fork that starts a DataLoader worker.
     array = blosc2.zeros(
         shape,
         dtype,
         chunks=chunk,
         blocks=block,
-        cparams={"codec": blosc2.Codec.ZSTD, "clevel": 1, "nthreads": 1},
+        cparams={"codec": blosc2.Codec.LZ4HC, "clevel": 5, "nthreads": 1},
         dparams={"nthreads": 1},
     )
     for window, values in blocks:
@@ -48,7 +52,7 @@ class BloscReader(Reader):
 
     @property
     def grain(self) -> tuple[int, ...]:
-        return (1,) + (_BLOCK_EDGES.get(len(self.shape) - 1, 24),) * (len(self.shape) - 1)
+        return (1,) + (block_edge(len(self.shape) - 1),) * (len(self.shape) - 1)
 
     def read(self, window: Window) -> np.ndarray:
         with errors_naming(self.path):

@@ -15,6 +15,8 @@ from monai.utils import MetaKeys, SpaceKeys
 from .reader import FORTRAN_GRAIN, Opened, Reader, Stamp, Window, require_numeric, require_unchanged, stamp_of
 
 MAX_OPEN_FILES = 64  # each map holds a file descriptor
+MAX_GAP_BYTES = 1 << 13  # rows that lie closer than this are requested as one range
+MAX_REQUESTS = 2048
 
 
 @lru_cache(maxsize=MAX_OPEN_FILES)
@@ -51,7 +53,26 @@ class MappedReader(Reader):
 
     def read(self, window: Window) -> np.ndarray:
         buffer = mapped_file(self.path, self.stamp)
-        return np.ndarray(self.shape, self.dtype, buffer, self.offset, order="F" if self.fortran else "C")[window]
+        view = np.ndarray(self.shape, self.dtype, buffer, self.offset, order="F" if self.fortran else "C")[window]
+        if hasattr(mmap, "MADV_WILLNEED"):
+            first = self.offset + sum(axis.start * step for axis, step in zip(window, view.strides))
+            _request_pages(buffer, first, view)
+        return view
+
+
+def _request_pages(buffer: mmap.mmap, first: int, view: np.ndarray) -> None:
+    """Ask for the pages of a patch all at once. Left to page faults, the disk would be read one wait at a time."""
+    starts, length = [first], view.itemsize
+    for step, count in sorted(zip(view.strides, view.shape)):
+        if len(starts) == 1 and step - length <= MAX_GAP_BYTES:
+            length += step * (count - 1)
+        elif len(starts) * count > MAX_REQUESTS:
+            return
+        else:
+            starts = [start + step * at for at in range(count) for start in starts]
+    if view.size and len(starts) > 1:  # one range is what the system's own read-ahead expects
+        for start in starts:
+            buffer.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length + start % mmap.PAGESIZE)
 
 
 def open_npy(path: str) -> Opened:
