@@ -25,7 +25,9 @@ def run() -> Iterator[Row]:
     if (real := ct()) is not None:
         mine, theirs = (
             partial(
-                module.RandCropByLabelClassesd(KEYS, "label", PATCH, None, 118, 4, indices_key="label_cls_indices", warn=False),
+                module.RandCropByLabelClassesd(
+                    KEYS, "label", PATCH, None, 118, 4, indices_key="label_cls_indices", warn=False
+                ),
                 module.ClassesToIndicesd("label", num_classes=118, **options)(real),
             )
             for module, options in ((ours, {"compact": True}), (mt, {}))

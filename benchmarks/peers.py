@@ -44,7 +44,9 @@ def dali_job(case: Case) -> Job:
     label = np.ascontiguousarray(case["label"].numpy()[0], np.uint8)  # a quarter as much for it to scan
     size = np.array(PATCH)
 
-    @pipeline_def(batch_size=BATCH, num_threads=torch.get_num_threads(), device_id=None, exec_async=False, exec_pipelined=False)
+    @pipeline_def(
+        batch_size=BATCH, num_threads=torch.get_num_threads(), device_id=None, exec_async=False, exec_pipelined=False
+    )
     def pipeline() -> Any:
         inputs = [fn.external_source([[array] * BATCH], cycle=True, no_copy=True) for array in (image, label)]
         center = fn.segmentation.random_mask_pixel(inputs[1], foreground=fn.random.coin_flip(probability=0.5))
@@ -68,7 +70,9 @@ def nnunet_job(case: Case, folder: Path) -> Job:
     label_blocks, label_chunks = comp_blosc2_params(label.shape, PATCH, label.itemsize)
     properties = {"locations": random.choice(np.argwhere(label[0]), 10_000)}
     folder.mkdir()
-    nnUNetDatasetBlosc2.save_case(image, label, properties, str(folder / "case"), chunks, blocks, label_chunks, label_blocks)
+    nnUNetDatasetBlosc2.save_case(
+        image, label, properties, str(folder / "case"), chunks, blocks, label_chunks, label_blocks
+    )
     dataset = nnUNetDatasetBlosc2(str(folder), ["case"])
     size = np.array(PATCH)
 

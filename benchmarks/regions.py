@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import monai.transforms as mt
 import numpy as np
@@ -53,7 +54,7 @@ def run() -> Iterator[Row]:
         lesions = measure.label(label[0].numpy())
         reached = []
         for cropper in (ours.RandCropByRegions, mt.RandCropByPosNegLabel):
-            sampler = cropper(1, neg=0, num_samples=500).set_random_state(0)
+            sampler: Any = cropper(1, neg=0, num_samples=500).set_random_state(0)
             sampler.randomize(label)
             reached.append(len(set(lesions[tuple(np.transpose(sampler.centers))])))
         work = f"lesions missed by 500 centers drawn by region, of {lesions.max()}"

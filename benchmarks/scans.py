@@ -28,12 +28,12 @@ def run() -> Iterator[Row]:
     yield from _dense_and_compact("Fortran-ordered phantom", label, image)
     for side, wrap in ((256, MetaTensor), (256, np.asarray), (64, MetaTensor), (64, np.asarray)):
         step = 512 // side
-        image, label = (wrap(phantom()[key].numpy()[:, ::step, ::step, 100].copy()) for key in KEYS)
-        yield from _dense_and_compact(f"{side}x{side} {type(label).__name__}", label, image)
+        small_image, small = (wrap(phantom()[key].numpy()[:, ::step, ::step, 100].copy()) for key in KEYS)
+        yield from _dense_and_compact(f"{side}x{side} {type(small).__name__}", small, small_image)
 
-    if (case := ct()) is not None:
-        theirs = partial(mt.ClassesToIndices(118), case["label"])
-        mine = partial(ours.ClassesToIndices(118, compact=True), case["label"])
+    if (real := ct()) is not None:
+        theirs = partial(mt.ClassesToIndices(118), real["label"])
+        mine = partial(ours.ClassesToIndices(118, compact=True), real["label"])
         yield from race("compact scan of 118 classes, CT", mine, ("MONAI", theirs, 20))
         yield _size("118 classes, CT", theirs(), mine(), 10)
 
@@ -53,7 +53,9 @@ def _fgbg(name: str, label: MetaTensor, image: MetaTensor) -> Iterator[Row]:
     yield from race(f"dense scan, {name}", partial(ours.FgBgToIndices(), label, image), ("MONAI", theirs, 1.5))
     yield _size(name, theirs(), compact(), 10)
     allowed = label.numel() / 2e6
-    yield Row(f"memory during a compact scan, {name}", "half a byte per voxel", allowed, peak_megabytes(compact), "MB", 1)
+    yield Row(
+        f"memory during a compact scan, {name}", "half a byte per voxel", allowed, peak_megabytes(compact), "MB", 1
+    )
 
 
 def _dense_and_compact(name: str, label: Any, image: Any) -> Iterator[Row]:

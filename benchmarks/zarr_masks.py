@@ -6,6 +6,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ def run() -> Iterator[Row]:
         masked, anywhere = (
             ours.RandCropByPosNegLabel(32, pos=pos, neg=0, uniform=1 - pos, num_samples=PATCHES) for pos in (1, 0)
         )
-        times = milliseconds(*(lambda crop=crop: crop(image, None, None, *indices) for crop in (masked, anywhere)))  # type: ignore[misc]
+        times = milliseconds(*(partial(crop, image, None, None, *indices) for crop in (masked, anywhere)))
         work, mine = "one Zarr patch with a mask", times[0] / PATCHES
         yield Row(work, "ours without a mask", times[1] / PATCHES, mine, target=1 / 1.1)
 

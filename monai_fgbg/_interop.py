@@ -26,7 +26,11 @@ def with_meta_state(tensor: torch.Tensor, state: dict[str, Any]) -> MetaTensor:
 
 
 def meta_tensors_like(
-    header: MetaTensor, tensors: Sequence[torch.Tensor], metas: Sequence[Any], traces: Sequence[Any], pending: Sequence[Any]
+    header: MetaTensor,
+    tensors: Sequence[torch.Tensor],
+    metas: Sequence[Any],
+    traces: Sequence[Any],
+    pending: Sequence[Any],
 ) -> list[torch.Tensor]:
     """MetaTensors with the given metadata, applied and pending operations, and otherwise the state of `header`."""
     state = header.__dict__

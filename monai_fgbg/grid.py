@@ -52,7 +52,11 @@ def spatial_shape(data: Source, role: str) -> Shape:
 
 def resolve_size(spatial_size: Any, shape: Shape, role: str = "label") -> Shape:
     """One patch length per axis of `shape`. As in MONAI, None and lengths below 1 stand for the whole axis."""
-    sizes = spatial_size if type(spatial_size) is tuple or issequenceiterable(spatial_size) else (spatial_size,) * len(shape)
+    sizes = (
+        spatial_size
+        if type(spatial_size) is tuple or issequenceiterable(spatial_size)
+        else (spatial_size,) * len(shape)
+    )
     if len(sizes) != len(shape):
         raise ValueError(
             f"spatial_size {tuple(sizes)} has {len(sizes)} axes, but the {describe(role)} has spatial shape "

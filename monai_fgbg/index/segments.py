@@ -36,7 +36,8 @@ class Piece(NamedTuple):
 
 def piece_from_bits(*blocks: tuple[int, np.ndarray]) -> Piece:
     """Encode blocks, each a flat start and its packed bits, dropping the rows that are empty or full."""
-    parts, starts = [], []
+    parts: list[np.ndarray] = []
+    starts = []
     for start, packed in blocks:
         parts += (packed, _ZERO_ROW[: -len(packed) % ROW_BYTES])
         starts.append(np.arange(start, start + 8 * len(packed), ROW_BITS))

@@ -22,7 +22,6 @@ class VoxelIndex(CompactIndex):
     __slots__ = ("_patch_size",)
     _FORMAT_VERSION = 1
 
-
     def __repr__(self) -> str:
         patch = "" if self._patch_size is None else f", patch_size={self._patch_size}"
         return f"VoxelIndex(len={len(self)}, spatial_shape={self.spatial_shape}{patch}, nbytes={self.nbytes})"

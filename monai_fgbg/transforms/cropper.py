@@ -18,7 +18,7 @@ from ..patches.records import annotate, put_back
 from ..patches.voxels import Box, Padding, cut_voxels
 from ..volumes.volume import Volume, with_pending_applied
 
-Sample = Mapping[Hashable, Any]
+Sample = Mapping[Any, Any]
 Value = TypeVar("Value")
 PerKey: TypeAlias = Value | Sequence[Value] | Mapping[Any, Value]
 

@@ -1,0 +1,84 @@
+"""The cases, and the loaders of each mode."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import monai.transforms as mt
+import nibabel
+import torch
+from monai.data import CacheDataset, ThreadDataLoader, list_data_collate
+
+import monai_fgbg
+from monai_fgbg.cli.datalist import cases_in_datalist, cases_in_folders
+from monai_fgbg.cli.phantom import ct_phantom
+
+from ..cases import INDEX_KEYS, KEYS, Case
+from .settings import Settings
+
+BATCH_CASES, CROPS_PER_CASE = 4, 4
+
+
+def find_cases(folder: Path) -> list[Case]:
+    """The labeled cases of a Decathlon folder, of image and label subfolders, or of one image and label pair."""
+    if (folder / "dataset.json").exists():
+        found = cases_in_datalist(folder)
+    elif (folder / "image.nii.gz").exists():
+        return [{key: str(folder / f"{key}.nii.gz") for key in KEYS}]
+    else:
+        suffix = "Tr" if (folder / "imagesTr").is_dir() else ""
+        found = cases_in_folders(folder / f"images{suffix}", folder / f"labels{suffix}")
+    if problems := [f"{case.title}: {case.problem}" for case in found if case.problem]:
+        raise ValueError(f"{problems[0]}. Run monai-fgbg check on {folder}.")
+    return [{"image": list(map(str, case.images)), "label": str(case.labels[0])} for case in found if case.labels]
+
+
+def write_phantoms(folder: Path, count: int = 10) -> None:
+    for key in KEYS:
+        (folder / f"{key}s").mkdir()
+    for number in range(count):
+        for key, volume in zip(KEYS, ct_phantom((192, 160, 112), seed=number, lesions=0)):
+            nibabel.save(nibabel.Nifti1Image(volume.numpy()[0], volume.affine.numpy()), folder / f"{key}s/{number}.nii")
+
+
+def split(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
+    """The last fifth is held out. A single case has to serve as both, and is repeated to fill a batch."""
+    if len(cases) == 1:
+        return list(cases) * BATCH_CASES, list(cases)
+    held_out = max(len(cases) // 5, 1)
+    return list(cases[:-held_out]), list(cases[-held_out:])
+
+
+def preprocessing(settings: Settings) -> list[Any]:
+    scale: Any = mt.ScaleIntensityRangePercentilesd("image", 0.5, 99.5, 0.0, 1.0, clip=True)
+    if settings.window:
+        scale = mt.ScaleIntensityRanged("image", *settings.window, 0.0, 1.0, clip=True)
+    return [
+        mt.LoadImaged(KEYS, ensure_channel_first=True),
+        mt.ThresholdIntensityd("label", settings.classes, above=False),  # further structures are background
+        mt.Orientationd(KEYS, "RAS"),
+        mt.Spacingd(KEYS, settings.spacing, mode=("bilinear", "nearest")),
+        scale,
+        mt.CropForegroundd(KEYS, "image", allow_smaller=True),
+        mt.SpatialPadd(KEYS, settings.patch),
+        mt.EnsureTyped(KEYS, device=torch.device(settings.device), track_meta=False),
+    ]
+
+
+def training_loader(cases: Sequence[Case], mode: str, settings: Settings) -> ThreadDataLoader:
+    module: Any = mt if mode == "monai" else monai_fgbg
+    options = {"compact": True} if mode == "tuned" else {}
+    steps = [
+        *preprocessing(settings),
+        module.FgBgToIndicesd("label", image_key="image", **options),
+        module.RandCropByPosNegLabeld(KEYS, "label", settings.patch, num_samples=CROPS_PER_CASE, **INDEX_KEYS),
+    ]
+    return ThreadDataLoader(
+        CacheDataset(cases, mt.Compose(steps), copy_cache=False, progress=False),
+        batch_size=BATCH_CASES,
+        shuffle=True,
+        generator=torch.Generator().manual_seed(settings.seed),  # the loader's thread must not share the network's
+        collate_fn=monai_fgbg.PatchCollate() if mode == "tuned" else list_data_collate,
+    )

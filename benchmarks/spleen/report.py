@@ -1,0 +1,45 @@
+"""The results as a table and as a plot."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+Results = dict[str, dict[str, Any]]
+
+COLUMNS = {
+    "setup_s": ("set-up (s)", ".2f"),
+    "data_wait_s": ("waiting for data (s)", ".3f"),
+    "median_step_s": ("median step (s)", ".3f"),
+    "peak_host_mb": ("peak memory (MB)", ",.0f"),
+    "peak_gpu_mb": ("peak GPU memory (MB)", ",.0f"),
+    "dice_before": ("Dice before", ".3f"),
+    "dice": ("Dice", ".3f"),
+}
+
+
+def table(results: Results) -> str:
+    first_mode, first = next(iter(results.items()))
+    columns = {name: column for name, column in COLUMNS.items() if first[name] is not None}
+    rows = [["mode", *(title for title, _ in columns.values()), f"losses equal {first_mode}'s"]]
+    rows.append(["---", *["--:"] * len(columns), "---"])
+    for mode, result in results.items():
+        same = "" if result is first else "yes" if result["losses"] == first["losses"] else "no"
+        rows.append([mode, *(format(result[name], style) for name, (_, style) in columns.items()), same])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def plot(results: Results, title: str, path: Path) -> None:
+    figure = Figure(figsize=(15, 3.6), layout="constrained")
+    figure.suptitle(title)
+    loss_panel, *panels = figure.subplots(1, 5, width_ratios=(2, 1, 1, 1, 1))
+    for (mode, result), style in zip(results.items(), ("-", "--", ":")):
+        loss_panel.plot(result["losses"], style, label=mode)
+    loss_panel.set(xlabel="step", title="loss")
+    loss_panel.legend()
+    for panel, name in zip(panels, COLUMNS):
+        panel.bar(list(results), [result[name] for result in results.values()], color=["C0", "C1", "C2"])
+        panel.set_title(COLUMNS[name][0])
+    figure.savefig(path, dpi=90)

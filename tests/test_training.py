@@ -1,0 +1,80 @@
+"""The training benchmark and the torchrun example, at their smallest."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+
+from examples.train_ddp import make_dataset
+from tests.data.test_cache_faults import in_children
+from tests.helpers import KEYS, blobs
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Six copies of one case, so that only their seeds can make two ranks differ."""
+    for key, array in zip(KEYS, blobs((24, 24, 24))):
+        (tmp_path / f"{key}s").mkdir()
+        for number in range(6):
+            nibabel.save(nibabel.Nifti1Image(array[0], np.eye(4)), tmp_path / f"{key}s/{number}.nii.gz")
+    return tmp_path
+
+
+def two_ranks(folder):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    flags = [f"--images={folder}/images", f"--labels={folder}/labels", f"--cache-dir={folder}/cache", "--size=8"]
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    command = [sys.executable, *launcher, ROOT / "examples/train_ddp.py", *flags]
+    lines = subprocess.check_output(command, env=environment, text=True, timeout=300).splitlines()
+    return sorted((json.loads(line) for line in lines if line.startswith("{")), key=lambda rank: rank["rank"])
+
+
+def test_two_ranks_share_one_cache(folder):
+    def die_while_preparing():
+        os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+        make_dataset(folder / "images", folder / "labels", folder / "cache", 8).prepare(progress=False)
+
+    assert in_children(die_while_preparing) == [-signal.SIGKILL]
+    assert len(list(folder.rglob("*.part"))) == 1
+
+    first, again = two_ranks(folder), two_ranks(folder)
+    assert [sum(rank.pop("cases_built") for rank in run) for run in (first, again)] == [6, 0]
+    assert first[0]["first_centers"] != first[1]["first_centers"]
+    assert again == first
+    assert not list(folder.rglob("*.part"))
+
+
+def test_every_mode_of_the_benchmark_has_the_same_losses(folder):
+    shutil.move(folder / "images", folder / "imagesTr")
+    shutil.move(folder / "labels", folder / "labelsTr")
+    flags = [
+        f"--data={folder}",
+        f"--out={folder}/out",
+        "--preset=hippocampus",
+        "--steps=4",
+        "--patch=12",
+        "--device=cpu",
+    ]
+    subprocess.run([sys.executable, "-m", "benchmarks.spleen", *flags], cwd=ROOT, check=True)
+    modes = json.loads((folder / "out/results.json").read_text())["modes"]
+    assert len(set(modes["monai"]["losses"])) == 4
+    assert modes["monai"]["losses"] == modes["drop-in"]["losses"] == modes["tuned"]["losses"]
+    assert (folder / "out/results.png").stat().st_size > 5000
