@@ -27,7 +27,7 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, typ
 _BY_TEXT = (PurePath, np.dtype, np.generic, torch.dtype, torch.device, torch.memory_format, np.ufunc)
 _NO_ARGUMENT = (threading.local, np.random.RandomState, logging.Logger, type(threading.Lock()), type(threading.RLock()))
 # What MONAI's transforms and readers note down while they run.
-_RUN_STATE = {"_tracing", "_grid", "_sp_size"}
+_RUN_STATE = {"_tracing"}
 _READER_STATE = {"filenames", "has_series"}
 _COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 

@@ -67,6 +67,7 @@ class PatchCacheDataset(Dataset):
         prefix = steps[: self._split]
         settings = (chain.map_items, chain.unpack_items, chain.lazy, chain.overrides)
         self._recipe = digest((prefix, settings, compression))
+        self._tracked = get_track_meta()  # without metadata, Spacing and its kin give other results
         self._read_keys = set(_keys_of(prefix))
         self._folder_stamps: dict[str, str] = {}
 
@@ -115,7 +116,7 @@ class PatchCacheDataset(Dataset):
 
     def _fetch(self, item: Any, wait: bool, load: bool) -> tuple[Any, bool | None]:
         """The stored sample, and whether it had to be built; None if another is building it and not `wait`."""
-        key = digest((item, self._recipe, get_track_meta()))
+        key = digest((item, self._recipe, self._tracked))
         sources = self._sources(item)
         if (sample := self._read(key, sources, load, warn=False)) is not _MISSING:
             return sample, False
@@ -129,6 +130,12 @@ class PatchCacheDataset(Dataset):
             return self._serve(open_entry(self._store.path(key))) if load else None, True
 
     def _build(self, key: str, item: Any, sources: list[Any]) -> None:
+        if get_track_meta() != self._tracked:
+            raise RuntimeError(
+                f"This dataset was made under set_track_meta({self._tracked}), which has changed since, so "
+                f"{item!r:.200} would be preprocessed differently. Call prepare() before changing it, and before "
+                "starting spawned workers."
+            )
         result = self.transform(deepcopy(item), end=self._split, threading=True) if self._split else item
         self._store.publish(key, lambda file: write_entry(file, result, sources, self._compressed))
 

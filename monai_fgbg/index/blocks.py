@@ -87,7 +87,8 @@ def map_blocks(
     if gather is None:
         return map_in_threads(lambda block: run(*block), blocks, threads)
     threads = min(threads, thread_count())
-    count = threads * -(-len(blocks) // (threads * BLOCKS_PER_GROUP))  # the same share for every thread
+    # Every thread gets the same share, and at most half of all results wait to be gathered.
+    count = min(threads * max(-(-len(blocks) // (threads * BLOCKS_PER_GROUP)), 2), len(blocks))
     groups = [blocks[len(blocks) * at // count : len(blocks) * (at + 1) // count] for at in range(count)]
     return map_in_threads(lambda group: gather([run(*block) for block in group]), groups, threads)
 

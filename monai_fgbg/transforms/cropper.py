@@ -46,7 +46,7 @@ class Cropper(InvertibleTransform, LazyTransform, MultiSampleTrait):
         padding: Padding | None,
         lazy: bool | None,
     ) -> list[torch.Tensor]:
-        deferred = self._defers(lazy) and not isinstance(data, Volume) and len(shape) > 1
+        deferred = self._defers(lazy) and not isinstance(data, Volume) and len(shape) in (2, 3)
         if deferred:
             whole = Box((0,) * len(shape), plain(data).shape[1:])
             voxels = cut_voxels(data, shape, [whole], None, copy=False) * len(boxes)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -36,6 +39,7 @@ class ZarrReader(Reader):
     path: str
     stamp: Stamp
     chunks: tuple[int, ...]
+    blosc_names: str | None  # a format string for the chunk files, if each is one Blosc buffer
 
     kind = "zarr"
 
@@ -47,7 +51,32 @@ class ZarrReader(Reader):
         with errors_naming(self.path):
             # Zarr reads a missing chunk as the fill value, so a deleted array would come back blank.
             require_unchanged(_metadata_file(self.path), self.stamp)
+            if self.blosc_names:
+                touched = (range(axis.start // n, -(-axis.stop // n)) for axis, n in zip(window, self.chunks))
+                for chunk in itertools.product(*touched):
+                    _require_whole_blosc(os.path.join(self.path, self.blosc_names.format(*chunk)))
             return _array(self.path, self.stamp, os.getpid())[window]
+
+
+def _require_whole_blosc(path: str) -> None:
+    """Blosc trusts the length in a buffer's header, so a truncated chunk would decode to wrong voxels."""
+    with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+        if os.fstat(file.fileno()).st_size < max(int.from_bytes(file.read(16)[12:], "little"), 16):
+            raise OSError(f"{path} is truncated.")
+
+
+def _blosc_names(metadata_file: str) -> str | None:
+    with open(metadata_file, "rb") as file:
+        metadata = json.load(file)
+    fields = ["{}"] * len(metadata["shape"])
+    if metadata["zarr_format"] == 2:
+        codec, separator = (metadata["compressor"] or {}).get("id"), metadata.get("dimension_separator") or "."
+    else:
+        codec, encoding = metadata["codecs"][-1]["name"], metadata["chunk_key_encoding"]
+        prefixed = encoding["name"] == "default"
+        separator = encoding.get("configuration", {}).get("separator", "/" if prefixed else ".")
+        fields = ["c"] * prefixed + fields
+    return separator.join(fields) if codec in ("blosc", "numcodecs.blosc") else None
 
 
 def open_zarr(path: str, level: int) -> Opened:
@@ -67,7 +96,10 @@ def open_zarr(path: str, level: int) -> Opened:
     elif level:
         raise ValueError(f"it is a single array, with no level {level}")
     require_numeric(node.dtype)
-    reader = ZarrReader(tuple(node.shape), path, stamp_of(os.stat(_metadata_file(path))), tuple(node.chunks))
+    metadata = _metadata_file(path)
+    reader = ZarrReader(
+        tuple(node.shape), path, stamp_of(os.stat(metadata)), tuple(node.chunks), _blosc_names(metadata)
+    )
     return Opened(reader, node.dtype, meta, axes=axes)
 
 

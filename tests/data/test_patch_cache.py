@@ -278,6 +278,15 @@ def test_open_files_stay_bounded(cache, count, monkeypatch):
     assert psutil.Process().num_fds() - before <= 64
 
 
+def test_turning_metadata_off_later_does_not_change_the_preprocessing(cases, cache):
+    dataset = ours.PatchCacheDataset(cases, preprocessing(), cache)
+    expected = dataset[0]["image"].as_tensor()
+    md.set_track_meta(False)
+    assert torch.equal(dataset[0]["image"], expected)
+    with pytest.raises(RuntimeError, match="prepare"):
+        dataset[1]
+
+
 def test_a_missing_source_is_an_error(cases, cache):
     dataset = ours.PatchCacheDataset(cases, preprocessing(), cache)
     dataset[0]

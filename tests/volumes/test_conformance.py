@@ -13,6 +13,7 @@ import pytest
 import torch
 import zarr
 from monai.data import DataLoader, Dataset, MetaTensor
+from numcodecs import Blosc
 
 import monai_fgbg as ours
 from tests.helpers import AFFINE, KEYS, assert_same, blobs, dress
@@ -210,6 +211,30 @@ def test_faults_name_the_file(name, fault, tmp_path):
     if fault != "replaced":
         with pytest.raises(OSError, match=r"a\.(npy|nii|hdr|img|zarr)"):
             ours.Volume(source, **options).load()
+
+
+@pytest.mark.parametrize("layout", ["2", "2 nested", "3", "3 sharded"])
+def test_a_truncated_blosc_chunk_is_found(layout, tmp_path):
+    """Noise is stored as it is, so Blosc would copy whatever follows the buffer."""
+    if int(layout[0]) not in ZARR_FORMATS:
+        pytest.skip("this zarr-python has no format 3")
+    noise = np.random.default_rng(0).integers(0, 255, (64, 64), np.uint8)
+    path, options = tmp_path / "a.zarr", {"chunks": (32, 32), "dtype": "u1"}
+    if layout[0] == "2":
+        separator = "/" if "nested" in layout else "."
+        array = zarr.create(
+            noise.shape, store=str(path), zarr_format=2, compressor=Blosc(), dimension_separator=separator, **options
+        )
+    else:
+        shards = (64, 64) if "sharded" in layout else None
+        array = zarr.create_array(
+            path, shape=noise.shape, shards=shards, compressors=zarr.codecs.BloscCodec(), **options
+        )
+    array[...] = noise
+    np.testing.assert_array_equal(ours.Volume(path).load()[0], noise)
+    os.truncate(data_file(path), data_file(path).stat().st_size - 5)
+    with pytest.raises(OSError, match="a.zarr"):
+        ours.Volume(path).load()
 
 
 def test_a_flipped_bit_in_gzip_is_found(tmp_path):
