@@ -39,7 +39,7 @@ def run() -> Iterator[Row]:
     peak = peak_megabytes(partial(ours.region_table, *many))
     yield Row("memory of region_table, 500,000 cells", "twice the label", 2 * many[0].nbytes / 1e6, peak, "MB", 1)
 
-    crop = ours.RandCropByRegions(16, neg=0, uniform=1e-9, num_samples=4, size_power=0.5, min_size=3)
+    crop = ours.RandCropByRegions(16, neg=0, num_samples=4, size_power=0.5, min_size=3)
     for label, _ in (few, many):
         label[0, 0, 0] = 0  # some background, or each draw would warn
     draws = [partial(crop.randomize, label, *ours.RegionsToIndices(connected=False)(label)) for label, _ in (many, few)]
@@ -57,5 +57,5 @@ def run() -> Iterator[Row]:
             sampler: Any = cropper(1, neg=0, num_samples=500).set_random_state(0)
             sampler.randomize(label)
             reached.append(len(set(lesions[tuple(np.transpose(sampler.centers))])))
-        work = f"lesions missed by 500 centers drawn by region, of {lesions.max()}"
-        yield Row(work, "MONAI, by voxel", lesions.max() - reached[1], lesions.max() - reached[0], "")
+        work = f"not reached by 500 centers drawn by region, of {lesions.max()}"
+        yield Row(work, "MONAI, by voxel", lesions.max() - reached[1], lesions.max() - reached[0], "lesions")

@@ -74,7 +74,7 @@ def replicate(value: Any, count: int) -> list[Any]:
     """`count` deep copies of `value`. It is inspected once, not once per copy; this is most of the time of a crop."""
     kind = type(value)
     if kind is dict or kind is list:
-        copies = [value.copy() for _ in range(count)]
+        copies: list[Any] = list(map(kind.copy, (value,) * count))
         for key, item in value.items() if kind is dict else enumerate(value):
             item_kind = type(item)
             if item_kind in _PLAIN or (item_kind is tuple and _PLAIN.issuperset(map(type, item))):
@@ -89,6 +89,8 @@ def replicate(value: Any, count: int) -> list[Any]:
     if kind is np.ndarray and not value.dtype.hasobject:
         return [value.__copy__() for _ in range(count)]
     if kind is torch.Tensor and not value.__dict__:
+        if value.dtype is torch.float64 and value.is_cpu and not value.requires_grad:  # an affine
+            return list(map(torch.from_numpy, map(np.ndarray.__copy__, (value.numpy(),) * count)))
         return [value.clone() for _ in range(count)]
     if _is_immutable(value):
         return [value] * count

@@ -35,7 +35,7 @@ def meta_tensors_like(
     """MetaTensors with the given metadata, applied and pending operations, and otherwise the state of `header`."""
     state = header.__dict__
     return [
-        with_meta_state(tensor, state | {"_meta": meta, "_applied_operations": trace, "_pending_operations": waiting})
+        with_meta_state(tensor, dict(state, _meta=meta, _applied_operations=trace, _pending_operations=waiting))
         for tensor, meta, trace, waiting in zip(tensors, metas, traces, pending)
     ]
 

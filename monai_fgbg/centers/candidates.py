@@ -19,6 +19,8 @@ class Candidates(Protocol):
 
     def take(self, ranks: np.ndarray) -> np.ndarray: ...
 
+    def at(self, rank: int) -> int: ...
+
 
 def candidates_of(
     indices: Sequence[Any], grid: Grid, data: Source | None, size: Shape, controls: Controls

@@ -104,23 +104,25 @@ def draw_classes(
     controls: Controls,
 ) -> np.ndarray:
     """Flat positions from one group of `candidates` per class."""
-    shares = [1.0] * len(candidates) if ratios is None else weights(ratios, "ratios")
-    if len(shares) != len(candidates):
-        raise ValueError(f"There are {len(shares)} ratios, but the {describe('label')} has {len(candidates)} classes.")
-    uniform_share = controls.uniform_share(sum(shares))  # absent classes pass their share to the other classes
-    absent = [number for number, group in enumerate(candidates) if not group.count and shares[number]]
-    for number in absent:
-        shares[number] = 0.0
+    stated = [1.0] * len(candidates) if ratios is None else weights(ratios, "ratios")
+    if len(stated) != len(candidates):
+        raise ValueError(f"There are {len(stated)} ratios, but the {describe('label')} has {len(candidates)} classes.")
+    uniform_share = controls.uniform_share(sum(stated))  # absent classes pass their share to the other classes
+    shares = [share if group.count else 0.0 for share, group in zip(stated, candidates)]
+
+    def absent() -> list[int]:
+        return [number for number, share in enumerate(stated) if share != shares[number]]
+
     if uniform_share < 1 and not any(shares):
         _refuse_unless_uniform(
-            f"The {describe('label')} has no voxel of any class with a ratio above zero (classes {absent}). "
+            f"The {describe('label')} has no voxel of any class with a ratio above zero (classes {absent()}). "
             "Give a ratio to a class that it has, check image_threshold,",
             controls,
         )
         uniform_share = 1.0
-    elif absent and warn:
+    elif warn and shares != stated:
         warnings.warn(
-            f"no available indices of class {', '.join(map(str, absent))} to crop in the {describe('label')}, "
+            f"no available indices of class {', '.join(map(str, absent()))} to crop in the {describe('label')}, "
             "setting the crop ratio of this class to zero. Pass warn=False if that is expected.",
             stacklevel=4,
         )
@@ -157,6 +159,10 @@ def draw_weighted(
 
 
 def _look_up(candidates: Sequence[Candidates], groups: list[int], ranks: list[int]) -> np.ndarray:
+    if len(ranks) <= FEW:  # array operations would cost more than they save
+        return np.array(
+            [ANYWHERE if g == ANYWHERE else candidates[g].at(rank) for g, rank in zip(groups, ranks)], np.int64
+        )
     positions, chosen = np.array(ranks, np.int64), np.array(groups)
     for group in set(groups):
         where = (chosen == group).nonzero()[0]

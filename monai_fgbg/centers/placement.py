@@ -43,14 +43,14 @@ def place(
 ) -> np.ndarray:
     """The (N, D) centers of patches that hold the voxels at flat `positions`."""
     lows, highs = center_bounds(size, shape, allow_smaller, controls)
-    centers = np.array(np.unravel_index(np.maximum(positions, 0), shape)).T
+    anywhere = (positions == ANYWHERE).nonzero()[0] if controls.uniform or controls.on_empty == "uniform" else None
+    centers = np.array(np.unravel_index(positions if anywhere is None else np.maximum(positions, 0), shape)).T
     if controls.jitter:
         before = [int(controls.jitter * ((patch - 1) // 2) + 0.5) for patch in size]
         after = [int(controls.jitter * (patch // 2) + 0.5) for patch in size]
         centers += random.randint(np.negative(before), np.add(after, 1), centers.shape)
-    if controls.uniform or controls.on_empty == "uniform":
+    if anywhere is not None:
         # Drawn among the places where a patch fits; clamping a uniform voxel would crowd the corners.
-        anywhere = (positions == ANYWHERE).nonzero()[0]
         first, last = (0, np.subtract(shape, 1)) if controls.keep_center else (lows, highs)
         centers[anywhere] = random.randint(first, np.add(last, 1), (len(anywhere), len(shape)))
     return np.minimum(np.maximum(centers, lows), highs)

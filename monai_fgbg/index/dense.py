@@ -75,12 +75,21 @@ class DensePositions:
                 f"{tuple(values.shape)}. Indices made with output_shape are coordinates: leave that argument out."
             )
         self._values: Any = values
-        self._shape = shape
+        self._shape, self._voxels = shape, math.prod(shape)
+        self._integers = isinstance(values, np.ndarray) and values.dtype.kind in "iu"
         self.count = len(values)
+
+    def at(self, rank: int) -> int:
+        values = self._values
+        if self._integers:
+            picked = values.item(rank), values.item(0), values.item(-1)
+            if min(picked) >= 0 and max(picked) < self._voxels:
+                return picked[0]
+        return int(self.take(np.array([rank]))[0])
 
     def take(self, ranks: np.ndarray) -> np.ndarray:
         picked = to_numpy(self._values[np.concatenate([ranks, (0, self.count - 1)])])
-        voxels = math.prod(self._shape)
+        voxels = self._voxels
         if picked.dtype.kind not in "iu":
             exact = picked.dtype.kind == "f" and voxels <= 2 ** (np.finfo(picked.dtype).nmant + 1)
             if not exact or self._values.dtype is torch.bfloat16 or (picked != np.floor(picked)).any():

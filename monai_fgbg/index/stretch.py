@@ -46,5 +46,8 @@ class Stretched:
             flat = flat * fine + edges[cell % cells] + repeat
         return flat * self.shape[-1] + self.segments.take(self._row_ranks[cell] + ranks) % self.shape[-1]
 
+    def at(self, rank: int) -> int:
+        return self.take(np.array([rank])).item()
+
     def expand(self) -> np.ndarray:
         return self.take(np.arange(self.count))

@@ -35,9 +35,8 @@ def annotate(
     `notes` are added to each patch's metadata. If `lazy`, `voxels` are the whole volume and the crop is left pending.
     """
     affine = affine_of(header)
-    moves = translations(
-        [box.start for box in boxes], max(len(shape), header.peek_pending_rank()) if lazy else len(affine) - 1
-    )
+    rank = max(len(shape), header.peek_pending_rank()) if lazy else len(affine) - 1
+    moves = translations([box.start for box in boxes], rank)
     affines = moves if lazy else affine @ moves
     outer = {**transform_info, TraceKeys.ORIG_SIZE: shape, TraceKeys.LAZY: lazy}
     inner = {**outer, TraceKeys.CLASS_NAME: "SpatialCrop"}

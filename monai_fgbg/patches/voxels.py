@@ -77,8 +77,9 @@ def _read(data: Source, boxes: Sequence[Box], copy: bool) -> list[torch.Tensor]:
     tensor = plain(data)
     channels, steps, origin = tensor.shape[0], tensor.stride(), tensor.storage_offset()
     # A third of the cost of indexing with slices.
+    spatial_steps = steps[1:]
     views = [
-        tensor.as_strided((channels, *size), steps, origin + sum(map(operator.mul, start, steps[1:])))
+        tensor.as_strided((channels, *size), steps, sum(map(operator.mul, start, spatial_steps), origin))
         for start, size in boxes
     ]
     return [copy_as_tensor(view, view.dtype) for view in views] if copy else views

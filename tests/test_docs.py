@@ -1,0 +1,33 @@
+"""The Python examples of the README and the manual run as written."""
+
+import re
+from pathlib import Path
+
+import nibabel
+import pytest
+
+import monai_fgbg
+from monai_fgbg.cli.phantom import ct_phantom
+from tests.helpers import KEYS
+
+ROOT = Path(__file__).parents[1]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if EXAMPLE.search(page.read_text())]
+
+
+@pytest.mark.filterwarnings("ignore:Gzip cannot seek")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for key, volume in zip(KEYS, ct_phantom((80, 72, 48))):
+        nibabel.save(nibabel.Nifti1Image(volume.numpy()[0], volume.affine.numpy()), f"{key}.nii.gz")
+    names = {}
+    for example in EXAMPLE.findall(page.read_text()):
+        exec(compile(example, str(page), "exec"), names)
+    if page.name == "README.md":  # the manual's examples hold their own assertions
+        assert [patch["image"].shape for patch in names["patches"]] == [(1, 32, 32, 32)] * 4
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"auto(?:class|function):: (\w+)", (ROOT / "docs/api.md").read_text()))
+    assert listed == {name for name in monai_fgbg.__all__ if not name.endswith(("D", "Dict"))}
