@@ -18,6 +18,7 @@ Array = np.ndarray | torch.Tensor
 
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
 _IMMUTABLE = (type(None), str, int, float, bytes, Enum, np.number, np.bool_, torch.dtype, torch.device)
+_CONTAINERS = frozenset({dict, list, torch.Tensor})
 _PLAIN = frozenset({type(None), str, int, float, bool, SpaceKeys})
 
 
@@ -73,6 +74,8 @@ def torch_can_view(array: np.ndarray) -> bool:
 def replicate(value: Any, count: int) -> list[Any]:
     """`count` deep copies of `value`. It is inspected once, not once per copy; this is most of the time of a crop."""
     kind = type(value)
+    if kind is list and _PLAIN.issuperset(map(type, value)):
+        return list(map(list.copy, (value,) * count))
     if kind is dict or kind is list:
         copies: list[Any] = list(map(kind.copy, (value,) * count))
         for key, item in value.items() if kind is dict else enumerate(value):
@@ -82,7 +85,7 @@ def replicate(value: Any, count: int) -> list[Any]:
             if item_kind is np.ndarray and not item.dtype.hasobject:  # common enough to spare the call
                 for target in copies:
                     target[key] = item.__copy__()
-            elif item_kind is dict or not _is_immutable(item):
+            elif item_kind in _CONTAINERS or not _is_immutable(item):
                 for target, item_copy in zip(copies, replicate(item, count)):
                     target[key] = item_copy
         return copies

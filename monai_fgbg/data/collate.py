@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -72,19 +73,16 @@ class PatchCollate:
         return collated
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        size = int(np.prod(shape)) * dtype.itemsize
-        if device.type != "cpu" or size < MIN_POOLED_BYTES:
-            return torch.empty(shape, dtype=dtype, device=device, pin_memory=self._pins(device))
+        if device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=device)
+        large = math.prod(shape) * dtype.itemsize >= MIN_POOLED_BYTES
         if _in_worker_process():
             # A worker cannot know when the training process lets go of a batch, so it reuses nothing.
-            return empty_shared(shape, dtype)
-        if self._pin:
-            # Torch's own pool of pinned blocks also waits for the copies to a GPU that read them.
-            return torch.empty(shape, dtype=dtype, device=device, pin_memory=True)
-        return self._pool.empty(shape, dtype)
-
-    def _pins(self, device: torch.device) -> bool:
-        return self._pin and device.type == "cpu" and not _in_worker_process()
+            return empty_shared(shape, dtype) if large else torch.empty(shape, dtype=dtype, device=device)
+        if large and not self._pin:
+            return self._pool.empty(shape, dtype)
+        # Torch's own pool of pinned blocks also waits for the copies to a GPU that read them.
+        return torch.empty(shape, dtype=dtype, device=device, pin_memory=self._pin)
 
 
 def _in_worker_process() -> bool:

@@ -76,6 +76,8 @@ class WeightIndex:
             if isinstance(values, torch.Tensor) and self._shift is None:
                 return to_numpy(values.sum(-1, dtype=torch.float64)).ravel(), to_numpy(values.min())[()]
             values = self._shifted(to_numpy(values))
+            if not values.flags.forc:
+                values = values.copy("K")  # one pass over short rows, instead of two
             return np.einsum("...i->...", values, dtype=np.float64, casting="unsafe").ravel(), values.min()
 
         whole_rows = max(self.shape[-1], 1 << (24 if isinstance(self._source, torch.Tensor) else 18))

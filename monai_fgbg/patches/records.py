@@ -108,7 +108,8 @@ def _margins(box: Box, shape: Shape) -> dict[str, list[int]]:
 def _metadata_copies(source: dict[Any, Any], affine: np.ndarray, count: int, lazy: bool) -> list[dict[Any, Any]]:
     """Like MONAI 1.6, a crop brings a NIfTI ``pixdim`` in line with the affine."""
     # The 0-d arrays, which are the scalars of a file header, stay shared: they are most of its entries.
-    changeable = {key: value for key, value in source.items() if type(value) is not np.ndarray or value.ndim}
+    array = np.ndarray
+    changeable = {key: value for key, value in source.items() if type(value) is not array or value.ndim}
     if not lazy:
         changeable.pop(_AFFINE, None)  # the caller replaces it
         pixdim: Any = source.get("pixdim")

@@ -123,8 +123,8 @@ class RandomCropper(Randomizable, Cropper):
             points = [self._checked(center, shape) for center in draw.centers]
             boxes = self._boxes(points, resolve_size(self.spatial_size, shape), shape, fit=False)
         notes = [{"crop_center": center} for center in self._centers_for_metadata(draw)]
-        for note, more in zip(notes, draw.notes or ()):
-            note.update(more)
+        if draw.notes:
+            notes = [{**note, **more} for note, more in zip(notes, draw.notes)]
         return self._cut(data, shape, boxes, notes, padding, lazy)
 
     def _boxes(self, centers: Sequence[Sequence[int]], size: Shape, shape: Shape, fit: bool) -> list[Box]:

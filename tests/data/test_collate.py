@@ -82,8 +82,8 @@ def test_memory_is_reused():
     collate = ours.PatchCollate()
     address = collate(filled(1))["image"].data_ptr()
     decoys = [np.empty(4 * 64 * 64 * 4 * 4 + 64, np.uint8) for _ in range(4)]  # would take it, had it been freed
+    assert all(abs(decoy.ctypes.data - address) > 64 for decoy in decoys)
     assert collate(filled(2))["image"].data_ptr() == address
-    assert len(decoys) == 4
 
 
 @pytest.mark.parametrize(
