@@ -128,9 +128,10 @@ def assert_conforms(source, options, expected):
         assert_same(twin.load(), expected)
     assert copy.deepcopy(volume) is volume
 
-    label = torch.nan_to_num(expected[:1]) > 1
+    label = expected[:1] > expected[:1].nanmean()
     crop = mt.RandCropByPosNegLabel(3, label, num_samples=16, allow_smaller=True).set_random_state(0)
     mine = ours.RandCropByPosNegLabel(3, label, num_samples=16, allow_smaller=True).set_random_state(0)
+    assert 0 < label.sum() < label.numel()
     assert_same(mine(volume), crop(expected))
     assert_same(ours.map_binary_to_indices(label, volume, 0.5), mt.utils.map_binary_to_indices(label, expected, 0.5))
     return volume
