@@ -13,6 +13,7 @@ import torch
 
 import monai_fgbg as ours
 from monai_fgbg.data import entry_writer
+from monai_fgbg.data.entry_format import read_header
 from tests.data.test_patch_cache import entries, pos_neg, preprocessing, write_cases
 from tests.helpers import assert_same
 
@@ -115,3 +116,15 @@ def test_a_newer_entry_is_refused_and_left_alone(dataset):
     with pytest.raises(RuntimeError, match="format 2"):
         dataset.prepare(progress=False)
     assert entry.read_bytes() == newer
+
+
+def test_a_damaged_index_is_rebuilt(dataset):
+    dataset[0]
+    (entry,) = entries(dataset.cache_dir)
+    data = bytearray(entry.read_bytes())
+    sample = read_header(str(entry), bytes(data))["sample"]
+    rows = dict(dict(sample[1:])["label_fg_indices"][2][1:])["rows"][1]
+    data[rows["offset"]] ^= 1
+    entry.write_bytes(data)
+    with pytest.warns(UserWarning, match="counts do not match its bits"):
+        assert_serves_right(dataset)

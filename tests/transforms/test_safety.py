@@ -303,3 +303,11 @@ def test_bad_controls_are_refused_when_built(cropper, options):
 def test_bad_arguments_are_refused_when_built(name, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         getattr(ours, name)(8, **options)
+
+
+@every_cropper
+def test_lazy_can_be_switched_on_later(cropper):
+    crop = cropper()
+    crop.lazy = True
+    assert crop.cropper.lazy
+    assert [record["lazy_shape"] for record in crop(small_case())[0]["image"].pending_operations] == [(8, 8)]

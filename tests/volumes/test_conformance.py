@@ -128,7 +128,7 @@ def assert_conforms(source, options, expected):
         assert_same(twin.load(), expected)
     assert copy.deepcopy(volume) is volume
 
-    label = expected[:1] > expected[:1].nanmean()
+    label = expected[:1] > expected[:1].float().nanmean()
     crop = mt.RandCropByPosNegLabel(3, label, num_samples=16, allow_smaller=True).set_random_state(0)
     mine = ours.RandCropByPosNegLabel(3, label, num_samples=16, allow_smaller=True).set_random_state(0)
     assert 0 < label.sum() < label.numel()

@@ -116,3 +116,12 @@ def test_bad_options(tmp_path, options, message):
     np.save(tmp_path / "a.npy", np.eye(3))
     with pytest.raises((ValueError, OSError), match=message):
         ours.Volume(tmp_path / "a.npy", **options)
+
+
+def test_only_files_of_one_grid_are_stacked(tmp_path):
+    for name, shape, spacing in (("a", (4, 4, 4), 1), ("b", (4, 4, 4), 2), ("c", (4, 4, 5), 1), ("d", (4, 4, 4, 2), 1)):
+        image = nibabel.Nifti1Image(np.ones(shape, np.uint8), np.diag([spacing, 1, 1, 1]))
+        nibabel.save(image, tmp_path / f"{name}.nii")
+    for name in "bcd":
+        with pytest.raises(ValueError, match=f"{name}.nii"):
+            ours.Volume([tmp_path / "a.nii", tmp_path / f"{name}.nii"])
