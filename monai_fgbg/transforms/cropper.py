@@ -37,6 +37,11 @@ class Cropper(InvertibleTransform, LazyTransform, MultiSampleTrait):
         """Whether crops are left pending. MONAI's resampler would neither pad as asked nor promise a copy."""
         return bool(self.lazy if lazy is None else lazy) and not (self._copy or self._padding) and get_track_meta()
 
+    @property
+    def requires_current_data(self) -> bool:
+        """Before a crop that runs at once, `Compose` should apply what is pending: only it has the overrides."""
+        return not self._defers(lazy=True)
+
     def _cut(
         self,
         data: Source,

@@ -130,7 +130,7 @@ class CropByROId(Cropperd):
 
     @property
     def requires_current_data(self) -> bool:
-        return False
+        return self.cropper.requires_current_data
 
     def __call__(self, data: Sample, lazy: bool | None = None) -> list[dict[Hashable, Any]]:
         sample = dict(data)

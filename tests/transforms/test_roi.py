@@ -85,3 +85,14 @@ def test_unknown_file_name():
     case["image"].meta["filename_or_obj"] = "case7.nii"
     with pytest.raises(ValueError, match="no entry for case7.nii"):
         crop(case)
+
+
+@pytest.mark.parametrize("options", [{"copy": True}, {"pad_mode": "edge"}, {"per_channel": True}])
+def test_a_crop_that_runs_at_once_keeps_the_overrides_of_a_lazy_chain(options):
+    """Without the override, MONAI resamples a pending label linearly."""
+    label, roi = small_case()["label"], [[4, 36, 20, 52]]
+    steps = [mt.Spacingd("label", (0.5, 0.5)), ours.CropByROId("label", roi, **options)]
+    (sample,) = mt.Compose(steps, lazy=True, overrides={"label": {"mode": "nearest"}})({"label": label})
+    steps = [mt.Spacing((0.5, 0.5)), ours.CropByROI(roi, **options)]
+    (patch,) = mt.Compose(steps, lazy=True, overrides={"mode": "nearest"})(label)
+    assert [each.as_tensor().unique().tolist() for each in (sample["label"], patch)] == [[0, 1]] * 2
