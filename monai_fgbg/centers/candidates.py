@@ -46,8 +46,9 @@ def candidates_of(
 
 
 def _require_same_patch(indexed: Shape, size: Shape, controls: Controls) -> None:
+    if indexed == size and not controls.jitter:
+        return
     subject = f"The indices for the {describe('label')} were chosen by the content of patches of size {indexed}"
     if indexed != size:
         raise ValueError(f"{subject}, but the cropper cuts {size}. Give both the same spatial_size.")
-    if controls.jitter:
-        raise ValueError(f"{subject}, and jitter would move those patches. Set jitter=0.")
+    raise ValueError(f"{subject}, and jitter would move those patches. Set jitter=0.")

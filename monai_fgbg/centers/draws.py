@@ -145,9 +145,8 @@ def draw_weighted(
     index = WeightIndex(weight_map, region, warn_if_blank=controls.on_empty != "uniform")
     weighted = np.arange(count)
     if controls.uniform:
-        weighted = (choose_groups(random, (1,), controls.uniform_share(1), count, controls.exact_ratio) == 0).nonzero()[
-            0
-        ]
+        groups = choose_groups(random, (1,), controls.uniform_share(1), count, controls.exact_ratio)
+        weighted = weighted[groups != ANYWHERE]
     if index.usable:
         within = index.locate(random.random_sample(len(weighted)))
     else:

@@ -125,7 +125,7 @@ def _scan_numbers(start: int, channel: Any, valid: Any, count: int, rule: LabelR
         else:
             pieces[number] = Piece(starts[low:high], lengths[low:high], solid.mixed[low:high], solid.rows)
         low = high
-    return pieces, strays[: _SHOWN + 1] if len(strays) <= _SHOWN else np.append(strays[:_SHOWN], strays[-1])
+    return pieces, strays if len(strays) <= _SHOWN else np.append(strays[:_SHOWN], strays[-1])
 
 
 def _warn_of_strays(values: np.ndarray, count: int, label: Source) -> None:

@@ -71,9 +71,7 @@ class LabelRule:
         return _any(self.marked(block[channel], label) for channel in self.foreground_channels(len(block)))
 
     def unknown(self, block: Any) -> Any:
-        """Where the label does not say that a voxel is background, or None if nothing is ignored."""
-        if not self.ignored:
-            return None
+        """Where the label does not say that a voxel is background. Only for a rule with ignored values."""
         return _any(self.is_ignored(block[channel]) for channel in self.chosen_channels(len(block)))
 
 

@@ -76,8 +76,8 @@ def _read(data: Source, boxes: Sequence[Box], copy: bool) -> list[torch.Tensor]:
         data = torch.from_numpy(data)
     tensor = plain(data)
     channels, steps, origin = tensor.shape[0], tensor.stride(), tensor.storage_offset()
-    # A third of the cost of indexing with slices.
     spatial_steps = steps[1:]
+    # A third of the cost of indexing with slices.
     views = [
         tensor.as_strided((channels, *size), steps, sum(map(operator.mul, start, spatial_steps), origin))
         for start, size in boxes

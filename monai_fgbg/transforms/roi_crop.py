@@ -58,11 +58,11 @@ class CropByROI(Cropper):
 
     def _corners_for(self, rois: Any, *named: Any) -> np.ndarray:
         """The boxes of a case: `rois`, or else ours for the first of `named` whose file name we know."""
+        if rois is None and self._corners is not None:
+            return self._corners
         whose = f"the {describe('input', named[0])}"
         if rois is not None:
             return as_corners(rois, self._per_channel, whose)
-        if self._corners is not None:
-            return self._corners
         if self._by_name is None:
             raise ValueError(f"There are no ROIs for {whose}.")
         names = [name for name in map(file_name, named) if name is not None]
