@@ -16,7 +16,7 @@ from monai.data import PersistentDataset, list_data_collate
 
 import monai_fgbg as ours
 from monai_fgbg.data import entry_reader
-from monai_fgbg.volumes import mapped
+from monai_fgbg.volumes.formats import mapped
 
 from .cases import KEYS, Case, phantom, pos_neg_cropper, pos_neg_indexer
 from .measure import Job, Row, peak_megabytes, race, skipped

@@ -1,10 +1,5 @@
 """Fast, compact and checked patch sampling for MONAI. Only the names here are public."""
 
-from .centers.functional import (
-    correct_crop_centers,
-    generate_label_classes_crop_centers,
-    generate_pos_neg_label_crop_centers,
-)
 from .data.collate import PatchCollate
 from .data.patch_cache import PatchCacheDataset
 from .index.classes import map_classes_to_indices
@@ -12,6 +7,11 @@ from .index.fgbg import map_binary_to_indices
 from .index.region_index import RegionIndex
 from .index.region_table import region_table
 from .index.voxel_index import VoxelIndex
+from .sampling.functional import (
+    correct_crop_centers,
+    generate_label_classes_crop_centers,
+    generate_pos_neg_label_crop_centers,
+)
 from .transforms.class_crop import (
     RandCropByLabelClasses,
     RandCropByLabelClassesD,
@@ -37,8 +37,18 @@ from .transforms.region_indices import RegionsToIndices, RegionsToIndicesD, Regi
 from .transforms.region_table import RegionTable, RegionTableD, RegionTabled, RegionTableDict
 from .transforms.roi_crop import CropByROI, CropByROID, CropByROId, CropByROIDict
 from .transforms.to_volume import ToVolume, ToVolumeD, ToVolumed, ToVolumeDict
+from .transforms.uniform_crop import (
+    RandSpatialCrop,
+    RandSpatialCropD,
+    RandSpatialCropd,
+    RandSpatialCropDict,
+    RandSpatialCropSamples,
+    RandSpatialCropSamplesD,
+    RandSpatialCropSamplesd,
+    RandSpatialCropSamplesDict,
+)
 from .transforms.weighted_crop import RandWeightedCrop, RandWeightedCropD, RandWeightedCropd, RandWeightedCropDict
-from .volumes import Volume
+from .volumes.volume import Volume
 
 __version__ = "0.1.0"
 
@@ -73,6 +83,14 @@ __all__ = [
     "RandCropByRegionsD",
     "RandCropByRegionsDict",
     "RandCropByRegionsd",
+    "RandSpatialCrop",
+    "RandSpatialCropD",
+    "RandSpatialCropDict",
+    "RandSpatialCropSamples",
+    "RandSpatialCropSamplesD",
+    "RandSpatialCropSamplesDict",
+    "RandSpatialCropSamplesd",
+    "RandSpatialCropd",
     "RandWeightedCrop",
     "RandWeightedCropD",
     "RandWeightedCropDict",

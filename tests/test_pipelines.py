@@ -12,7 +12,7 @@ import torch
 from monai.bundle import ConfigParser
 
 import monai_fgbg as ours
-from monai_fgbg._threads import map_in_threads
+from monai_fgbg._core.threads import map_in_threads
 from tests.helpers import INDEX_KEYS, KEYS, assert_same, blobs, dress, small_case
 
 CASES = [dict(zip(KEYS, (dress(array, "meta") for array in blobs((16, 17, 9), seed)))) for seed in range(4)]

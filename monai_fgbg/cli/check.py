@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from .._optional import progress_bar
+from .._core.optional import progress_bar
 from ..index.masks import LabelRule
 from .datalist import Case, cases_in_datalist, cases_in_folders
 from .inspection import Report, inspect_case

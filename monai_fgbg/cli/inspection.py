@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from monai.data import MetaTensor
 
-from .._arrays import to_numpy
+from .._core.arrays import to_numpy
 from ..index.blocks import flatten, map_blocks
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule

@@ -11,8 +11,9 @@ import nibabel
 from monai.data import MetaTensor
 from monai.transforms import LoadImage
 
-from ..grid import TOLERANCE_IN_VOXELS, affine_of, displacement
-from ..volumes.nifti import SUFFIXES
+from ..geometry.grid import TOLERANCE_IN_VOXELS, displacement
+from ..volumes.formats.nifti import SUFFIXES
+from ..volumes.sources import affine_of
 
 
 def one_line(message: object) -> str:

@@ -15,9 +15,9 @@ import numpy as np
 from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
-from .._arrays import to_numpy
-from ..grid import affine_of
+from .._core.arrays import to_numpy
 from ..index.masks import LabelRule
+from ..volumes.sources import affine_of
 from .picture import draw_overview
 
 TABLE, PICTURE = "centers.csv", "overview.png"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._optional import require
+from .._core.optional import require
 
 MAX_PATCHES = 48
 COLUMNS = 6

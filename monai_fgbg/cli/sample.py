@@ -8,8 +8,8 @@ from typing import Any
 
 from monai.data import MetaTensor
 
-from .._checks import whole_number
-from ..patches.voxels import PAD_MODES
+from .._core.checks import whole_number
+from ..patches.padding import PAD_MODES
 from ..transforms.content_indices import PatchContentToIndicesd
 from ..transforms.fgbg_indices import FgBgToIndicesd
 from ..transforms.pos_neg_crop import RandCropByPosNegLabeld

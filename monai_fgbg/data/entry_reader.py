@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import torch_dtype
-from .._codec import Decoder, named_dtype
-from .._sample_object import from_state
+from .._core.arrays import torch_dtype
+from .._core.codec import Decoder, named_dtype
+from .._core.sample_object import from_state
 from ..index.dense import GRID_ATTRIBUTE, MappedIndices
 from ..index.region_index import RegionIndex
 from ..index.voxel_index import VoxelIndex
-from ..volumes.blosc import BloscReader
-from ..volumes.mapped import MAX_OPEN_FILES, MappedReader, mapped_file
-from ..volumes.reader import Reader, Stamp, stamp_of
+from ..volumes.formats.blosc import BloscReader
+from ..volumes.formats.mapped import MAX_OPEN_FILES, MappedReader, mapped_file
+from ..volumes.formats.reader import Reader, Stamp, stamp_of
 from ..volumes.volume import Volume, no_voxels, volume_from_reader
 from .entry_format import DamagedEntryError, read_header
 

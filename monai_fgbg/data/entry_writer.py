@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from monai.utils import TraceKeys
 
-from .._arrays import numpy_dtype, plain, to_numpy
-from .._codec import Encoder
-from .._sample_object import stored_state
-from ..grid import Source, header_of
+from .._core.arrays import numpy_dtype, plain, to_numpy
+from .._core.codec import Encoder
+from .._core.sample_object import stored_state
 from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
 from ..index.dense import GRID_ATTRIBUTE
-from ..volumes import Volume
-from ..volumes.blosc import compress
+from ..volumes.formats.blosc import compress
+from ..volumes.sources import Source, header_of
+from ..volumes.volume import Volume
 from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION
 
 INLINE_BYTES = 256

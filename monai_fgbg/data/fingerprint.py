@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from monai.data import ImageReader, MetaTensor
 
-from .._arrays import to_numpy
-from .._sample_object import SampleObject, stored_state
+from .._core.arrays import to_numpy
+from .._core.sample_object import SampleObject, stored_state
 
 # Their code is identified by name; other people's functions are identified by what they do.
 _LIBRARIES = {"builtins", "abc", "typing", "monai", "monai_fgbg", "nibabel", "numpy", "scipy", "skimage", "torch"}

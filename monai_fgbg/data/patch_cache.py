@@ -12,11 +12,11 @@ from typing import Any
 from monai.data import Dataset, get_track_meta
 from monai.transforms import Compose, RandomizableTrait, Transform
 
-from .._checks import whole_number
-from .._naming import root_cause
-from .._optional import progress_bar
+from .._core.checks import whole_number
+from .._core.naming import root_cause
+from .._core.optional import progress_bar
 from ..transforms.cropper import Cropper, Cropperd
-from ..volumes.blosc import blosc2_module
+from ..volumes.formats.blosc import blosc2_module
 from .entry_format import DamagedEntryError
 from .entry_reader import Entry, open_entry
 from .entry_writer import write_entry

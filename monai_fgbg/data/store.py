@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from .._optional import require
+from .._core.optional import require
 
 SUFFIX = ".fgbg"
 

@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from .._arrays import Array, numpy_if_on_host, to_numpy
-from .._threads import map_in_threads, thread_count
-from ..grid import Shape, Source
-from ..volumes import Volume
-from ..volumes.memory import layout_grain
-from ..volumes.reader import Window, all_channels
+from .._core.arrays import Array, numpy_if_on_host, to_numpy
+from .._core.threads import map_in_threads, thread_count
+from ..geometry.grid import Shape
+from ..geometry.plan import Window, all_channels
+from ..volumes.formats.memory import layout_grain
+from ..volumes.sources import Source
+from ..volumes.volume import Volume
 
 Result = TypeVar("Result")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import whole_number
-from .._naming import describe
-from .._threads import map_in_threads
-from ..grid import Source
+from .._core.checks import MAX_CLASSES, whole_number
+from .._core.naming import describe
+from .._core.threads import map_in_threads
+from ..volumes.sources import Source
 from .blocks import beside, flatten, map_blocks, pack
 from .dense import like_label
 from .masks import LabelRule, above, nan_error, scan_grid, threshold_for
@@ -49,19 +49,19 @@ def map_classes_to_indices(
         label_channels: the channels to take as the label.
     """
     rule = LabelRule.from_options(label_channels, ignore_values)
-    indices = compact_classes(label, num_classes, image, image_threshold, max_samples_per_class, rule)
+    indices = compact_classes(label, image, image_threshold, rule, num_classes, max_samples_per_class)
     return indices if compact else dense_classes(indices, label)
 
 
 def check_class_options(num_classes: int | None, max_samples_per_class: int | None) -> None:
     if num_classes is not None:
-        whole_number(num_classes, "num_classes")
+        whole_number(num_classes, "num_classes", limit=MAX_CLASSES)
     if max_samples_per_class is not None:
         whole_number(max_samples_per_class, "max_samples_per_class", 0)
 
 
 def compact_classes(
-    label: Source, num_classes: int | None, image: Source | None, threshold: float, cap: int | None, rule: LabelRule
+    label: Source, image: Source | None, threshold: float, rule: LabelRule, num_classes: int | None, cap: int | None
 ) -> list[VoxelIndex]:
     check_class_options(num_classes, cap)
     grid = scan_grid(label, image)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import to_numpy
-from .._naming import describe
-from ..grid import Source, grid_of
+from .._core.arrays import to_numpy
+from .._core.naming import describe
+from ..volumes.sources import Source, grid_of
 from .blocks import map_blocks, pack
 from .fgbg import block_masks
 from .masks import LabelRule, scan_grid

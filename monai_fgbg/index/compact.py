@@ -9,9 +9,9 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from .._arrays import to_numpy
-from .._sample_object import SampleObject
-from ..grid import Grid, Shape
+from .._core.arrays import to_numpy
+from .._core.sample_object import SampleObject
+from ..geometry.grid import Grid, Shape
 from .segments import Segments
 from .stretch import Stretched
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import whole_number
-from .._naming import describe
-from .._optional import require
-from ..grid import Shape, Source
+from .._core.checks import whole_number
+from .._core.naming import describe
+from .._core.optional import require
+from ..geometry.grid import Shape
+from ..volumes.sources import Source
 from .blocks import flatten, map_blocks
 from .masks import PLAIN_RULE, LabelRule
 from .runs import find_runs

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import to_numpy
-from .._naming import describe
-from ..grid import Shape, Source, resolve_size
+from .._core.arrays import to_numpy
+from .._core.naming import describe
+from ..geometry.grid import Shape, resolve_size
+from ..volumes.sources import Source
 from .blocks import BLOCK_VOXELS, beside, flatten, map_blocks, pack
 from .masks import LabelRule, above, scan_grid, threshold_for
 from .segments import piece_from_bits

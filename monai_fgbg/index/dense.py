@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta
 
-from .._arrays import Array, numpy_if_on_host, to_numpy, with_metadata_of
-from .._naming import describe
-from ..grid import Grid, Shape, Source, affine_of, header_of
-from ..volumes import Volume
+from .._core.arrays import Array, numpy_if_on_host, to_numpy
+from .._core.copies import with_metadata_of
+from .._core.naming import describe
+from ..geometry.grid import Grid, Shape
+from ..volumes.sources import Source, affine_of, header_of
+from ..volumes.volume import Volume
 
 GRID_ATTRIBUTE = "monai_fgbg_grid"  # on index tensors; plain tuples, so that weights_only can load it
 

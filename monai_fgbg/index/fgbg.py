@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._arrays import Array
-from .._threads import map_in_threads
-from ..grid import Source
+from .._core.arrays import Array
+from .._core.threads import map_in_threads
+from ..volumes.sources import Source
 from .blocks import beside, map_blocks, pack, readable
 from .dense import like_label
 from .masks import LabelRule, above, scan_grid, threshold_for

@@ -16,9 +16,11 @@ from monai.data import MetaTensor
 from monai.transforms.utils import check_non_lazy_pending_ops
 from monai.utils import ensure_tuple
 
-from .._checks import whole_number
-from .._naming import describe
-from ..grid import Grid, Source, grid_of, require_shape
+from .._core.checks import whole_number
+from .._core.naming import describe
+from ..geometry.grid import Grid
+from ..volumes.agreement import require_shape
+from ..volumes.sources import Source, grid_of
 
 
 @dataclass(frozen=True)

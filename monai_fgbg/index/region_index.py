@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..grid import Grid
+from ..geometry.grid import Grid
 from .compact import CompactIndex, stored_grid
 from .segments import Segments, stored_integers
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import to_numpy
-from .._naming import describe
-from ..grid import Shape, Source
+from .._core.arrays import to_numpy
+from .._core.naming import describe
+from ..geometry.grid import Shape
+from ..volumes.sources import Source
 from .blocks import BLOCK_VOXELS, flatten, map_blocks
 from .components import check_connectivity, connected_components, id_runs
 from .masks import scan_grid

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._naming import describe
-from ..grid import Source
+from .._core.naming import describe
+from ..volumes.sources import Source
 from .components import connected_components, foreground_runs
 from .fgbg import compact_fgbg
 from .masks import LabelRule

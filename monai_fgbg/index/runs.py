@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import to_numpy
+from .._core.arrays import to_numpy
 
 
 def find_runs(values: Any, mask: Any = None, row_length: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._arrays import to_numpy
+from .._core.arrays import to_numpy
 
 ROW_BITS = 2048
 ROW_BYTES = ROW_BITS // 8

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..grid import Shape
+from ..geometry.grid import Shape
 from .segments import Segments
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..grid import Grid, Shape
+from ..geometry.grid import Grid, Shape
 from .compact import CompactIndex, stored_grid, stored_shape
 from .segments import Piece, Segments, stored_integers
 from .stretch import Stretched

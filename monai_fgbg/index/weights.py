@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import plain, to_numpy
-from .._naming import describe
-from ..grid import Source
-from ..volumes.reader import Window
+from .._core.arrays import plain, to_numpy
+from .._core.naming import describe
+from ..geometry.plan import Window
+from ..volumes.sources import Source
 from .blocks import map_blocks, read_block, readable
 
 
@@ -31,7 +31,10 @@ class WeightIndex:
             self._shift = lowest
             sums, _ = self._row_sums()
         elif warn_if_blank and not sums.any():
-            problem = "is zero wherever a patch fits, so centers are drawn uniformly. Pass on_empty='uniform' to accept"
+            problem = (
+                "is zero wherever a patch fits, so centers are drawn uniformly. Pass keep_center=True to draw at the "
+                "border too, or on_empty='uniform' to accept"
+            )
         if problem:
             warnings.warn(f"The {describe('weight map', weights)} {problem}.", stacklevel=4)
 

@@ -1,1 +1,1 @@
-"""From boxes to patches: their voxels, their affine and trace records, and the way back."""
+"""From a plan to patches: their voxels, their affine and trace records, and the way back."""

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from monai.config import KeysCollection
 
-from .._checks import weights
-from .._naming import describe
-from ..centers.draws import draw_classes
-from ..grid import Source
+from .._core.checks import weights
+from .._core.naming import Naming, describe
+from ..geometry.plan import Plan
 from ..index.classes import check_class_options, compact_classes
 from ..index.compact import CompactIndex
 from ..index.masks import LabelRule, checked_threshold
-from .cropper import PerKey
-from .label_cropper import LabelCropper, LabelCropperd, needs_cropped_grid
+from ..sampling.classes import sample_classes
+from ..sampling.index_use import ScanOptions
+from ..sampling.label_source import label_and_image, locate, take_indices
+from ..volumes.sources import Source
+from .center_cropper import CenterCropper, CenterCropperd, first_input
+from .cropper import Planned
+from .options import PerKey
 
 
-class RandCropByLabelClasses(LabelCropper):
+class RandCropByLabelClasses(CenterCropper):
     """Cut `num_samples` patches, each on a class that is chosen in proportion to `ratios`.
 
     It has the arguments and seeded results of MONAI's transform of this name. Indices may be compact or dense; with
@@ -54,8 +59,7 @@ class RandCropByLabelClasses(LabelCropper):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
     ) -> None:
-        controls = (keep_center, jitter, exact_ratio, uniform, on_empty)
-        super().__init__(spatial_size, num_samples, lazy, copy, pad_mode, pad_value, *controls)
+        super().__init__(locals())
         check_class_options(num_classes, max_samples_per_class)
         if ratios is not None and not (any(weights(ratios, "ratios")) or uniform):
             raise ValueError(f"ratios must give some class a weight above zero, got {ratios}.")
@@ -70,19 +74,19 @@ class RandCropByLabelClasses(LabelCropper):
         self.max_samples_per_class = max_samples_per_class
         self._rule = LabelRule.from_options(label_channels, ignore_values)
 
-    def _scan(self, label: Source, image: Source | None) -> Sequence[Any]:
-        cap = self.max_samples_per_class
-        return compact_classes(label, self.num_classes, image, self.image_threshold, cap, self._rule)
+    def _sample(self, label: Any, indices: Any, image: Any) -> Plan:
+        indices = self.indices if indices is None else indices
+        if isinstance(indices, CompactIndex):
+            raise ValueError(f"The indices for the {describe('label')} must be a list with one index per class.")
+        options = ScanOptions(self.image_threshold, self._rule, True, self.max_samples_per_class)
+        scan = partial(compact_classes, num_classes=self.num_classes, cap=options.cap)
+        found = locate(self, label, image, indices, options, scan, self._request)
+        return sample_classes(self._random(), found.candidates, found.request, self.ratios, self.warn)
 
     def randomize(
         self, label: Source | None = None, indices: list[Any] | None = None, image: Source | None = None
     ) -> None:
-        indices = self.indices if indices is None else indices
-        if isinstance(indices, CompactIndex):
-            raise ValueError(f"The indices for the {describe('label')} must be a list with one index per class.")
-        _, candidates, size, shape = self._prepare(label, image, indices)
-        positions = draw_classes(self._random(), candidates, self.ratios, self.num_samples, self.warn, self._controls)
-        self._place(positions, size, shape, self.allow_smaller)
+        self._draw(label, indices, image)
 
     def __call__(
         self,
@@ -93,16 +97,12 @@ class RandCropByLabelClasses(LabelCropper):
         randomize: bool = True,
         lazy: bool | None = None,
     ) -> list[torch.Tensor]:
-        if randomize:
-            label = self.label if label is None else label
-            image = self.image if image is None else image
-            if needs_cropped_grid(label, image, self.indices if indices is None else indices):
-                label, image = None, img
-            self.randomize(label, indices, image)
-        return self._cut_draw(img, self._padding, lazy)
+        label, image = self.label if label is None else label, self.image if image is None else image
+        label, image = label_and_image(label, image, self.indices if indices is None else indices, img)
+        return self._crop(img, (label, indices, image) if randomize else None, label, lazy)
 
 
-class RandCropByLabelClassesd(LabelCropperd):
+class RandCropByLabelClassesd(CenterCropperd):
     """`RandCropByLabelClasses` for dictionaries. It returns a list of samples, without `indices_key`."""
 
     def __init__(
@@ -133,36 +133,20 @@ class RandCropByLabelClassesd(LabelCropperd):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(keys, allow_missing_keys, lazy, pad_mode, pad_value, keep_center)
+        super().__init__(RandCropByLabelClasses, locals())
         self.label_key = label_key
         self.image_key = image_key
         self.indices_key = indices_key
-        self.cropper = RandCropByLabelClasses(
-            spatial_size,
-            ratios,
-            num_classes=num_classes,
-            num_samples=num_samples,
-            image_threshold=image_threshold,
-            allow_smaller=allow_smaller,
-            warn=warn,
-            max_samples_per_class=max_samples_per_class,
-            lazy=lazy,
-            copy=copy,
-            pad_mode=self._any_pad_mode,
-            keep_center=keep_center,
-            jitter=jitter,
-            exact_ratio=exact_ratio,
-            uniform=uniform,
-            on_empty=on_empty,
-            ignore_values=ignore_values,
-            label_channels=label_channels,
-        )
 
     def _consumed_keys(self) -> tuple[Hashable, ...]:
         return () if self.indices_key is None else (self.indices_key,)
 
-    def _randomize_with(self, label: Any, image: Any, indices: list[Any] | None) -> None:
-        self.randomize(label, indices[0] if indices else None, image)
+    def _plan(self, sample: dict[Hashable, Any]) -> Planned:
+        with Naming(sample, {"label": self.label_key, "image": self.image_key}):
+            (indices,) = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None,)
+            given = sample.get(self.label_key), sample.get(self.image_key)
+            label, image = label_and_image(*given, indices, first_input(self, sample))
+            return Planned(self._draw(sample, label, indices, image), "label", self.label_key)
 
     def randomize(self, label: Source, indices: list[Any] | None = None, image: Source | None = None) -> None:
         self.cropper.randomize(label=label, indices=indices, image=image)

@@ -7,11 +7,11 @@ from typing import Any
 
 from monai.config import KeysCollection
 
-from ..grid import Source
 from ..index.classes import check_class_options, compact_classes, dense_classes
 from ..index.dense import unraveled
-from .cropper import Sample
-from .indexer import Indexer, Indexerd, refuse_compact_coordinates
+from ..volumes.sources import Source
+from .indexer import Indexer, Indexerd, refuse_compact_coordinates, warn_of_suspect_inputs
+from .options import Sample
 
 
 class ClassesToIndices(Indexer):
@@ -44,8 +44,9 @@ class ClassesToIndices(Indexer):
     ) -> list[Any]:
         output_shape = self.output_shape if output_shape is None else output_shape
         refuse_compact_coordinates(self._compact, output_shape)
+        warn_of_suspect_inputs(self, label, image)
         cap = self.max_samples_per_class
-        indices = compact_classes(label, self.num_classes, image, self.image_threshold, cap, self._rule)
+        indices = compact_classes(label, image, self.image_threshold, self._rule, self.num_classes, cap)
         if self._compact:
             return indices
         dense = dense_classes(indices, label)

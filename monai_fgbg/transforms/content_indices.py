@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from monai.config import KeysCollection
 
-from .._checks import number, patch_size
-from ..grid import Source
+from .._core.checks import number, patch_size
 from ..index.content import content_indices
 from ..index.voxel_index import VoxelIndex
-from .indexer import Indexer, PairIndexerd
+from ..volumes.sources import Source
+from .indexer import Indexer, PairIndexerd, warn_of_suspect_inputs
 
 
 class PatchContentToIndices(Indexer):
@@ -45,6 +45,7 @@ class PatchContentToIndices(Indexer):
         self.max_fg_fraction = number(max_fg_fraction, "max_fg_fraction", 0, 1)
 
     def __call__(self, label: Source, image: Source | None = None) -> tuple[VoxelIndex, VoxelIndex]:
+        warn_of_suspect_inputs(self, label, image)
         limits = (self.min_fg_fraction, self.max_fg_fraction)
         return content_indices(label, image, self.image_threshold, self._rule, self.spatial_size, *limits)
 

@@ -1,37 +1,42 @@
-"""What every cropper shares: cutting boxes, and putting patches back."""
+"""The bases of the croppers. They hand a plan to the cutting code, and put patches back."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from monai.config import KeysCollection
 from monai.data import MetaTensor, get_track_meta
 from monai.transforms import InvertibleTransform, LazyTransform, MapTransform, MultiSampleTrait
-from monai.utils import TransformBackends
+from monai.utils import TraceKeys, TransformBackends
 
-from .._arrays import plain, replicate, with_metadata_of
-from .._naming import Naming
-from ..grid import Shape, Source, header_of
-from ..patches.records import annotate, put_back
-from ..patches.voxels import Box, Padding, cut_voxels
-from ..volumes.volume import Volume, with_pending_applied
+from .._core.arrays import plain
+from .._core.copies import replicate, with_metadata_of
+from .._core.doubts import warn_once
+from .._core.naming import Naming, file_name
+from ..geometry.plan import Plan
+from ..index.blending import is_named_like_a_label, warn_if_blended
+from ..patches.cutter import Cutter
+from ..patches.padding import Padding
+from ..patches.records import Record, put_back
+from ..sampling.controls import Controls
+from ..volumes.agreement import require_aligned
+from .options import Sample, built_from, pad_mode_of, per_key
 
-Sample = Mapping[Any, Any]
-Value = TypeVar("Value")
-PerKey: TypeAlias = Value | Sequence[Value] | Mapping[Any, Value]
+LARGE_BYTES = 1 << 20
 
 
-class Cropper(InvertibleTransform, LazyTransform, MultiSampleTrait):
-    """The base of the array croppers."""
+class Cropper(InvertibleTransform, LazyTransform):
+    """The base of the array croppers. It reads the shared options from the `arguments` of the subclass."""
 
     backend = [TransformBackends.TORCH]
 
-    def __init__(self, lazy: bool, copy: bool, pad_mode: str | None, pad_value: float) -> None:
-        LazyTransform.__init__(self, lazy)
-        self._copy = copy
-        self._padding = Padding.from_options(pad_mode, pad_value)
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        LazyTransform.__init__(self, arguments["lazy"])
+        self._copy = arguments["copy"]
+        self._padding = Padding.from_options(pad_mode_of(arguments), arguments["pad_value"])
+        self._controls = built_from(Controls, arguments, padded=self._padding is not None)
 
     def _defers(self, lazy: bool | None) -> bool:
         """Whether crops are left pending. MONAI's resampler would neither pad as asked nor promise a copy."""
@@ -42,36 +47,13 @@ class Cropper(InvertibleTransform, LazyTransform, MultiSampleTrait):
         """Before a crop that runs at once, `Compose` should apply what is pending: only it has the overrides."""
         return not self._defers(lazy=True)
 
-    def _cut(
-        self,
-        data: Source,
-        shape: Shape,
-        boxes: Sequence[Box],
-        notes: Sequence[Mapping[str, Any]],
-        padding: Padding | None,
-        lazy: bool | None,
-    ) -> list[torch.Tensor]:
-        deferred = self._defers(lazy) and not isinstance(data, Volume) and len(shape) in (2, 3)
-        if deferred:
-            whole = Box((0,) * len(shape), plain(data).shape[1:])
-            voxels = cut_voxels(data, shape, [whole], None, copy=False) * len(boxes)
-        else:
-            data = with_pending_applied(data)
-            voxels = cut_voxels(data, shape, boxes, padding, self._copy)
-        return self._annotate(voxels, data, shape, boxes, notes, deferred)
+    def _trace_steps(self) -> list[Record]:
+        """MONAI's croppers record the `SpatialCrop` that they ran inside their own record."""
+        info = self.get_transform_info()
+        return [info, {**info, TraceKeys.CLASS_NAME: "SpatialCrop"}]
 
-    def _annotate(
-        self,
-        voxels: list[torch.Tensor],
-        data: Source,
-        shape: Shape,
-        boxes: Sequence[Box],
-        notes: Sequence[Mapping[str, Any]],
-        deferred: bool,
-    ) -> list[torch.Tensor]:
-        if not get_track_meta():
-            return voxels
-        return annotate(voxels, header_of(data), shape, boxes, notes, self.get_transform_info(), deferred)
+    def _cutter(self, plan: Plan, lazy: bool | None) -> Cutter:
+        return Cutter(plan, self._trace_steps() if get_track_meta() else None, self._copy, self._defers(lazy))
 
     def inverse(self, data: Any) -> Any:
         """Return a patch, or each of a list, to its place in a volume of zeros."""
@@ -83,23 +65,37 @@ class Cropper(InvertibleTransform, LazyTransform, MultiSampleTrait):
         return put_back(patch, self.pop_transform(patch))
 
 
-class Cropperd(MapTransform, InvertibleTransform, LazyTransform, MultiSampleTrait):
-    """The base of the dictionary croppers, which cut every key with one array `cropper`."""
+class Planned(NamedTuple):
+    """A plan, and the key of the sample that it was drawn on, with its role."""
+
+    plan: Plan
+    role: str
+    key: Hashable
+
+
+class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
+    """The base of the dictionary croppers. It builds the array `cropper` from the `arguments` of the subclass."""
 
     backend = Cropper.backend
     cropper: Any
 
-    def __init__(
-        self, keys: KeysCollection, allow_missing_keys: bool, lazy: bool, pad_mode: Any, pad_value: Any
-    ) -> None:
-        MapTransform.__init__(self, keys, allow_missing_keys)
-        LazyTransform.__init__(self, lazy)
-        modes = per_key(pad_mode, self.keys, "pad_mode", "constant")
-        values = per_key(pad_value, self.keys, "pad_value", 0)
+    def __init__(self, array_form: type[Cropper], arguments: Mapping[str, Any]) -> None:
+        MapTransform.__init__(self, arguments["keys"], arguments["allow_missing_keys"])
+        LazyTransform.__init__(self, arguments["lazy"])
+        modes = per_key(pad_mode_of(arguments), self.keys, "pad_mode", "constant")
+        values = per_key(arguments["pad_value"], self.keys, "pad_value", 0)
         if None in modes and any(modes):
-            raise ValueError(f"pad_mode must be set for every key or for none, got {pad_mode!r}.")
+            raise ValueError(f"pad_mode must be set for every key or for none, got {arguments['pad_mode']!r}.")
         self._paddings = dict(zip(self.keys, map(Padding.from_options, modes, values)))
-        self._any_pad_mode = modes[0]
+        self.cropper = built_from(array_form, arguments, pad_mode=modes[0], pad_value=0)
+
+    def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
+        """Draw the plan, and take what it was drawn from, such as indices, out of `sample`. None leaves it as it is."""
+        raise NotImplementedError
+
+    def _consumed_keys(self) -> tuple[Hashable, ...]:
+        """The keys of the indices that `_plan` takes out."""
+        return ()
 
     @LazyTransform.lazy.setter  # type: ignore[attr-defined]
     def lazy(self, value: bool) -> None:
@@ -108,41 +104,53 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform, MultiSampleTrai
 
     @property
     def requires_current_data(self) -> bool:
-        return True
+        return self.cropper.requires_current_data
 
-    def _consumed_keys(self) -> tuple[Hashable, ...]:
-        """The keys of the indices that this transform takes out of the sample."""
-        return ()
+    def __call__(self, data: Sample, lazy: bool | None = None) -> Any:
+        sample = dict(data)
+        if (planned := self._plan(sample)) is None:
+            return self._assemble(sample, {}, 1)
+        cutter = self.cropper._cutter(planned.plan, self.lazy if lazy is None else lazy)
+        columns = self._for_each_key(sample, planned, lambda key: cutter(sample[key], self._padding_of(key)))
+        return self._assemble(sample, columns, len(planned.plan.boxes))
 
-    def _first_input(self, sample: Sample) -> Any:
-        return next((sample[key] for key in self.key_iterator(sample)), None)
+    def _padding_of(self, key: Hashable) -> Padding | None:
+        return self._paddings.get(key, self.cropper._padding)
 
-    def _split(
-        self, sample: Sample, count: int, cut: Callable[[Any, Padding | None], Sequence[Any]], **roles: Hashable
-    ) -> list[dict[Hashable, Any]]:
-        """`count` samples with the patches that `cut` gives for our keys, and copies of the other values."""
-        columns = {}
-        for key in self.key_iterator(sample):
-            with Naming(sample, input=key, **roles):
-                columns[key] = cut(sample[key], self._paddings.get(key, self.cropper._padding))
-        ordered = [columns[key] if key in columns else replicate(value, count) for key, value in sample.items()]
+    def _for_each_key(self, sample: Sample, planned: Planned, work: Callable[[Hashable], Any]) -> dict[Hashable, Any]:
+        """Do `work` for each of our keys, once it is known to lie on the grid of the plan."""
+        plan, role, reference = planned
+        results = {}
+        with Naming(sample, {role: reference}) as naming:
+            for key in self.key_iterator(sample):
+                naming.keys["input"] = key
+                require_aligned(self.cropper, sample[key], "input", plan.shape, sample.get(reference), role)
+                if role != "label" and is_named_like_a_label(key):
+                    warn_if_blended(self.cropper, sample[key], "input")
+                results[key] = work(key)
+        return results
+
+    def _assemble(self, sample: Sample, columns: Mapping[Hashable, Sequence[Any]], count: int) -> Any:
+        """`count` samples with the patches in `columns`, and copies of the other values."""
+        if not isinstance(self, MultiSampleTrait):
+            return {**sample, **{key: patches[0] for key, patches in columns.items()}}
+        ordered = [columns[key] if key in columns else self._copies(key, sample, count) for key in sample]
         return [dict(zip(sample, values)) for values in zip(*ordered)]
+
+    def _copies(self, key: Hashable, sample: Sample, count: int) -> list[Any]:
+        value = sample[key]
+        if isinstance(value, (np.ndarray, torch.Tensor)) and (size := plain(value).nbytes) >= LARGE_BYTES:
+            warn_once(
+                self,
+                f"uncropped {key!r}",
+                f"The key {key!r} of {file_name(*sample.values()) or 'the sample'} is not among the keys of "
+                f"{type(self).__name__}, so all its {size / 1e6:,.0f} MB are copied for each patch. Add it to the "
+                "keys, or remove it with DeleteItemsd; ToVolumed avoids the copies of a key that the cropper needs.",
+            )
+        return replicate(value, count)
 
     def inverse(self, data: Any) -> Any:
         """Return the patches of a sample, or of each of a list, to their place in volumes of zeros."""
         if isinstance(data, (list, tuple)):
             return [self.inverse(sample) for sample in data]
         return {**data, **{key: self.cropper.inverse(data[key]) for key in self.key_iterator(data)}}
-
-
-def per_key(value: Any, keys: Sequence[Hashable], name: str, default: Any) -> list[Any]:
-    """One value per key, from one for all, a sequence in the order of `keys`, or a mapping with gaps."""
-    if isinstance(value, Mapping):
-        if unknown := [key for key in value if key not in keys]:
-            raise ValueError(f"{name} names {unknown}, which are not among the keys {list(keys)}.")
-        return [value.get(key, default) for key in keys]
-    if not isinstance(value, (list, tuple)):
-        return [value] * len(keys)
-    if len(value) != len(keys):
-        raise ValueError(f"{name} needs one value, or one for each of the keys {list(keys)}, got {value!r}.")
-    return list(value)

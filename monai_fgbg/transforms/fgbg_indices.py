@@ -7,12 +7,12 @@ from typing import Any
 
 from monai.config import KeysCollection
 
-from ..grid import Source
 from ..index.coarse import coarse_fgbg
 from ..index.dense import unraveled
 from ..index.fgbg import compact_fgbg, dense_fgbg
-from .cropper import Sample
-from .indexer import Indexer, PairIndexerd, refuse_compact_coordinates
+from ..volumes.sources import Source
+from .indexer import Indexer, PairIndexerd, refuse_compact_coordinates, warn_of_suspect_inputs
+from .options import Sample
 
 _NEEDS_COMPACT = "A reference grid needs compact=True: dense indices of it would be as large as the image."
 
@@ -48,6 +48,7 @@ class FgBgToIndices(Indexer):
         """With `reference`, `label` and `image` are coarse views of it, and positions count in its shape."""
         output_shape = self.output_shape if output_shape is None else output_shape
         refuse_compact_coordinates(self._compact, output_shape)
+        warn_of_suspect_inputs(self, label, image)
         scan = (label, image, self.image_threshold, self._rule)
         if self._compact:
             return compact_fgbg(*scan) if reference is None else coarse_fgbg(*scan, reference)

@@ -6,12 +6,17 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from monai.config import KeysCollection
+from monai.data import MetaTensor
 from monai.transforms import MapTransform, MultiSampleTrait, Transform
 from monai.utils import TransformBackends
 
-from .._naming import Naming
+from .._core.naming import Naming
+from ..index.blending import warn_if_blended
 from ..index.masks import LabelRule, checked_threshold
-from .cropper import Sample
+from ..volumes.agreement import warn_if_misplaced
+from ..volumes.sources import Source
+from ..volumes.volume import Volume
+from .options import Sample
 
 BACKENDS = [TransformBackends.NUMPY, TransformBackends.TORCH]
 
@@ -51,7 +56,9 @@ class Indexerd(MapTransform, MultiSampleTrait):
         sample = dict(data)
         image = self._named_input(data, self.image_key, "image_key")
         for key in self.key_iterator(data):
-            with Naming(data, label=key, image=self.image_key, reference=getattr(self, "reference_key", None)):
+            with Naming(
+                data, {"label": key, "image": self.image_key, "reference": getattr(self, "reference_key", None)}
+            ):
                 results = self._results(data[key], image, data)
             sample.update({f"{key}{postfix}": result for postfix, result in results.items()})
         return sample
@@ -74,6 +81,12 @@ class PairIndexerd(Indexerd):
 
     def _pair(self, label: Any, image: Any, sample: Sample) -> tuple[Any, Any]:
         return self.converter(label, image)
+
+
+def warn_of_suspect_inputs(transform: Any, label: Source, image: Source | None) -> None:
+    if isinstance(label, (MetaTensor, Volume)):
+        warn_if_misplaced(transform, image, "image", label, "label")
+        warn_if_blended(transform, label, "label")
 
 
 def refuse_compact_coordinates(compact: bool, output_shape: Sequence[int] | None) -> None:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from monai.config import KeysCollection
 
-from .._checks import number
-from ..centers.candidates import Candidates
-from ..centers.draws import draw_pos_neg
-from ..grid import Shape, Source
+from .._core.checks import number
+from .._core.naming import Naming
+from ..geometry.plan import Plan
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule, checked_threshold
-from .cropper import PerKey
-from .label_cropper import LabelCropper, LabelCropperd, needs_cropped_grid
+from ..sampling.index_use import ScanOptions
+from ..sampling.label_source import label_and_image, locate, take_indices
+from ..sampling.pos_neg import sample_pos_neg
+from ..volumes.sources import Source
+from .center_cropper import CenterCropper, CenterCropperd, first_input
+from .cropper import Cropper, Planned
+from .options import PerKey
 
 
-class RandCropByPosNegLabel(LabelCropper):
+class RandCropByPosNegLabel(CenterCropper):
     """Cut `num_samples` patches, each on foreground with probability ``pos / (pos + neg)`` and else on background.
 
     It has the arguments and seeded results of MONAI's transform of this name. Indices may be compact or dense; with
@@ -52,8 +56,7 @@ class RandCropByPosNegLabel(LabelCropper):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
     ) -> None:
-        controls = (keep_center, jitter, exact_ratio, uniform, on_empty)
-        super().__init__(spatial_size, num_samples, lazy, copy, pad_mode, pad_value, *controls)
+        super().__init__(locals())
         weight = number(pos, "pos") + number(neg, "neg")
         if not (weight or uniform):
             raise ValueError("Incompatible values: pos=0 and neg=0.")
@@ -67,25 +70,22 @@ class RandCropByPosNegLabel(LabelCropper):
         self._uniform_share = self._controls.uniform_share(weight)
         self._rule = LabelRule.from_options(label_channels, ignore_values)
 
-    def _scan(self, label: Source, image: Source | None) -> Sequence[Any]:
-        return compact_fgbg(label, image, self.image_threshold, self._rule)
-
-    def _indices(self, fg_indices: Any, bg_indices: Any) -> tuple[Any, Any] | None:
+    def _pair(self, fg_indices: Any, bg_indices: Any) -> tuple[Any, Any] | None:
         fg = self.fg_indices if fg_indices is None else fg_indices
         bg = self.bg_indices if bg_indices is None else bg_indices
         if (fg is None) != (bg is None):
             raise ValueError("Give both fg_indices and bg_indices, or neither: one alone cannot be used.")
         return None if fg is None else (fg, bg)
 
-    def _draw_from(self, indices: Sequence[Any], candidates: list[Candidates], size: Shape, shape: Shape) -> None:
-        shares = (self.pos_ratio, self._uniform_share)
-        positions = draw_pos_neg(self._random(), candidates, *shares, self.num_samples, self._controls)
-        self._place(positions, size, shape, self.allow_smaller)
+    def _sample(self, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
+        options = ScanOptions(self.image_threshold, self._rule)
+        found = locate(self, label, image, self._pair(fg_indices, bg_indices), options, compact_fgbg, self._request)
+        return sample_pos_neg(self._random(), found.candidates, found.request, self.pos_ratio, self._uniform_share)
 
     def randomize(
         self, label: Source | None = None, fg_indices: Any = None, bg_indices: Any = None, image: Source | None = None
     ) -> None:
-        self._draw_from(*self._prepare(label, image, self._indices(fg_indices, bg_indices)))
+        self._draw(label, fg_indices, bg_indices, image)
 
     def __call__(
         self,
@@ -97,25 +97,22 @@ class RandCropByPosNegLabel(LabelCropper):
         randomize: bool = True,
         lazy: bool | None = None,
     ) -> list[torch.Tensor]:
-        if randomize:
-            label = self.label if label is None else label
-            image = self.image if image is None else image
-            if needs_cropped_grid(label, image, self._indices(fg_indices, bg_indices)):
-                label, image = None, img
-            self.randomize(label, fg_indices, bg_indices, image)
-        return self._cut_draw(img, self._padding, lazy)
+        label, image = self.label if label is None else label, self.image if image is None else image
+        if not randomize:
+            return self._crop(img, None, label, lazy)
+        label, image = label_and_image(label, image, self._pair(fg_indices, bg_indices), img)
+        return self._crop(img, (label, fg_indices, bg_indices, image), label, lazy)
 
 
-class PosNegCropperd(LabelCropperd):
+class PosNegCropperd(CenterCropperd):
     """The base of the dictionary croppers that read a foreground and a background index."""
 
-    def _set_keys(
-        self, label_key: str, image_key: str | None, fg_indices_key: str | None, bg_indices_key: str | None
-    ) -> None:
-        self.label_key = label_key
-        self.image_key = image_key
-        self.fg_indices_key = fg_indices_key
-        self.bg_indices_key = bg_indices_key
+    def __init__(self, array_form: type[Cropper], arguments: Mapping[str, Any]) -> None:
+        super().__init__(array_form, arguments)
+        self.label_key = arguments["label_key"]
+        self.image_key = arguments["image_key"]
+        self.fg_indices_key = arguments["fg_indices_key"]
+        self.bg_indices_key = arguments["bg_indices_key"]
         self._consumed_keys()
 
     def _consumed_keys(self) -> tuple[Hashable, ...]:
@@ -126,9 +123,12 @@ class PosNegCropperd(LabelCropperd):
             raise ValueError(f"Give both fg_indices_key and bg_indices_key, as two keys, or neither; got {keys}.")
         return keys
 
-    def _randomize_with(self, label: Any, image: Any, indices: list[Any] | None) -> None:
-        fg_indices, bg_indices = indices or (None, None)
-        self.randomize(label, fg_indices, bg_indices, image)
+    def _plan(self, sample: dict[Hashable, Any]) -> Planned:
+        with Naming(sample, {"label": self.label_key, "image": self.image_key}):
+            pair = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None, None)
+            given = sample.get(self.label_key), sample.get(self.image_key)
+            label, image = label_and_image(*given, pair, first_input(self, sample))
+            return Planned(self._draw(sample, label, *pair, image), "label", self.label_key)
 
     def randomize(
         self, label: Source | None = None, fg_indices: Any = None, bg_indices: Any = None, image: Source | None = None
@@ -166,26 +166,7 @@ class RandCropByPosNegLabeld(PosNegCropperd):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(keys, allow_missing_keys, lazy, pad_mode, pad_value, keep_center)
-        self._set_keys(label_key, image_key, fg_indices_key, bg_indices_key)
-        self.cropper = RandCropByPosNegLabel(
-            spatial_size,
-            pos=pos,
-            neg=neg,
-            num_samples=num_samples,
-            image_threshold=image_threshold,
-            allow_smaller=allow_smaller,
-            lazy=lazy,
-            copy=copy,
-            pad_mode=self._any_pad_mode,
-            keep_center=keep_center,
-            jitter=jitter,
-            exact_ratio=exact_ratio,
-            uniform=uniform,
-            on_empty=on_empty,
-            ignore_values=ignore_values,
-            label_channels=label_channels,
-        )
+        super().__init__(RandCropByPosNegLabel, locals())
 
 
 RandCropByPosNegLabelD = RandCropByPosNegLabelDict = RandCropByPosNegLabeld

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from monai.config import KeysCollection
 
-from .._naming import describe
-from ..centers.candidates import Candidates
-from ..centers.regions import RegionChoice, draw_regions
-from ..grid import Shape, Source
+from ..geometry.plan import Plan
 from ..index.components import check_connectivity
-from ..index.region_index import RegionIndex
 from ..index.regions import region_indices
-from .cropper import PerKey
+from ..sampling.index_use import ScanOptions
+from ..sampling.label_source import locate
+from ..sampling.regions import RegionChoice, sample_regions
+from ..volumes.sources import Source
+from .options import PerKey, built_from
 from .pos_neg_crop import PosNegCropperd, RandCropByPosNegLabel
 
 
@@ -65,39 +66,20 @@ class RandCropByRegions(RandCropByPosNegLabel):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(
-            *(spatial_size, label, pos, neg, num_samples, image, image_threshold),
-            *(fg_indices, bg_indices, allow_smaller, lazy),
-            copy=copy,
-            pad_mode=pad_mode,
-            pad_value=pad_value,
-            keep_center=keep_center,
-            jitter=jitter,
-            exact_ratio=exact_ratio,
-            uniform=uniform,
-            on_empty=on_empty,
-            ignore_values=ignore_values,
-            label_channels=label_channels,
-        )
+        built_from(super().__init__, locals())
         check_connectivity(connected, connectivity)
         self.connected = connected
         self.connectivity = connectivity
         self._choice = RegionChoice.from_options(size_power, min_size, k_largest, class_weights)
 
-    def _scan(self, label: Source, image: Source | None) -> Sequence[Any]:
-        return region_indices(label, image, self.image_threshold, self._rule, self.connected, self.connectivity)
-
-    def _draw_from(self, indices: Sequence[Any], candidates: list[Candidates], size: Shape, shape: Shape) -> None:
-        if not isinstance(indices[0], RegionIndex):
-            raise ValueError(
-                f"The foreground index of the {describe('label')} is a {type(indices[0]).__name__}, which knows no "
-                "regions. Make it with RegionsToIndicesd."
-            )
-        shares = (self.pos_ratio, self._uniform_share)
-        positions, notes = draw_regions(
-            self._random(), indices[0], candidates[1], self._choice, *shares, self.num_samples, self._controls
+    def _sample(self, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
+        options = ScanOptions(self.image_threshold, self._rule, instances=not self.connected)
+        scan = partial(region_indices, connected=self.connected, connectivity=self.connectivity)
+        indices, candidates, request = locate(
+            self, label, image, self._pair(fg_indices, bg_indices), options, scan, self._request
         )
-        self._place(positions, size, shape, self.allow_smaller, notes)
+        shares = (self.pos_ratio, self._uniform_share)
+        return sample_regions(self._random(), indices[0], candidates[1], request, *shares, self._choice)
 
 
 class RandCropByRegionsd(PosNegCropperd):
@@ -136,32 +118,7 @@ class RandCropByRegionsd(PosNegCropperd):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
     ) -> None:
-        super().__init__(keys, allow_missing_keys, lazy, pad_mode, pad_value, keep_center)
-        self._set_keys(label_key, image_key, fg_indices_key, bg_indices_key)
-        self.cropper = RandCropByRegions(
-            spatial_size,
-            pos=pos,
-            neg=neg,
-            num_samples=num_samples,
-            image_threshold=image_threshold,
-            allow_smaller=allow_smaller,
-            lazy=lazy,
-            connected=connected,
-            connectivity=connectivity,
-            size_power=size_power,
-            min_size=min_size,
-            k_largest=k_largest,
-            class_weights=class_weights,
-            copy=copy,
-            pad_mode=self._any_pad_mode,
-            keep_center=keep_center,
-            jitter=jitter,
-            exact_ratio=exact_ratio,
-            uniform=uniform,
-            on_empty=on_empty,
-            ignore_values=ignore_values,
-            label_channels=label_channels,
-        )
+        super().__init__(RandCropByRegions, locals())
 
 
 RandCropByRegionsD = RandCropByRegionsDict = RandCropByRegionsd

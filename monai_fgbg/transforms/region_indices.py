@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from monai.config import KeysCollection
 
-from ..grid import Source
 from ..index.components import check_connectivity
 from ..index.region_index import RegionIndex
 from ..index.regions import region_indices
 from ..index.voxel_index import VoxelIndex
-from .indexer import Indexer, PairIndexerd
+from ..volumes.sources import Source
+from .indexer import Indexer, PairIndexerd, warn_of_suspect_inputs
 
 
 class RegionsToIndices(Indexer):
@@ -40,6 +40,7 @@ class RegionsToIndices(Indexer):
         self.connectivity = connectivity
 
     def __call__(self, label: Source, image: Source | None = None) -> tuple[RegionIndex, VoxelIndex]:
+        warn_of_suspect_inputs(self, label, image)
         return region_indices(label, image, self.image_threshold, self._rule, self.connected, self.connectivity)
 
 

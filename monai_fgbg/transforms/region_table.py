@@ -8,11 +8,11 @@ import numpy as np
 from monai.config import KeysCollection
 from monai.transforms import Transform
 
-from ..grid import Source
 from ..index.components import check_connectivity
 from ..index.region_table import region_table
-from .cropper import Sample
-from .indexer import BACKENDS, Indexerd
+from ..volumes.sources import Source
+from .indexer import BACKENDS, Indexerd, warn_of_suspect_inputs
+from .options import Sample
 
 
 class RegionTable(Transform):
@@ -26,6 +26,7 @@ class RegionTable(Transform):
         self.connectivity = connectivity
 
     def __call__(self, label: Source, image: Source | None = None) -> dict[str, np.ndarray]:
+        warn_of_suspect_inputs(self, label, image)
         return region_table(label, image, connected=self.connected, connectivity=self.connectivity)
 
 

@@ -2,27 +2,24 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Mapping
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor
+from monai.transforms import MultiSampleTrait
 
-from .._naming import Naming, describe, file_name
-from ..grid import Source, require_shape, spatial_shape
-from ..patches.boxes import as_corners, boxes_in
-from ..patches.voxels import Padding, cut_voxels
-from ..volumes.volume import with_pending_applied
-from .cropper import Cropper, Cropperd, PerKey, Sample
-
-_CHANNEL_BOXES = "channel_rois"
+from .._core.naming import Naming, describe
+from ..geometry.plan import Plan
+from ..sampling.given_boxes import as_corners, corners_by_name, plan_given
+from ..volumes.sources import Source
+from .cropper import Cropper, Cropperd, Planned
+from .options import PerKey
 
 
-class CropByROI(Cropper):
+class CropByROI(Cropper, MultiSampleTrait):
     """Cut the boxes that you supply, and return a list of patches.
 
     A box is ``[start_0, start_1, ..., end_0, end_1, ...]`` in voxels, with the ends left out, or a tuple of slices.
@@ -44,58 +41,33 @@ class CropByROI(Cropper):
         pad_value: float = 0,
         lazy: bool = False,
     ) -> None:
-        super().__init__(lazy, copy, pad_mode, pad_value)
+        super().__init__(locals())
         self._per_channel = per_channel
         self._corners = None
         self._by_name = None
         if isinstance(rois, Mapping):
-            self._by_name = {_parts(name): as_corners(boxes, per_channel, str(name)) for name, boxes in rois.items()}
+            named = rois.items()
+            self._by_name = {PurePath(name).parts: as_corners(boxes, per_channel, str(name)) for name, boxes in named}
         elif rois is not None:
             self._corners = as_corners(rois, per_channel, "every case")
 
     def _defers(self, lazy: bool | None) -> bool:
         return not self._per_channel and super()._defers(lazy)
 
-    def _corners_for(self, rois: Any, *named: Any) -> np.ndarray:
-        """The boxes of a case: `rois`, or else ours for the first of `named` whose file name we know."""
-        if rois is None and self._corners is not None:
-            return self._corners
-        whose = f"the {describe('input', named[0])}"
+    def _sample(self, rois: Any, *inputs: Source) -> Plan:
+        """The boxes are `rois`, or else ours for the first of `inputs` whose file name we know."""
         if rois is not None:
-            return as_corners(rois, self._per_channel, whose)
-        if self._by_name is None:
-            raise ValueError(f"There are no ROIs for {whose}.")
-        names = [name for name in map(file_name, named) if name is not None]
-        if not names:
-            raise ValueError(f"ROIs are given by file name, but {whose} has none in its metadata. Use roi_key.")
-        for name in names:
-            parts = _parts(os.path.abspath(name))
-            for candidate in (_parts(name), *(parts[first:] for first in range(len(parts)))):
-                if candidate in self._by_name:
-                    return self._by_name[candidate]
-        raise ValueError(f"The mapping of ROIs has no entry for {names[0]}, nor for an end of that path.")
-
-    def _cut_corners(
-        self, data: Source, corners: np.ndarray, padding: Padding | None, lazy: bool | None
-    ) -> list[torch.Tensor]:
-        shape = spatial_shape(data, "input")
-        boxes = boxes_in(corners.reshape(-1, corners.shape[-1]), shape, padding is not None, data)
-        if not self._per_channel:
-            return self._cut(data, shape, boxes, [{}] * len(boxes), padding, lazy)
-        channels, group = data.shape[0], corners.shape[1]
-        if channels not in (1, group):
-            raise ValueError(f"The {describe('input', data)} has {channels} channels, but a patch has {group} ROIs.")
-        data = with_pending_applied(data)
-        cuts = [
-            voxels[number % group % channels]
-            for number, voxels in enumerate(cut_voxels(data, shape, boxes, padding, copy=False))
-        ]
-        stacked = [torch.stack(cuts[first : first + group]) for first in range(0, len(cuts), group)]
-        notes = [{_CHANNEL_BOXES: own.copy()} for own in corners]
-        return self._annotate(stacked, data, shape, boxes[::group], notes, deferred=False)
+            corners = as_corners(rois, self._per_channel, f"the {describe('input', inputs[0])}")
+        elif self._corners is not None:
+            corners = self._corners
+        elif self._by_name is not None:
+            corners = corners_by_name(self._by_name, inputs)
+        else:
+            raise ValueError(f"There are no ROIs for the {describe('input', inputs[0])}.")
+        return plan_given(corners, inputs[0], self._padding is not None, self._per_channel)
 
     def __call__(self, img: Source, rois: Any = None, lazy: bool | None = None) -> list[torch.Tensor]:
-        return self._cut_corners(img, self._corners_for(rois, img), self._padding, lazy)
+        return self._cutter(self._sample(rois, img), lazy)(img, self._padding)
 
     def inverse(self, data: Any) -> Any:
         if self._per_channel and isinstance(data, MetaTensor):
@@ -103,7 +75,7 @@ class CropByROI(Cropper):
         return super().inverse(data)
 
 
-class CropByROId(Cropperd):
+class CropByROId(Cropperd, MultiSampleTrait):
     """`CropByROI` for dictionaries. It returns a list of samples.
 
     Give either `rois`, or `roi_key` to take each sample's boxes from it; that key is left out of the results.
@@ -122,36 +94,19 @@ class CropByROId(Cropperd):
         allow_missing_keys: bool = False,
         lazy: bool = False,
     ) -> None:
-        super().__init__(keys, allow_missing_keys, lazy, pad_mode, pad_value)
+        super().__init__(CropByROI, locals())
         if (rois is None) == (roi_key is None):
             raise ValueError("Give either rois or roi_key.")
         self.roi_key = roi_key
-        self.cropper = CropByROI(rois, per_channel=per_channel, copy=copy, pad_mode=self._any_pad_mode, lazy=lazy)
 
-    @property
-    def requires_current_data(self) -> bool:
-        return self.cropper.requires_current_data
-
-    def __call__(self, data: Sample, lazy: bool | None = None) -> list[dict[Hashable, Any]]:
-        sample = dict(data)
-        keys = list(self.key_iterator(sample))
-        if not keys:
-            return [sample]
-        with Naming(sample, input=keys[0]):
+    def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
+        if not (keys := list(self.key_iterator(sample))):
+            return None
+        with Naming(sample, {"input": keys[0]}):
             if self.roi_key is not None and self.roi_key not in sample:
                 raise KeyError(f"The sample with the {describe('input')} has no roi_key {self.roi_key!r}.")
-            corners = self.cropper._corners_for(sample.pop(self.roi_key, None), *(sample[key] for key in keys))
-            shape = spatial_shape(sample[keys[0]], "input")
-
-        def cut(value: Source, padding: Padding | None) -> list[torch.Tensor]:
-            require_shape(value, "input", shape, "first input")
-            return self.cropper._cut_corners(value, corners, padding, self.lazy if lazy is None else lazy)
-
-        return self._split(sample, len(corners), cut, **{"first input": keys[0]})
-
-
-def _parts(name: Any) -> tuple[str, ...]:
-    return PurePath(name).parts
+            plan = self.cropper._sample(sample.pop(self.roi_key, None), *(sample[key] for key in keys))
+        return Planned(plan, "first input", keys[0])
 
 
 CropByROID = CropByROIDict = CropByROId

@@ -8,9 +8,9 @@ from typing import Any
 from monai.config import KeysCollection
 from monai.transforms import MapTransform, Transform
 
-from ..volumes import Volume
 from ..volumes.opening import check_options
-from .cropper import PerKey, Sample, per_key
+from ..volumes.volume import Volume
+from .options import PerKey, Sample, per_key
 
 
 class ToVolume(Transform):

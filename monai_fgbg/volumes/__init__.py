@@ -1,6 +1,1 @@
-"""`Volume`, and one small reader per format."""
-
-from . import blosc as _blosc  # noqa: F401  (registers its reader)
-from .volume import Volume
-
-__all__ = ["Volume"]
+"""`Volume`, and what the package needs to know about any source of voxels."""

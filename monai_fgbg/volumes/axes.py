@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._arrays import Array
-from .reader import Opened, Window
+from .._core.arrays import Array
+from ..geometry.plan import Window
+from .formats.reader import Opened
 
 
 class AxisOrder(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import os
 from collections.abc import Sequence
@@ -13,13 +12,11 @@ import numpy as np
 import torch
 from monai.utils import ImageMetaKey
 
-from .._arrays import torch_dtype
-from . import nifti
-from .mapped import open_npy
-from .memory import open_array
-from .reader import Opened, errors_naming
-from .stack import stack
-from .zarr import open_zarr
+from .._core.arrays import torch_dtype
+from .formats import open_file
+from .formats.memory import open_array
+from .formats.reader import Opened
+from .formats.stack import stack
 
 
 def check_options(channel_dim: Any, dtype: Any, axes: Any, level: Any, time: Any) -> None:
@@ -47,23 +44,7 @@ def open_source(source: Any, level: int) -> Opened:
     if not paths or not all(isinstance(path, (str, os.PathLike)) for path in paths):
         raise TypeError(f"A Volume is made from a path, a list of paths, an array or a tensor, not from {source!r}.")
     names = [os.path.expanduser(os.fspath(path)) for path in paths]
-    files = [_open_file(name, level) for name in names]
+    files = [open_file(name, level) for name in names]
     opened = files[0] if len(files) == 1 else stack(files, names)
     opened.meta[ImageMetaKey.FILENAME_OR_OBJ] = names[0]
     return opened
-
-
-def _open_file(name: str, level: int) -> Opened:
-    path = os.path.abspath(name)
-    if not os.path.exists(path):
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
-    with errors_naming(path):
-        if os.path.isdir(path):
-            return open_zarr(path, level)
-        if level:
-            raise ValueError(f"it has no level {level}; only OME-Zarr has levels")
-        if path.lower().endswith(".npy"):
-            return open_npy(path)
-        if path.lower().endswith(nifti.SUFFIXES):
-            return nifti.open_nifti(path)
-        raise ValueError("a Volume reads .npy, NIfTI and Zarr; for other formats use LoadImaged in a PatchCacheDataset")

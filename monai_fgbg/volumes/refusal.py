@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
+from monai.transforms import EnsureType, ToNumpy, ToTensor, TraceableTransform
+
+from .._core.arrays import torch_dtype
+from .._core.doubts import warn_once
+from .._core.interop import check_first_argument
 
 _NOT_AN_ARRAY = (
     "A Volume is a handle with no voxels in memory, and only the indexers and croppers of monai_fgbg can read it. "
@@ -43,3 +50,25 @@ class NotAnArray(metaclass=_AdvisingType):
     __array__ = __getitem__ = __setitem__ = __len__ = __neg__ = __abs__ = __invert__ = _refuse
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __pow__ = __and__ = __or__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+@cache
+def guard_monai_transforms() -> None:
+    """Some of MONAI's transforms hand an unknown object on as it is. From the first Volume on, they say so.
+
+    No attribute of the Volume can stop them: `Orientation` reads only its shape, and the converters read nothing.
+    """
+    # Every spatial transform records itself through this method.
+    check_first_argument(TraceableTransform, "track_transform_meta", NotAnArray, lambda _, volume: volume._refuse())
+    for converter in (EnsureType, ToTensor, ToNumpy):
+        check_first_argument(converter, "__call__", NotAnArray, _warn_of_skipped_conversion)
+
+
+def _warn_of_skipped_conversion(converter: Any, volume: Any) -> None:
+    dtype, device = converter.dtype, getattr(converter, "device", None)
+    if (
+        getattr(converter, "data_type", "numpy" if isinstance(converter, ToNumpy) else "tensor") != "tensor"
+        or (dtype is not None and torch_dtype(dtype) != volume.dtype)
+        or (device is not None and torch.device(device).type != volume.device.type)
+    ):
+        warn_once(converter, "volume", f"{type(converter).__name__} left {volume!r} as it is. {_NOT_AN_ARRAY}")

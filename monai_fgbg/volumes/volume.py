@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta
-from monai.transforms.lazy.functional import apply_pending
 from monai.utils import MetaKeys
 
-from .._arrays import Array, copy_as_tensor, numpy_dtype, numpy_if_on_host, replicate, torch_dtype, with_metadata_of
-from .._codec import Decoder, Encoder, dtype_name, named_dtype
-from .._interop import asked_by_monai_transform
-from .._naming import file_name
-from .._sample_object import SampleObject
-from .._threads import map_in_threads
+from .._core.arrays import Array, copy_as_tensor, copy_into, numpy_dtype, numpy_if_on_host, torch_dtype
+from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
+from .._core.copies import replicate, with_metadata_of
+from .._core.naming import file_name
+from .._core.sample_object import SampleObject
+from .._core.threads import map_in_threads
+from ..geometry.plan import Window, all_channels
 from .axes import AxisOrder, find_axis_order
-from .memory import MemoryReader
+from .formats.memory import MemoryReader
+from .formats.reader import Opened, Reader, restore_reader
 from .opening import check_options, open_source
-from .reader import Opened, Reader, Window, all_channels, restore_reader
-from .refusal import NotAnArray
+from .pending import with_pending_applied
+from .refusal import NotAnArray, guard_monai_transforms
 
 
 class Volume(SampleObject, NotAnArray):
@@ -75,14 +77,13 @@ class Volume(SampleObject, NotAnArray):
     def _set(
         self, reader: Reader, order: AxisOrder, dtype: torch.dtype, device: torch.device, header: torch.Tensor
     ) -> Volume:
+        guard_monai_transforms()
         shape = order.shape(reader.shape)
         return self._assign(_reader=reader, _order=order, _shape=shape, _dtype=dtype, _device=device, _header=header)
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Channels first, then the spatial axes."""
-        if asked_by_monai_transform():  # Orientation asks for nothing else, and would take the affine as the identity
-            self._refuse()
         return self._shape
 
     @property
@@ -128,24 +129,29 @@ class Volume(SampleObject, NotAnArray):
             return block.astype(numpy_dtype(self._dtype), copy=False)
         return numpy_if_on_host(copy_as_tensor(block, self._dtype))
 
-    def _read(self, windows: Sequence[Window]) -> list[torch.Tensor]:
-        """The voxels of each spatial window, as tensors of their own."""
+    def _read(self, windows: Sequence[Window], out: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
+        """The voxels of each spatial window, in `out` or else in tensors of their own."""
         hull: Window = ()
         block = None
         if not self._reader.seekable:
             hull = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
             block = self._stored(hull)
 
-        def read(window: Window) -> torch.Tensor:
+        def read(number: int) -> torch.Tensor:
+            window = windows[number]
             if block is None:
                 stored = self._stored(window)
             else:
                 stored = block[all_channels([slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull)])]
-            return copy_as_tensor(stored, self._dtype).to(self._device)
+            if out is not None and out[number].dtype == self._dtype:
+                return copy_into(out[number], stored)
+            patch = copy_as_tensor(stored, self._dtype)
+            return patch.to(self._device) if out is None else copy_into(out[number], patch)
 
         # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
-        large = np.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
-        return map_in_threads(read, windows, len(windows) if large and self._device.type == "cpu" else 1)
+        on_host = self._device.type == "cpu" and (out is None or out[0].is_cpu)
+        large = math.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
+        return map_in_threads(read, range(len(windows)), len(windows) if large and on_host else 1)
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -174,13 +180,6 @@ def volume_from_reader(reader: Reader, dtype: torch.dtype, device: torch.device,
     """A Volume over a channel-first reader."""
     header = header if isinstance(header, MetaTensor) else MetaTensor(header)
     return object.__new__(Volume)._set(reader, AxisOrder(), dtype, device, header)
-
-
-def with_pending_applied(data: Any) -> Any:
-    """`data` as it is once its lazy operations have run. The caller's object keeps them."""
-    if not (isinstance(data, MetaTensor) and data.pending_operations):
-        return data
-    return apply_pending(with_metadata_of(data, data.as_tensor()))[0]
 
 
 def _make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int | str | None) -> MetaTensor:

@@ -9,7 +9,7 @@ import torch
 from monai.data import CacheDataset
 
 import monai_fgbg as ours
-from monai_fgbg.volumes import nifti
+from monai_fgbg.volumes.formats import nifti
 from tests.helpers import KEYS, raises_inside_compose, small_case, warnings_are
 
 

@@ -1,0 +1,72 @@
+"""Cheap moves between NumPy, torch and MetaTensor. MONAI's converters copy strided input and cost microseconds."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+
+Array = np.ndarray | torch.Tensor
+
+_WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
+
+
+def plain(data: Any) -> Any:
+    """`data` without the MetaTensor wrapper, which slows down even ``.shape``."""
+    return data.as_tensor() if isinstance(data, MetaTensor) else data
+
+
+def numpy_if_on_host(data: Array) -> Array:
+    """A NumPy view of `data` where there is one, else a plain tensor (other devices, bfloat16)."""
+    if isinstance(data, np.ndarray):
+        return data
+    tensor = plain(data)
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor.numpy() if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else tensor
+
+
+def to_numpy(data: Array) -> np.ndarray:
+    """`data` on the host, as a view where possible."""
+    data = numpy_if_on_host(data)
+    if isinstance(data, np.ndarray):
+        return data
+    return (data.float() if data.dtype is torch.bfloat16 else data).cpu().numpy()
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    """The NumPy dtype that holds the values of `dtype`."""
+    return to_numpy(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def torch_dtype(dtype: Any) -> torch.dtype:
+    """The dtype that MONAI gives a tensor made from `dtype`; it widens the unsigned types that torch barely has."""
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    exact = torch.from_numpy(np.empty(0, np.dtype(dtype).newbyteorder("="))).dtype
+    return _WIDENED.get(exact, exact)
+
+
+def copy_as_tensor(data: Array, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous tensor of its own, made in one pass from any layout or byte order."""
+    if isinstance(data, np.ndarray):
+        return torch.from_numpy(np.array(data, dtype=numpy_dtype(dtype), order="C")).to(dtype)
+    return data.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def torch_can_view(array: np.ndarray) -> bool:
+    """Whether ``torch.from_numpy`` accepts the byte order and strides of `array`."""
+    return array.dtype.isnative and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+
+
+def copy_into(destination: torch.Tensor, values: Array) -> torch.Tensor:
+    """Write `values`, of any layout or byte order, into `destination`."""
+    target = numpy_if_on_host(destination)
+    if isinstance(values, np.ndarray) and isinstance(target, np.ndarray):
+        np.copyto(target, values, casting="unsafe")
+        return destination
+    return destination.copy_(copy_as_tensor(values, destination.dtype) if isinstance(values, np.ndarray) else values)

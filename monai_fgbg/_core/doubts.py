@@ -1,0 +1,31 @@
+"""Warnings about input that runs but is suspect. Each transform gives each kind once."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+from weakref import WeakKeyDictionary
+
+# Kept beside the transforms, since an attribute would change their cache keys.
+_looks: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
+
+_WARNED = -1
+FIRST_LOOKS = 16
+LOOK_EVERY = 61  # a prime, so that epochs of a fixed order do not keep showing the same cases
+
+
+def warn_once(transform: Any, kind: str, message: str) -> None:
+    looks = _looks.setdefault(transform, {})
+    if looks.get(kind) != _WARNED:
+        looks[kind] = _WARNED
+        warnings.warn(message, stacklevel=3)
+
+
+def worth_a_look(transform: Any, kind: str, first: int = FIRST_LOOKS, every: int = LOOK_EVERY) -> bool:
+    """Whether a check that reads voxels is due: at the first calls, then now and again, until it has warned."""
+    looks = _looks.setdefault(transform, {})
+    count = looks.get(kind, 0)
+    if count == _WARNED:
+        return False
+    looks[kind] = count + 1
+    return count < first or count % every == 0

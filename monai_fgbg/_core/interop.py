@@ -1,0 +1,108 @@
+"""Every use of a private or undocumented interface of torch or MONAI."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import wraps
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import MetaTensor, NibabelReader, decollate_batch
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+
+def meta_state(tensor: torch.Tensor) -> dict[str, Any]:
+    """All that a MetaTensor holds beside its values, not copied."""
+    return tensor.__dict__
+
+
+def with_meta_state(tensor: torch.Tensor, state: dict[str, Any]) -> MetaTensor:
+    """A MetaTensor that owns `state`. The public constructor takes ten times as long."""
+    wrapped = tensor.as_subclass(MetaTensor)
+    wrapped.__dict__ = state
+    return wrapped
+
+
+def meta_tensors_like(
+    header: MetaTensor,
+    tensors: Sequence[torch.Tensor],
+    metas: Sequence[Any],
+    traces: Sequence[Any],
+    pending: Sequence[Any],
+) -> list[torch.Tensor]:
+    """MetaTensors with the given metadata, applied and pending operations, and otherwise the state of `header`."""
+    state = header.__dict__
+    return [
+        with_meta_state(tensor, dict(state, _meta=meta, _applied_operations=trace, _pending_operations=waiting))
+        for tensor, meta, trace, waiting in zip(tensors, metas, traces, pending)
+    ]
+
+
+def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """A tensor born in shared memory; ``share_memory_()`` would copy it there."""
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype).set_(storage).view(tuple(shape))
+
+
+def check_first_argument(owner: type, method: str, kind: type, check: Callable[[Any, Any], None]) -> None:
+    """Have a method of MONAI's call ``check(self, argument)`` before it works on an instance of `kind`."""
+    declared = vars(owner)[method]
+    original = getattr(declared, "__func__", declared)
+
+    @wraps(original)
+    def checked(self: Any, *arguments: Any, **options: Any) -> Any:
+        if arguments and isinstance(arguments[0], kind):
+            check(self, arguments[0])
+        return original(self, *arguments, **options)
+
+    setattr(owner, method, classmethod(checked) if isinstance(declared, classmethod) else checked)
+
+
+class NiftiHeaderReader(NibabelReader):
+    """Gives the metadata that `LoadImage` would, and reads no voxels."""
+
+    def _get_array_data(self, img: Any, *_: Any) -> np.ndarray:
+        return np.broadcast_to(np.uint8(0), img.shape)
+
+
+class ObjectList(list):
+    """Collated objects. `decollate_batch` refuses unknown types, but unwraps whatever looks like a 0-d array."""
+
+    ndim = 0
+
+    def item(self) -> list[Any]:
+        return list(self)
+
+
+class _ObjectListForMonai15(float):
+    """The same for MONAI 1.5, whose `decollate_batch` lets only numbers and strings through."""
+
+    def __new__(cls, objects: Sequence[Any]) -> _ObjectListForMonai15:
+        return super().__new__(cls, len(objects))
+
+    def __init__(self, objects: Sequence[Any]) -> None:
+        self._objects = list(objects)
+
+    def __reduce__(self) -> tuple[type, tuple[list[Any]]]:
+        return type(self), (self._objects,)
+
+    def __len__(self) -> int:
+        return len(self._objects)
+
+    def __getitem__(self, position: int) -> Any:
+        return self._objects[position]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._objects)
+
+
+def collate_as_list(cls: type) -> None:
+    """Teach torch's and MONAI's collation to gather instances of `cls` in a list that decollates."""
+    container: type = ObjectList
+    try:
+        decollate_batch(ObjectList([object()]))
+    except NotImplementedError:
+        container = _ObjectListForMonai15
+    default_collate_fn_map[cls] = lambda batch, *, collate_fn_map=None: container(batch)

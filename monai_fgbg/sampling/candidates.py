@@ -1,0 +1,54 @@
+"""Takes any kind of index that a cropper may be given, and checks that it still fits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._core.naming import describe
+from ..geometry.grid import Grid, Shape
+from ..index.compact import CompactIndex
+from ..index.dense import DensePositions, remembered_grid
+from ..volumes.agreement import require_current
+from ..volumes.sources import Source
+from .controls import Controls, Request
+
+
+class Candidates(Protocol):
+    count: int
+
+    def take(self, ranks: np.ndarray) -> np.ndarray: ...
+
+    def at(self, rank: int) -> int: ...
+
+
+def candidates_of(indices: Sequence[Any], grid: Grid, data: Source | None, request: Request) -> list[Candidates]:
+    """Ready `indices` for patches from `data`, which lies on `grid`."""
+    found: list[Candidates] = []
+    checked = grid
+    for index in indices:
+        made_on: Grid | None
+        if isinstance(index, CompactIndex):
+            found.append(index._positions)
+            made_on = index._grid
+            if index._patch_size is not None:
+                _require_same_patch(index._patch_size, request.size, request.controls)
+        else:
+            found.append(DensePositions(index, grid.shape))
+            made_on = remembered_grid(index, grid.shape)
+        if made_on is not checked and made_on is not None:  # the indices of one scan share one grid object
+            if made_on != checked:
+                require_current(made_on, grid, data, "label")
+            checked = made_on
+    return found
+
+
+def _require_same_patch(indexed: Shape, size: Shape, controls: Controls) -> None:
+    if indexed == size and not controls.jitter:
+        return
+    subject = f"The indices for the {describe('label')} were chosen by the content of patches of size {indexed}"
+    if indexed != size:
+        raise ValueError(f"{subject}, but the cropper cuts {size}. Give both the same spatial_size.")
+    raise ValueError(f"{subject}, and jitter would move those patches. Set jitter=0.")

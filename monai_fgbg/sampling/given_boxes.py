@@ -1,0 +1,96 @@
+"""Boxes that the user supplies."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core.arrays import to_numpy
+from .._core.naming import describe, file_name
+from ..geometry.grid import Shape
+from ..geometry.plan import Box, Plan, numbered_plan
+from ..volumes.sources import Source, spatial_shape
+
+
+def as_corners(rois: Any, per_channel: bool, whose: str) -> np.ndarray:
+    """`rois` as integers of shape (patches, boxes per patch, 2 * D): each box is its start, then its end."""
+    expected = (
+        f"The ROIs of {whose} must be whole numbers [start_0, start_1, ..., end_0, end_1, ...] or tuples of slices: "
+        + ("one box per channel, or a list of such groups" if per_channel else "one box or a list of boxes")
+    )
+    try:
+        corners: np.ndarray = np.asarray(_without_slices(rois), np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{expected}; got {rois!r}.") from error
+    if not corners.size:
+        raise ValueError(f"There are no ROIs for {whose}.")
+    single = 2 if per_channel else 1
+    whole = np.isfinite(corners).all() and (corners == np.floor(corners)).all()
+    if corners.ndim not in (single, single + 1) or corners.shape[-1] % 2 or not whole:
+        raise ValueError(f"{expected}; got {corners.tolist()}.")
+    corners = corners.astype(np.int64).reshape(-1, corners.shape[-2] if per_channel else 1, corners.shape[-1])
+    starts, ends = np.split(corners, 2, axis=-1)
+    sizes = ends - starts
+    if (sizes <= 0).any():
+        raise ValueError(f"The ROI {corners[(sizes <= 0).any(-1)][0].tolist()} of {whose} is empty.")
+    unequal = (sizes != sizes[:, :1]).any((1, 2))
+    if unequal.any():
+        raise ValueError(f"The per-channel ROIs of {whose} have unequal sizes {sizes[unequal][0].tolist()}.")
+    return corners
+
+
+def plan_given(corners: np.ndarray, data: Source, padded: bool, per_channel: bool) -> Plan:
+    """The plan for the result of `as_corners`. With `per_channel`, a patch takes its place from its first box."""
+    shape, group = spatial_shape(data, "input"), corners.shape[1]
+    boxes = _boxes_in(corners.reshape(-1, corners.shape[-1]), shape, padded, data)
+    plan = numbered_plan(shape, boxes[::group])
+    if not per_channel:
+        return plan
+    groups = tuple(tuple(boxes[first : first + group]) for first in range(0, len(boxes), group))
+    return plan._replace(channel_boxes=groups).noting("channel_rois", corners)
+
+
+def corners_by_name(table: Mapping[tuple[str, ...], np.ndarray], named: Sequence[Any]) -> np.ndarray:
+    """The boxes for the first of `named` whose file name, or an end of its path, is in `table`."""
+    names = [name for name in map(file_name, named) if name is not None]
+    if not names:
+        whose = describe("input", named[0])
+        raise ValueError(f"ROIs are given by file name, but the {whose} has none in its metadata. Use roi_key.")
+    for name in names:
+        parts = PurePath(os.path.abspath(name)).parts
+        for candidate in (PurePath(name).parts, *(parts[first:] for first in range(len(parts)))):
+            if candidate in table:
+                return table[candidate]
+    raise ValueError(f"The mapping of ROIs has no entry for {names[0]}, nor for an end of that path.")
+
+
+def _boxes_in(corners: np.ndarray, shape: Shape, padded: bool, data: Source) -> list[Box]:
+    """Rows of `corners` as boxes, once they are known to fit `data`."""
+    if corners.shape[-1] != 2 * len(shape):
+        raise ValueError(
+            f"An ROI for the {describe('input', data)}, with spatial shape {shape}, needs {2 * len(shape)} numbers, "
+            f"got {corners[0].tolist()}. If it has no channel axis, apply EnsureChannelFirstd."
+        )
+    starts, ends = np.split(corners, 2, axis=-1)
+    wrong = ((ends <= 0) | (starts >= shape) if padded else (starts < 0) | (ends > shape)).any(-1)
+    if wrong.any():
+        raise ValueError(
+            f"The ROI {corners[wrong][0].tolist()} is out of range for the {describe('input', data)}, with spatial "
+            f"shape {shape}. With pad_mode, an ROI may lie partly outside."
+        )
+    return [Box(tuple(start), tuple(size)) for start, size in zip(starts.tolist(), (ends - starts).tolist())]
+
+
+def _without_slices(rois: Any) -> Any:
+    if isinstance(rois, torch.Tensor):
+        return to_numpy(rois)
+    if not isinstance(rois, (list, tuple)):
+        return rois
+    if rois and all(isinstance(axis, slice) and axis.step in (None, 1) for axis in rois):
+        return [axis.start or 0 for axis in rois] + [axis.stop for axis in rois]
+    return [_without_slices(item) for item in rois]

@@ -1,0 +1,99 @@
+"""From drawn voxels to centers and boxes. A patch of length ``size`` starts at ``center - size // 2``."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.naming import describe
+from ..geometry.grid import Shape
+from ..geometry.plan import Box, Plan
+from ..index.segments import FEW
+from .controls import Controls, Request
+
+ANYWHERE = -1  # in place of a flat position or a group: a patch that is tied to no voxel
+
+Centers = tuple[tuple[int, ...], ...]
+
+
+def plan_around(random: np.random.RandomState, positions: Sequence[int], request: Request) -> Plan:
+    """Patches that hold the voxels at flat `positions`."""
+    return plan_at(centers_around(random, positions, request), request)
+
+
+def plan_at(centers: Centers, request: Request) -> Plan:
+    """Patches at `centers`. Unless they are padded, they are cut down to the source as MONAI's are."""
+    shape, size = request.shape, request.size
+    halves = [patch // 2 for patch in size]
+    room = list(map(operator.sub, shape, size))
+    boxes = []
+    for center in centers:
+        start = tuple(map(operator.sub, center, halves))
+        if request.controls.padded or (min(start) >= 0 and all(map(operator.le, start, room))):
+            boxes.append(Box(start, size))
+        else:
+            start = tuple(max(at, 0) for at in start)
+            boxes.append(Box(start, tuple(map(min, size, map(operator.sub, shape, start)))))
+    notes = [(("patch_index", number), ("crop_center", center)) for number, center in enumerate(centers)]
+    return Plan(shape, tuple(boxes), tuple(notes))
+
+
+def plan_at_given(centers: Sequence[Any], request: Request) -> Plan:
+    """Patches at centers that the user may have changed; their metadata keeps them as they were given."""
+    points = tuple(tuple(int(at) for at in center) for center in centers)
+    reach = [patch // 2 if request.controls.padded else 0 for patch in request.size]
+    for point in points:
+        if len(point) != len(reach) or not all(-r <= at < n + r for at, n, r in zip(point, request.shape, reach)):
+            raise ValueError(f"The center {point} lies outside the spatial shape {request.shape}.")
+    return plan_at(points, request).noting("crop_center", centers)
+
+
+def centers_around(random: np.random.RandomState, positions: Sequence[int], request: Request) -> Centers:
+    shape, size, _, allow_smaller, controls = request
+    lows, highs = center_bounds(size, shape, allow_smaller, controls)
+    scattered = controls.uniform or controls.on_empty == "uniform"
+    if len(positions) <= FEW and not (scattered or controls.jitter):  # array operations would cost more than they save
+        return tuple([_clamped_voxel(int(position), shape, lows, highs) for position in positions])
+    flat = np.asarray(positions, np.int64)
+    centers = np.array(np.unravel_index(np.maximum(flat, 0), shape)).T
+    if controls.jitter:
+        before = [int(controls.jitter * ((patch - 1) // 2) + 0.5) for patch in size]
+        after = [int(controls.jitter * (patch // 2) + 0.5) for patch in size]
+        centers += random.randint(np.negative(before), np.add(after, 1), centers.shape)
+    if scattered:
+        # Drawn among the places where a patch fits; clamping a uniform voxel would crowd the corners.
+        anywhere = (flat == ANYWHERE).nonzero()[0]
+        first, last = (0, np.subtract(shape, 1)) if controls.keep_center else (lows, highs)
+        centers[anywhere] = random.randint(first, np.add(last, 1), (len(anywhere), len(shape)))
+    return tuple(zip(*np.minimum(np.maximum(centers, lows), highs).T.tolist()))
+
+
+def _clamped_voxel(position: int, shape: Shape, lows: list[int], highs: list[int]) -> tuple[int, ...]:
+    center = [0] * len(shape)
+    for axis in range(len(shape) - 1, -1, -1):
+        position, at = divmod(position, shape[axis])
+        center[axis] = lows[axis] if at < lows[axis] else highs[axis] if at > highs[axis] else at
+    return tuple(center)
+
+
+def center_bounds(size: Shape, shape: Shape, allow_smaller: bool, controls: Controls) -> tuple[list[int], list[int]]:
+    """The lowest and the highest center on each axis."""
+    if not (allow_smaller or controls.padded) and any(map(operator.gt, size, shape)):
+        raise ValueError(
+            f"The size of the proposed random crop ROI is larger than the image size: {size} against {shape} for the "
+            f"{describe('label')}. pad_mode gives full-size patches, allow_smaller=True smaller ones."
+        )
+    lows, highs = [], []
+    for patch, length in zip(size, shape):
+        if controls.keep_center:
+            low, high = -patch, length + patch
+        elif patch <= length:
+            low, high = patch // 2, length - patch + patch // 2
+        else:  # padded like SpatialPad, or cut down to the axis
+            low = high = patch // 2 - (patch - length) // 2 if controls.padded else length // 2
+        lows.append(low)
+        highs.append(high)
+    return lows, highs

@@ -1,0 +1,101 @@
+"""MONAI's protocol for croppers that draw centers: `randomize`, then the `centers` attribute, then the cut."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.transforms import MapTransform, MultiSampleTrait
+
+from .._core.checks import MAX_SAMPLES, patch_size, whole_number
+from .._core.copies import replicate
+from ..geometry.grid import Shape, resolve_size
+from ..geometry.plan import Plan
+from ..sampling.controls import Request
+from ..sampling.placement import plan_at_given
+from ..volumes.agreement import require_aligned
+from ..volumes.pending import with_pending_applied
+from ..volumes.sources import Source, spatial_shape
+from .cropper import Cropper, Cropperd
+from .latest import Latest, has_own_randomize
+from .options import Sample
+from .seeding import Seeded
+
+
+class CenterCropper(Seeded, Cropper, MultiSampleTrait):
+    """The base of the array croppers that draw centers. `_sample` takes the arguments of `randomize`."""
+
+    _role = "label"
+    _sample: Callable[..., Plan]
+
+    def __init__(self, arguments: Mapping[str, Any]) -> None:
+        Cropper.__init__(self, arguments)
+        patch_size(arguments["spatial_size"])
+        self.spatial_size = arguments["spatial_size"]
+        self.num_samples = whole_number(arguments["num_samples"], "num_samples", limit=MAX_SAMPLES)
+        self._latest = Latest((None, None))  # a plan, and its centers once a user has asked for or set them
+
+    @property
+    def centers(self) -> Any:
+        """The centers of the latest draw. Change them, and call with ``randomize=False``, to cut elsewhere."""
+        plan, centers = self._latest.get()
+        if centers is None and plan is not None:
+            centers = plan.noted("crop_center")
+            centers = centers if type(centers[0]) is tuple else replicate(list(centers), 1)[0]
+            self._latest.set((plan, centers))
+        return centers
+
+    @centers.setter
+    def centers(self, centers: Any) -> None:
+        self._latest.set((None, centers))
+
+    def _request(self, shape: Shape) -> Request:
+        size = resolve_size(self.spatial_size, shape, self._role)
+        return Request(shape, size, self.num_samples, getattr(self, "allow_smaller", True), self._controls)
+
+    def _draw(self, *inputs: Any) -> Plan:
+        plan = self._sample(*inputs)
+        self._latest.set((plan, None))
+        return plan
+
+    def _plan_of_centers(self, data: Source) -> Plan:
+        """The plan for `centers` and `spatial_size` as they are now."""
+        drawn, centers = self._latest.get()[0], self.centers
+        shape = spatial_shape(data, "input") if drawn is None else drawn.shape
+        plan = plan_at_given(() if centers is None else centers, self._request(shape))
+        if drawn is not None and len(drawn.notes) == len(plan.notes):
+            plan = plan._replace(notes=tuple((*old, *new) for old, new in zip(drawn.notes, plan.notes)))
+        return plan
+
+    def _crop(self, img: Source, inputs: Sequence[Any] | None, reference: Any, lazy: bool | None) -> list[torch.Tensor]:
+        """Patches of `img`: of a draw from `inputs`, or with None at the current `centers`."""
+        if inputs is not None and not has_own_randomize(self):
+            plan = self._draw(*inputs)
+        else:
+            if inputs is not None:
+                self.randomize(*inputs)
+            plan = self._plan_of_centers(img)
+        require_aligned(self, img, "input", plan.shape, reference, self._role)
+        if img is reference and self._role == "label" and not self._defers(lazy):
+            img = with_pending_applied(img, nearest=True)
+        return self._cutter(plan, lazy)(img, self._padding)
+
+
+class CenterCropperd(Seeded, Cropperd, MultiSampleTrait):
+    """The base of their dictionary forms."""
+
+    @property
+    def requires_current_data(self) -> bool:
+        return True
+
+    def _draw(self, sample: Sample, *inputs: Any) -> Plan:
+        if not (has_own_randomize(self) or has_own_randomize(self.cropper)):
+            return self.cropper._draw(*inputs)
+        self.randomize(*inputs)
+        first = first_input(self, sample)
+        return self.cropper._plan_of_centers(inputs[0] if first is None else first)
+
+
+def first_input(transform: MapTransform, sample: Sample) -> Any:
+    return next((sample[key] for key in transform.key_iterator(sample)), None)

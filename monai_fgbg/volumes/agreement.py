@@ -1,0 +1,111 @@
+"""Checks that two sources, or a source and its indices, lie on one grid."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from monai.data import MetaTensor
+from monai.utils import MetaKeys
+
+from .._core.doubts import warn_once
+from .._core.naming import describe
+from ..geometry.grid import TOLERANCE_IN_VOXELS, Grid, Shape, as_matrix, displacement
+from .sources import Source, affine_of, grid_of, header_of, spatial_shape
+from .volume import Volume
+
+
+def require_shape(data: Source, role: str, shape: Shape, other_role: str) -> None:
+    """Refuse `data` unless it has the spatial `shape` of the input in `other_role`."""
+    found = spatial_shape(data, role)
+    if found != shape:
+        hint = "Bring them to one grid first, for example with ResampleToMatchd."
+        if len(found) != len(shape):
+            hint = "If one lacks its channel axis, apply EnsureChannelFirstd to it."
+        raise ValueError(
+            f"The {describe(role, data)} has spatial shape {found}, but the {describe(other_role)} has {shape}. {hint}"
+        )
+
+
+def require_current(indexed: Grid, current: Grid, data: Source | None, role: str) -> None:
+    """Refuse indices that were made on the grid `indexed`, now that `data` lies on `current`."""
+    if indexed.shape != current.shape:
+        change = f"spatial shape {indexed.shape}, and it now has {current.shape}"
+    elif data is not None and _has_moved(indexed, current, header_of(data)):
+        before = "no affine" if indexed.affine is None else f"the affine {_rounded(indexed.affine)}"
+        change = f"{before}, and it now has {_rounded(current.affine)}"
+    else:
+        return
+    raise ValueError(
+        f"The indices for the {describe(role, data)} are stale: they were made for {change}. "
+        "Put flips, rotations, pads and resampling before the indexer or after the cropper."
+    )
+
+
+def _has_moved(indexed: Grid, current: Grid, header: MetaTensor) -> bool:
+    if current.affine is None:
+        return False
+    now = as_matrix(current.affine)
+    identity = np.eye(len(now))
+    if indexed.affine is None:
+        # A bare array starts at the identity. Without a trace, the affine was attached rather than changed.
+        traced = bool(header.applied_operations or header.pending_operations)
+        return traced and displacement(identity, now, current.shape) > TOLERANCE_IN_VOXELS
+    if np.array_equal(now, identity) and MetaKeys.ORIGINAL_AFFINE not in header.meta:
+        return False  # a cache dropped the metadata, and a later transform put the default in its place
+    return displacement(as_matrix(indexed.affine), now, current.shape) > TOLERANCE_IN_VOXELS
+
+
+def _rounded(affine: Any) -> list[list[float]]:
+    return as_matrix(affine)[:-1].round(3).tolist()
+
+
+def require_aligned(transform: Any, data: Source, role: str, shape: Shape, other: Any, other_role: str) -> None:
+    """Refuse `data` unless it has `shape`, and warn if it puts a voxel at another place in the world than `other`."""
+    require_shape(data, role, shape, other_role)
+    if other is not data:
+        warn_if_misplaced(transform, data, role, other, other_role)
+
+
+def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_role: str) -> None:
+    if not (isinstance(data, (MetaTensor, Volume)) and isinstance(other, (MetaTensor, Volume))):
+        return
+    first, second = header_of(data), header_of(other)
+    pending = first.pending_operations or second.pending_operations
+    if not pending and affine_of(first).tobytes() == affine_of(second).tobytes():
+        return
+    grids = grid_of(data, role), grid_of(other, other_role)
+    if grids[0].shape != grids[1].shape:  # a coarse mask
+        return
+    distance = _distance(*grids)
+    if distance > TOLERANCE_IN_VOXELS and _are_comparable(first, second, *grids):
+        warn_once(
+            transform,
+            "affine",
+            f"The affines of the {describe(role, data)} and the {describe(other_role, other)} differ by up to "
+            f"{distance:.3g} voxels, so their voxels do not line up: {_rounded(grids[0].affine)} against "
+            f"{_rounded(grids[1].affine)}. Give every spatial transform, such as Orientationd, the same keys, or bring "
+            "one to the grid of the other with ResampleToMatchd.",
+        )
+
+
+@lru_cache(maxsize=1024)
+def _distance(first: Grid, second: Grid) -> float:
+    return displacement(as_matrix(second.affine), as_matrix(first.affine), first.shape)
+
+
+def _are_comparable(first: MetaTensor, second: MetaTensor, *grids: Grid) -> bool:
+    """A key without metadata gets the identity from MONAI, and flips and crops then move that."""
+    matrices = [as_matrix(grid.affine) for grid in grids]
+    unplaced = [
+        MetaKeys.ORIGINAL_AFFINE not in header.meta and np.isin(matrix[:-1, :-1].round(6), (-1, 0, 1)).all()
+        for header, matrix in zip((first, second), matrices)
+    ]
+    if unplaced[0] != unplaced[1]:
+        return False
+    for matrix, other, other_matrix in zip(matrices, (second, first), matrices[::-1]):
+        if unplaced[0] and np.array_equal(matrix, np.eye(len(matrix))):  # possibly only the default
+            turned = not np.allclose(other_matrix[:-1, :-1], np.eye(len(other_matrix) - 1))
+            return turned and bool(other.applied_operations or other.pending_operations)
+    return True

@@ -1,0 +1,85 @@
+"""Raw arrays inside files, read through a memory map: .npy, uncompressed NIfTI and the patch cache."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from monai.utils import MetaKeys, SpaceKeys
+
+from ...geometry.plan import Window
+from .reader import FORTRAN_GRAIN, Opened, Reader, Stamp, require_numeric, require_unchanged, stamp_of
+
+MAX_OPEN_FILES = 64  # each map holds a file descriptor
+MAX_GAP_BYTES = 1 << 13  # rows that lie closer than this are requested as one range
+MAX_REQUESTS = 2048
+
+
+@lru_cache(maxsize=MAX_OPEN_FILES)
+def _map(path: str, stamp: Stamp) -> mmap.mmap:
+    with open(path, "rb") as file:
+        require_unchanged(path, stamp, os.fstat(file.fileno()))
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def mapped_file(path: str, stamp: Stamp) -> mmap.mmap:
+    """The file as it was at `stamp`. A read-only map has no position, so forked workers can share it."""
+    require_unchanged(path, stamp)  # touching a map past the end of a truncated file would kill the process
+    return _map(path, stamp)
+
+
+@dataclass(frozen=True, eq=False)
+class MappedReader(Reader):
+    path: str
+    stamp: Stamp
+    offset: int
+    dtype: str
+    fortran: bool
+
+    kind = "mapped"
+
+    def __post_init__(self) -> None:
+        needed = self.offset + math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        if self.stamp[0] < needed:
+            raise OSError(f"{self.path} is truncated: it has {self.stamp[0]} bytes of {needed}.")
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return (FORTRAN_GRAIN if self.fortran else 1,) * len(self.shape)
+
+    def read(self, window: Window) -> np.ndarray:
+        buffer = mapped_file(self.path, self.stamp)
+        view = np.ndarray(self.shape, self.dtype, buffer, self.offset, order="F" if self.fortran else "C")[window]
+        if hasattr(mmap, "MADV_WILLNEED"):
+            first = self.offset + sum(axis.start * step for axis, step in zip(window, view.strides))
+            _request_pages(buffer, first, view)
+        return view
+
+
+def _request_pages(buffer: mmap.mmap, first: int, view: np.ndarray) -> None:
+    """Ask for the pages of a patch all at once. Left to page faults, the disk would be read one wait at a time."""
+    starts, length = [first], view.itemsize
+    for step, count in sorted(zip(view.strides, view.shape)):
+        if len(starts) == 1 and step - length <= MAX_GAP_BYTES:
+            length += step * (count - 1)
+        elif len(starts) * count > MAX_REQUESTS:
+            return
+        else:
+            starts = [start + step * at for at in range(count) for start in starts]
+    if view.size and len(starts) > 1:  # one range is what the system's own read-ahead expects
+        for start in starts:
+            buffer.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, length + start % mmap.PAGESIZE)
+
+
+def open_npy(path: str) -> Opened:
+    stamp = stamp_of(os.stat(path))
+    array = np.lib.format.open_memmap(path, mode="r")  # refuses object arrays, so nothing is unpickled
+    require_numeric(array.dtype)
+    reader = MappedReader(array.shape, path, stamp, array.offset, array.dtype.str, not array.flags.c_contiguous)
+    meta: dict[Any, Any] = {MetaKeys.SPATIAL_SHAPE: np.asarray(array.shape), MetaKeys.SPACE: SpaceKeys.RAS}
+    return Opened(reader, array.dtype, meta)

@@ -1,0 +1,46 @@
+"""Arrays and tensors that are already in memory."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ..._core.arrays import Array, numpy_if_on_host, plain, torch_can_view, torch_dtype
+from ...geometry.plan import Window
+from .reader import FORTRAN_GRAIN, Opened, Reader
+
+
+def layout_grain(array: Array) -> tuple[int, ...]:
+    """The grain of an array in memory: 1 unless its last axis is the slow one."""
+    steps = array.strides if isinstance(array, np.ndarray) else array.stride()
+    slowest = abs(steps[-1]) if array.shape[-1] > 1 else 0
+    return tuple(FORTRAN_GRAIN if 0 < abs(step) < slowest else 1 for step in steps)
+
+
+@dataclass(frozen=True, eq=False)
+class MemoryReader(Reader):
+    tensor: torch.Tensor
+
+    kind = "memory"
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return layout_grain(self.tensor)
+
+    def read(self, window: Window) -> Array:
+        return numpy_if_on_host(self.tensor)[window]
+
+
+def open_array(array: Array) -> Opened:
+    dtype = torch_dtype(array.dtype)
+    if isinstance(array, np.ndarray):
+        if not torch_can_view(array):
+            array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # a Volume never writes
+            array = torch.from_numpy(array)
+    tensor = plain(array).detach()
+    return Opened(MemoryReader(tuple(tensor.shape), tensor), dtype, {}, channel_axis=0)

@@ -1,0 +1,99 @@
+"""What a `Volume` needs from a format."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ..._core.arrays import Array
+from ...geometry.plan import Window
+
+Stamp = tuple[int, int, int]
+
+FORTRAN_GRAIN = 32  # rows to take at once from a Fortran-ordered array, so that whole cache lines are used
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Reads windows of one stored array, in its stored axis order.
+
+    A reader holds no open file, so it is safe in any thread and any forked or spawned process. Its fields are its
+    stored form: plain values only.
+    """
+
+    shape: tuple[int, ...]
+
+    kind: ClassVar[str]
+    kinds: ClassVar[dict[str, type[Reader]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        Reader.kinds[cls.kind] = cls
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        """Per axis, how many voxels are cheapest to read together."""
+        return (1,) * len(self.shape)
+
+    @property
+    def seekable(self) -> bool:
+        """False if reading any window costs as much as reading all."""
+        return True
+
+    def read(self, window: Window) -> Array:
+        """The voxels in `window`, which has one in-range slice per axis. The caller must not write to them."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        return {"kind": self.kind, **{field.name: getattr(self, field.name) for field in fields(self)}}
+
+    @classmethod
+    def from_fields(cls, state: dict[str, Any]) -> Reader:
+        return cls(**{field.name: state[field.name] for field in fields(cls)})
+
+
+def restore_reader(state: dict[str, Any]) -> Reader:
+    """The inverse of `Reader.state`."""
+    return Reader.kinds[state["kind"]].from_fields(state)
+
+
+class Opened(NamedTuple):
+    """A reader, and what its source says about the array."""
+
+    reader: Reader
+    dtype: Any
+    meta: dict[Any, Any]
+    channel_axis: int | None = None
+    axes: str | None = None
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    """What changes when a file is rewritten or replaced."""
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def require_unchanged(path: str, stamp: Stamp, status: os.stat_result | None = None) -> None:
+    if stamp_of(status or os.stat(path)) != stamp:
+        raise OSError(f"{path} was changed, truncated or replaced after it was opened. Open it again.")
+
+
+@contextmanager
+def errors_naming(path: str) -> Iterator[None]:
+    """Turn whatever a format's library raises into an OSError that names the file."""
+    try:
+        yield
+    except (ImportError, MemoryError, Warning):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and path in str(error):
+            raise
+        raise OSError(f"Cannot read {path}: {error}") from error
+
+
+def require_numeric(dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf":
+        raise ValueError(f"its dtype {dtype} is not a real number type")

@@ -1,0 +1,67 @@
+"""The shape, grid and metadata of a source: an array, a tensor or a Volume."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+import torch
+from monai.data import MetaTensor
+from monai.utils import MetaKeys
+
+from .._core.arrays import to_numpy
+from .._core.naming import describe
+from ..geometry.grid import Grid, Shape
+from .volume import Volume, no_voxels
+
+Source = np.ndarray | torch.Tensor | Volume
+
+
+def spatial_shape(data: Source, role: str) -> Shape:
+    """The spatial shape of channel-first `data`, after any pending lazy operations."""
+    if isinstance(data, MetaTensor):
+        if data.pending_operations:
+            return tuple(data.peek_pending_shape())
+        shape = data.as_tensor().shape
+    elif isinstance(data, (np.ndarray, torch.Tensor, Volume)):
+        shape = data.shape  # type: ignore[assignment]
+    else:
+        raise TypeError(
+            f"The {describe(role)} must be an array, a tensor or a Volume, not {type(data).__name__}. "
+            "Load files with LoadImaged or ToVolumed first."
+        )
+    if len(shape) < 2 or not shape[0]:
+        raise ValueError(
+            f"The {describe(role, data)} has shape {tuple(shape)}, but needs a channel and at least one spatial axis. "
+            "EnsureChannelFirstd adds the channel axis."
+        )
+    return tuple(shape)[1:]
+
+
+def header_of(data: Source) -> MetaTensor:
+    """The MetaTensor that carries the metadata of `data`, or MONAI's default metadata. It must not be changed."""
+    if isinstance(data, MetaTensor):
+        return data
+    return data._header if isinstance(data, Volume) else default_header(data.ndim)
+
+
+@cache
+def default_header(ndim: int) -> MetaTensor:
+    return MetaTensor(no_voxels(ndim))
+
+
+def affine_of(header: MetaTensor) -> np.ndarray:
+    affine = header.meta.get(MetaKeys.AFFINE)
+    if affine is None:
+        return np.eye(4)
+    return to_numpy(affine) if isinstance(affine, torch.Tensor) else np.asarray(affine)
+
+
+def grid_of(data: Source, role: str) -> Grid:
+    """The grid of `data`, after any pending lazy operations."""
+    shape = spatial_shape(data, role)
+    if not isinstance(data, (MetaTensor, Volume)):
+        return Grid(shape)
+    header = header_of(data)
+    affine = header.peek_pending_affine() if header.pending_operations else affine_of(header)
+    return Grid(shape, tuple(affine.ravel().tolist()))
