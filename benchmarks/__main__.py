@@ -14,7 +14,7 @@ import torch
 
 from .measure import HEADER
 
-GROUPS = ("scans", "crops", "batches", "regions", "disk", "zarr_masks", "peers")
+GROUPS = ("scans", "crops", "batches", "regions", "disk", "zarr_masks", "peers", "gpu")
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
     )
     print(HEADER)
     for group in groups:
-        print(f"| **{group.replace('_', ' ')}** | | | | | |")
+        print(f"| **{group.replace('_', ' ')}** | | | | |")
         for row in importlib.import_module(f"benchmarks.{group}").run():
             print(row, flush=True)
 

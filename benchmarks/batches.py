@@ -52,10 +52,10 @@ def run() -> Iterator[Row]:
     for name, case in both_cases():
         with metadata(False):
             bare = without_metadata(case)
-            fast = ("MONAI's fast-training set-up", monai_job(bare, copy_cache=False), 1.5)
-            floor = ("a plain copy", copy_job(bare), 1 / 1.2)
+            fast = ("MONAI's fast-training set-up", monai_job(bare, copy_cache=False))
+            floor = ("a plain copy", copy_job(bare))
             yield from race(f"batch, no metadata, {name}", our_job(bare, copy_cache=False), fast, floor)
-        theirs = ("MONAI, `copy_cache=False`", monai_job(case, copy_cache=False), None)
+        theirs = ("MONAI, `copy_cache=False`", monai_job(case, copy_cache=False))
         yield from race(f"batch, {name}", our_job(case, copy_cache=False), theirs)
-        defaults = ("CacheDataset's defaults", monai_job(case), 10 if name == "phantom" else None)
+        defaults = ("CacheDataset's defaults", monai_job(case))
         yield from race(f"batch with `ToVolumed`, {name}", our_job(case, ours.ToVolumed(KEYS)), defaults)

@@ -89,19 +89,19 @@ def run() -> Iterator[Row]:
         dataset, collate = patch_cache(files, root / "raw"), ours.PatchCollate()
         packed = patch_cache(files, root / "packed", compression="blosc2")
         persistent = PersistentDataset(files, chain(mt), root / "persistent")
-        peer = ("PersistentDataset", lambda: list_data_collate([persistent[0]]), 10)
+        peer = ("PersistentDataset", lambda: list_data_collate([persistent[0]]))
         yield from race("4 patches from disk, collated, phantom", lambda: collate([dataset[0]]), peer)
-        yield from race("the same with Blosc2", lambda: collate([packed[0]]), (*peer[:2], None))
+        yield from race("the same with Blosc2", lambda: collate([packed[0]]), peer)
         for title, folder in (("cache size, phantom", "raw"), ("the same with Blosc2", "packed")):
             yield Row(title, "PersistentDataset", megabytes(root / "persistent"), megabytes(root / folder), "MB")
 
         precut = precut_job(dataset, root / "precut")
-        yield from race("fetch of 4 patches, phantom", lambda: dataset[0], ("pre-cut .npy", precut, 1 / 2))
-        yield from race("the same, reopening the entry", reopening(dataset), ("pre-cut .npy", precut, 1 / 2))
+        yield from race("fetch of 4 patches, phantom", lambda: dataset[0], ("pre-cut .npy", precut))
+        yield from race("the same, reopening the entry", reopening(dataset), ("pre-cut .npy", precut))
         if hasattr(os, "posix_fadvise"):
             peers = [
-                ("pre-cut .npy", cold(precut, root / "precut"), None),
-                ("PersistentDataset", cold(lambda: persistent[0], root / "persistent"), None),
+                ("pre-cut .npy", cold(precut, root / "precut")),
+                ("PersistentDataset", cold(lambda: persistent[0], root / "persistent")),
             ]
             yield from race("the same, cold page cache", cold(reopening(dataset), root / "raw"), *peers)
         else:
@@ -109,6 +109,6 @@ def run() -> Iterator[Row]:
 
         tenth = patch_cache(saved(phantom((229, 229, 100)), root / "tenth"), root / "raw")
         peer_name = "ours on a tenth of the voxels"
-        yield from race("fetch of 4 patches, phantom", lambda: dataset[0], (peer_name, lambda: tenth[0], None))
+        yield from race("fetch of 4 patches, phantom", lambda: dataset[0], (peer_name, lambda: tenth[0]))
         peaks = [peak_megabytes(reopening(each)) for each in (tenth, dataset)]
         yield Row("private memory of that fetch", peer_name, peaks[0], peaks[1], "MB")

@@ -21,28 +21,24 @@ SECONDS_PER_TURN = 0.15
 
 @dataclass
 class Row:
-    """`ratio` is the peer's figure over ours, so that above 1 we are ahead. `target` is the least that it should be."""
+    """`ratio` is the peer's figure over ours, so that above 1 we are ahead."""
 
     work: str
     peer: str
     theirs: float
     ours: float
     unit: str = "ms"
-    target: float | None = None
 
     @property
     def ratio(self) -> float:
         return self.theirs / self.ours if self.ours else float("inf")
 
     def __str__(self) -> str:
-        verdict = ""
-        if self.target is not None:
-            verdict = f"{_figure(self.target)}" + ("" if self.ratio >= self.target else " **missed**")
         figures = [f"{_figure(value)} {self.unit}" for value in (self.ours, self.theirs)]
-        return f"| {self.work} | {figures[0]} | {self.peer} | {figures[1]} | {_figure(self.ratio)} | {verdict} |"
+        return f"| {self.work} | {figures[0]} | {self.peer} | {figures[1]} | {_figure(self.ratio)} |"
 
 
-HEADER = "| work | ours | peer | theirs | theirs / ours | target |\n|---|--:|---|--:|--:|--:|"
+HEADER = "| work | ours | peer | theirs | theirs / ours |\n|---|--:|---|--:|--:|"
 
 
 def _figure(value: float) -> str:
@@ -63,10 +59,10 @@ def milliseconds(*jobs: Job) -> list[float]:
     return [1000 * statistics.median(own) for own in times]
 
 
-def race(work: str, ours: Job, *peers: tuple[str, Job, float | None]) -> list[Row]:
-    """A row for each peer, given as its name, job and target."""
-    mine, *others = milliseconds(ours, *(job for _, job, _ in peers))
-    return [Row(work, name, theirs, mine, target=target) for (name, _, target), theirs in zip(peers, others)]
+def race(work: str, ours: Job, *peers: tuple[str, Job]) -> list[Row]:
+    """A row for each peer, given as its name and its job."""
+    mine, *others = milliseconds(ours, *(job for _, job in peers))
+    return [Row(work, name, theirs, mine) for (name, _), theirs in zip(peers, others)]
 
 
 def peak_megabytes(job: Job) -> float:

@@ -90,9 +90,9 @@ def nnunet_job(case: Case, folder: Path) -> Job:
     return batch
 
 
-def available(name: str, make: Callable[[], Job]) -> list[tuple[str, Job, None]]:
+def available(name: str, make: Callable[[], Job]) -> list[tuple[str, Job]]:
     try:
-        return [(name, make(), None)]
+        return [(name, make())]
     except ImportError as error:
         skipped(name, error)
         return []

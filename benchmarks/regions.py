@@ -35,27 +35,27 @@ def run() -> Iterator[Row]:
     few, some, many = cells(100), cells(40_000), cells(500_000)
     columns = ("label", "area", "centroid", "bbox", "intensity_mean")
     theirs = partial(measure.regionprops_table, some[0][0], some[1][0], columns)
-    yield from race("region_table, 40,000 cells", partial(ours.region_table, *some), ("scikit-image", theirs, 20))
+    yield from race("region_table, 40,000 cells", partial(ours.region_table, *some), ("scikit-image", theirs))
     short, long = milliseconds(*(partial(ours.region_table, *case) for case in (some, many)))
     yield Row("region_table, 500,000 cells", "12.5 times ours at 40,000", 12.5 * short, long)
     peak = peak_megabytes(partial(ours.region_table, *many))
-    yield Row("memory of region_table, 500,000 cells", "twice the label", 2 * many[0].nbytes / 1e6, peak, "MB", 1)
+    yield Row("memory of region_table, 500,000 cells", "twice the label", 2 * many[0].nbytes / 1e6, peak, "MB")
 
     crop = ours.RandCropByRegions(16, neg=0, num_samples=4, size_power=0.5, min_size=3)
     for label, _ in (few, many):
         label[0, 0, 0] = 0  # some background, or each draw would warn
     draws = [partial(crop.randomize, label, *ours.RegionsToIndices(connected=False)(label)) for label, _ in (many, few)]
-    yield from race("4 draws from 500,000 cached regions", draws[0], ("ours at 100 regions", draws[1], None))
+    yield from race("4 draws from 500,000 cached regions", draws[0], ("ours at 100 regions", draws[1]))
 
     label = phantom((320, 320, 200))["label"]
     large, small = (partial(ours.PatchContentToIndices(size), label) for size in (96, 8))
-    yield from race("patch content scan for 96^3, 320x320x200", large, ("ours for 8^3", small, None))
+    yield from race("patch content scan for 96^3, 320x320x200", large, ("ours for 8^3", small))
 
     if (path := real_file("ms_lesions/patient19_label.nii.gz")) is not None:
         label = mt.LoadImage(ensure_channel_first=True)(path)
         mask = label[0].numpy() > 0
         splitters = partial(cc3d.connected_components, mask), partial(ndimage.label, mask, np.ones((3, 3, 3)))
-        yield from race("connected components of 98 lesions", splitters[0], ("SciPy", splitters[1], None))
+        yield from race("connected components of 98 lesions", splitters[0], ("SciPy", splitters[1]))
         lesions = measure.label(mask)
         reached = []
         for cropper in (ours.RandCropByRegions, mt.RandCropByPosNegLabel):

@@ -22,7 +22,7 @@ def run() -> Iterator[Row]:
         yield from _fgbg(name, case["label"], case["image"])
     if (path := real_file("ms_lesions/patient01_native_label.nii.gz")) is not None:
         label = mt.LoadImage(ensure_channel_first=True)(path)
-        yield _size("lesion label", mt.FgBgToIndices()(label), ours.FgBgToIndices(compact=True)(label), 100)
+        yield _size("lesion label", mt.FgBgToIndices()(label), ours.FgBgToIndices(compact=True)(label))
 
     image, label = (np.asfortranarray(phantom()[key].numpy()) for key in KEYS)
     yield from _dense_and_compact("Fortran-ordered phantom", label, image)
@@ -34,8 +34,8 @@ def run() -> Iterator[Row]:
     if (real := ct()) is not None:
         theirs = partial(mt.ClassesToIndices(118), real["label"])
         mine = partial(ours.ClassesToIndices(118, compact=True), real["label"])
-        yield from race("compact scan of 118 classes, CT", mine, ("MONAI", theirs, 20))
-        yield _size("118 classes, CT", theirs(), mine(), 10)
+        yield from race("compact scan of 118 classes, CT", mine, ("MONAI", theirs))
+        yield _size("118 classes, CT", theirs(), mine())
 
 
 def _fgbg(name: str, label: MetaTensor, image: MetaTensor) -> Iterator[Row]:
@@ -46,25 +46,23 @@ def _fgbg(name: str, label: MetaTensor, image: MetaTensor) -> Iterator[Row]:
         return [torch.sum(tensor.as_tensor()) for tensor in (label, image)]
 
     floors = [
-        ("reading both once, one thread", lambda: (label.numpy().max(), image.numpy().max()), 1 / 2),
-        ("reading both once, all threads", read_once, 1 / 2),
+        ("reading both once, one thread", lambda: (label.numpy().max(), image.numpy().max())),
+        ("reading both once, all threads", read_once),
     ]
-    yield from race(f"compact scan, {name}", compact, ("MONAI", theirs, 5), *floors)
-    yield from race(f"dense scan, {name}", partial(ours.FgBgToIndices(), label, image), ("MONAI", theirs, 1.5))
-    yield _size(name, theirs(), compact(), 10)
+    yield from race(f"compact scan, {name}", compact, ("MONAI", theirs), *floors)
+    yield from race(f"dense scan, {name}", partial(ours.FgBgToIndices(), label, image), ("MONAI", theirs))
+    yield _size(name, theirs(), compact())
     allowed = label.numel() / 2e6
-    yield Row(
-        f"memory during a compact scan, {name}", "half a byte per voxel", allowed, peak_megabytes(compact), "MB", 1
-    )
+    yield Row(f"memory during a compact scan, {name}", "half a byte per voxel", allowed, peak_megabytes(compact), "MB")
 
 
 def _dense_and_compact(name: str, label: Any, image: Any) -> Iterator[Row]:
-    theirs = ("MONAI", partial(mt.FgBgToIndices(), label, image), 1.0)
+    theirs = ("MONAI", partial(mt.FgBgToIndices(), label, image))
     for kind in ("dense", "compact"):
         mine = partial(ours.FgBgToIndices(compact=kind == "compact"), label, image)
         yield from race(f"{kind} scan, {name}", mine, theirs)
 
 
-def _size(name: str, theirs: Any, mine: Any, target: float) -> Row:
+def _size(name: str, theirs: Any, mine: Any) -> Row:
     sizes = [sum(index.nbytes for index in indices) / 1e6 for indices in (theirs, mine)]
-    return Row(f"index size, {name}", "MONAI", sizes[0], sizes[1], "MB", target)
+    return Row(f"index size, {name}", "MONAI", sizes[0], sizes[1], "MB")

@@ -26,9 +26,10 @@ def real_data():
     return Path(os.environ["MONAI_FGBG_DATA"])
 
 
-@pytest.fixture(params=[False, True], ids=["one block", "many blocks"])
+@pytest.fixture(params=[False, True, "compiled"], ids=["one block", "many blocks", "compiled"])
 def any_block_size(request, monkeypatch):
-    """Sends small inputs down the threaded, block by block path too."""
+    """Sends small inputs down the threaded, block by block path too, and through the Numba kernels."""
+    monkeypatch.setattr(blocks, "COMPILED_VOXELS", 0 if request.param == "compiled" else 2**62)
     if request.param:
         monkeypatch.setattr(blocks, "BLOCK_VOXELS", 37)
         monkeypatch.setattr(content, "BLOCK_VOXELS", 150)

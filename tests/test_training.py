@@ -13,6 +13,7 @@ import nibabel
 import numpy as np
 import pytest
 
+from benchmarks.spleen.report import remarks
 from examples.train_ddp import make_dataset
 from tests.data.test_cache_faults import in_children
 from tests.helpers import KEYS, blobs
@@ -62,7 +63,7 @@ def test_two_ranks_share_one_cache(folder):
     assert not list(folder.rglob("*.part"))
 
 
-def test_every_mode_of_the_benchmark_has_the_same_losses(folder):
+def test_every_mode_of_the_benchmark_has_the_same_batches(folder):
     shutil.move(folder / "images", folder / "imagesTr")
     shutil.move(folder / "labels", folder / "labelsTr")
     flags = [
@@ -77,4 +78,17 @@ def test_every_mode_of_the_benchmark_has_the_same_losses(folder):
     modes = json.loads((folder / "out/results.json").read_text())["modes"]
     assert len(set(modes["monai"]["losses"])) == 4
     assert modes["monai"]["losses"] == modes["drop-in"]["losses"] == modes["tuned"]["losses"]
+    checksums = [mode["batch_checksums"] for mode in modes.values()]
+    assert checksums == [checksums[0]] * 3
+    assert len({image for image, _ in checksums[0]}) == 4
     assert (folder / "out/results.png").stat().st_size > 5000
+
+
+def test_a_run_that_learned_nothing_is_called_so():
+    runs = {"good": (0.9, 0.1), "blank": (0.0, 1.0), "diverged": (np.nan, np.nan)}
+    said = list(remarks({mode: {"dice_before": 0.02, "dice": d, "losses": [loss]} for mode, (d, loss) in runs.items()}))
+    assert [("learned nothing" in line, "blank" in line) for line in said] == [
+        (True, True),
+        (False, False),
+        (True, False),
+    ]

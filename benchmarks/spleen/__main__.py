@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from .data import find_cases, write_phantoms
-from .report import plot, table
+from .report import plot, remarks, table
 from .settings import MODES, PRESETS
 from .training import train
 
@@ -60,10 +60,14 @@ def main() -> None:
     (arguments.out / "results.json").write_text(json.dumps({"settings": asdict(settings), "modes": results}, indent=2))
     plot(results, title, arguments.out / "results.png")
     print(table(results))
+    for remark in remarks(results):
+        print(remark)
     if len(cases) == 1:
         print("There is one case, so Dice is measured on the case that was trained on.")
     if settings.device == "cpu":
         print("On a CPU the network takes nearly all the time, so compare the waiting, not the steps.")
+    else:
+        print("A GPU adds floats in no fixed order, so losses can differ although the batches are equal.")
     print(f"Wrote results.json and results.png to {arguments.out}.")
 
 

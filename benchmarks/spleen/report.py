@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 Results = dict[str, dict[str, Any]]
 
+LEAST_GAIN = 0.05
 COLUMNS = {
     "setup_s": ("set-up (s)", ".2f"),
     "data_wait_s": ("waiting for data (s)", ".3f"),
@@ -23,12 +26,33 @@ COLUMNS = {
 def table(results: Results) -> str:
     first_mode, first = next(iter(results.items()))
     columns = {name: column for name, column in COLUMNS.items() if first[name] is not None}
-    rows = [["mode", *(title for title, _ in columns.values()), f"losses equal {first_mode}'s"]]
-    rows.append(["---", *["--:"] * len(columns), "---"])
+    rows = [
+        [
+            "mode",
+            *(title for title, _ in columns.values()),
+            f"batches equal {first_mode}'s",
+            "largest difference in loss",
+        ]
+    ]
+    rows.append(["---", *["--:"] * len(columns), "---", "--:"])
     for mode, result in results.items():
-        same = "" if result is first else "yes" if result["losses"] == first["losses"] else "no"
-        rows.append([mode, *(format(result[name], style) for name, (_, style) in columns.items()), same])
+        same = "yes" if result["batch_checksums"] == first["batch_checksums"] else "NO"
+        difference = f"{np.abs(np.subtract(result['losses'], first['losses'])).max():.2g}"
+        figures = [format(result[name], style) for name, (_, style) in columns.items()]
+        rows.append([mode, *figures, *(("", "") if result is first else (same, difference))])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def remarks(results: Results) -> Iterator[str]:
+    """What a reader must know before comparing the Dice of the modes."""
+    for mode, result in results.items():
+        if not np.isfinite(result["losses"]).all():
+            yield f"The loss of {mode} became NaN or infinite: the training diverged."
+        if not result["dice"] >= result["dice_before"] + LEAST_GAIN:
+            yield (
+                f"The {mode} run has learned nothing: Dice went from {result['dice_before']:.3f} to "
+                f"{result['dice']:.3f}. Its times are valid, but its Dice compares nothing. Try more --steps."
+            )
 
 
 def plot(results: Results, title: str, path: Path) -> None:

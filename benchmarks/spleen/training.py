@@ -21,9 +21,12 @@ from monai.networks.nets import UNet
 from monai.transforms import Compose
 from monai.utils import set_determinism
 
-from ..cases import Case
+from ..cases import KEYS, Case
 from .data import preprocessing, split, training_loader
 from .settings import Settings
+
+WARM_UP_STEPS = 20
+MAX_GRADIENT_NORM = 1.0
 
 
 def train(cases: Sequence[Case], mode: str, settings: Settings) -> dict[str, Any]:
@@ -47,11 +50,14 @@ def train(cases: Sequence[Case], mode: str, settings: Settings) -> dict[str, Any
     )
     loss_function = DiceCELoss(include_background=False, to_onehot_y=True, softmax=True, squared_pred=True, batch=True)
     optimizer = torch.optim.SGD(network.parameters(), settings.learning_rate, momentum=0.9, weight_decay=4e-5)
+    # At the full rate from the first step, the activations of the full preset grow without bound and it predicts
+    # only background. The warm-up and the clipping below prevent that.
+    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 1 / WARM_UP_STEPS, total_iters=WARM_UP_STEPS)
     scaler = torch.amp.GradScaler(device.type, enabled=on_gpu)
     dice_before = _dice(network, validation, settings)
 
     network.train()
-    losses, waits, steps = [], [], []
+    losses, waits, steps, checksums = [], [], [], []
     batches = (batch for _ in itertools.count() for batch in loader)
     for _ in range(settings.steps):
         start = time.perf_counter()
@@ -61,11 +67,15 @@ def train(cases: Sequence[Case], mode: str, settings: Settings) -> dict[str, Any
         with torch.autocast(device.type, enabled=on_gpu):
             loss = loss_function(network(batch["image"]), batch["label"])
         scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
         scaler.step(optimizer)
         scaler.update()
+        warm_up.step()
         losses.append(loss.item())  # on a GPU this also waits for the step
         waits.append(arrived - start)
         steps.append(time.perf_counter() - arrived)
+        checksums.append([checksum(batch[key]) for key in KEYS])
     batches.close()
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -79,7 +89,14 @@ def train(cases: Sequence[Case], mode: str, settings: Settings) -> dict[str, Any
         "dice_before": dice_before,
         "dice": _dice(network, validation, settings),
         "losses": losses,
+        "batch_checksums": checksums,
     }
+
+
+def checksum(batch: torch.Tensor) -> int:
+    """It depends on every bit and its place. Integer sums repeat on a GPU, where sums of floats need not."""
+    bits = batch.float().contiguous().view(torch.int32).ravel().long()
+    return int((bits * torch.arange(1, 2 * len(bits), 2, device=bits.device)).sum())
 
 
 @torch.no_grad()

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
+from .interop import as_plain_tensors
+
 Array = np.ndarray | torch.Tensor
 
 _WIDENED = {torch.uint16: torch.int32, torch.uint32: torch.int64, torch.uint64: torch.int64}
@@ -23,10 +25,10 @@ def numpy_if_on_host(data: Array) -> Array:
     """A NumPy view of `data` where there is one, else a plain tensor (other devices, bfloat16)."""
     if isinstance(data, np.ndarray):
         return data
-    tensor = plain(data)
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return tensor.numpy() if tensor.is_cpu and tensor.dtype is not torch.bfloat16 else tensor
+    with as_plain_tensors():
+        if data.is_cpu and data.dtype is not torch.bfloat16:
+            return (data.detach() if data.requires_grad else data).numpy()
+        return data.detach()
 
 
 def to_numpy(data: Array) -> np.ndarray:

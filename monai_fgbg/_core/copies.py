@@ -1,10 +1,11 @@
-"""Deep copies of metadata, many at a time. They are most of the time of a crop, so a value is inspected only once."""
+"""Deep copies of metadata. They are most of the time of a crop, so a value is inspected once for many copies."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,46 +22,55 @@ _all_plain = _PLAIN.issuperset
 
 def replicate(value: Any, count: int) -> list[Any]:
     """`count` deep copies of `value`."""
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return list(map(np.ndarray.__copy__, (value,) * count))
+    make = copier(value)
+    return [value] * count if make is None else [make() for _ in range(count)]
+
+
+def copier(value: Any) -> Callable[[], Any] | None:
+    """A function that returns deep copies of `value`, or None if it cannot be changed.
+
+    Dictionaries and lists are copied as they are now, and arrays with the values that they have at that time.
+    """
     kind = type(value)
     if kind is dict or kind is list:
-        copies: list[Any] = list(map(kind.copy, (value,) * count))
-        replace_mutable(value.items() if kind is dict else enumerate(value), copies)
-        return copies
+        return container_copier(value.copy(), value.items() if kind is dict else enumerate(value))
     if kind is np.ndarray and not value.dtype.hasobject:
-        return [value.__copy__() for _ in range(count)]
+        return value.__copy__
     if kind is torch.Tensor and not value.__dict__:
         if value.dtype is torch.float64 and value.is_cpu and not value.requires_grad:  # an affine
-            return list(map(torch.from_numpy, map(np.ndarray.__copy__, (value.numpy(),) * count)))
-        return [value.clone() for _ in range(count)]
+            copy_values, as_tensor = value.numpy().__copy__, torch.from_numpy
+            return lambda: as_tensor(copy_values())
+        return value.clone
     if kind is MetaTensor and get_track_meta() and not value.requires_grad:
-        return [with_metadata_of(value, value.as_tensor().clone()) for _ in range(count)]
-    if _is_immutable(value):
-        return [value] * count
-    return [copy.deepcopy(value) for _ in range(count)]
+        return lambda: with_metadata_of(value, value.as_tensor().clone())
+    return None if _is_immutable(value) else partial(copy.deepcopy, value)
 
 
-def replace_mutable(items: Iterable[tuple[Any, Any]], copies: list[Any]) -> None:
-    """Give each of the shallow `copies` its own copy of those `items` that can be changed."""
-    for key, item in items:
-        kind = type(item)
-        if kind in _PLAIN or (kind is tuple and _all_plain(map(type, item))):
-            continue
-        # The common kinds are spelled out to spare a call each.
-        if kind is dict:
-            inner = []
-            for target in copies:
-                target[key] = own = item.copy()
-                inner.append(own)
-            replace_mutable(item.items(), inner)
-        elif kind is np.ndarray and not item.dtype.hasobject:
-            for target in copies:
-                target[key] = item.__copy__()
-        elif kind is list and _all_plain(map(type, item)):
-            for target in copies:
-                target[key] = item.copy()
-        else:
-            for target, own in zip(copies, replicate(item, len(copies))):
-                target[key] = own
+def container_copier(base: Any, items: Iterable[tuple[Any, Any]]) -> Callable[[], Any]:
+    """A function that returns copies of `base`, each with its own copies of `items`."""
+    parts = [(key, make) for key, item in items if type(item) not in _PLAIN and (make := copier(item))]
+    if not parts:
+        return base.copy
+    if len(parts) == 1 and type(base) is dict:  # most records of a trace
+        ((only, make_only),) = parts
+        return lambda: {**base, only: make_only()}
+
+    def make_copy() -> Any:
+        own = base.copy()
+        for key, make in parts:
+            own[key] = make()
+        return own
+
+    return make_copy
+
+
+def outline(value: Any) -> Any:
+    """A copy of the dictionaries and lists in `value` that shares all else; it equals `value` until that is edited."""
+    if type(value) is dict:
+        return {key: outline(item) if type(item) in (dict, list) else item for key, item in value.items()}
+    return list(map(outline, value)) if type(value) is list else value
 
 
 def with_metadata_of(header: torch.Tensor, values: torch.Tensor) -> MetaTensor:

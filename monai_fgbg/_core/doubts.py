@@ -23,7 +23,7 @@ def warn_once(transform: Any, kind: str, message: str) -> None:
 
 def worth_a_look(transform: Any, kind: str, first: int = FIRST_LOOKS, every: int = LOOK_EVERY) -> bool:
     """Whether a check that reads voxels is due: at the first calls, then now and again, until it has warned."""
-    looks = _looks.setdefault(transform, {})
+    looks = _looks.get(transform) or _looks.setdefault(transform, {})
     count = looks.get(kind, 0)
     if count == _WARNED:
         return False

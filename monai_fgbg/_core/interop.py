@@ -12,6 +12,9 @@ import torch
 from monai.data import MetaTensor, NibabelReader, decollate_batch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
+# A context in which a MetaTensor acts as a plain tensor. It is cheaper than a call of `as_tensor`.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
 
 def meta_state(tensor: torch.Tensor) -> dict[str, Any]:
     """All that a MetaTensor holds beside its values, not copied."""
@@ -25,19 +28,16 @@ def with_meta_state(tensor: torch.Tensor, state: dict[str, Any]) -> MetaTensor:
     return wrapped
 
 
-def meta_tensors_like(
-    header: MetaTensor,
-    tensors: Sequence[torch.Tensor],
-    metas: Sequence[Any],
-    traces: Sequence[Any],
-    pending: Sequence[Any],
-) -> list[torch.Tensor]:
-    """MetaTensors with the given metadata, applied and pending operations, and otherwise the state of `header`."""
-    state = header.__dict__
-    return [
-        with_meta_state(tensor, dict(state, _meta=meta, _applied_operations=trace, _pending_operations=waiting))
-        for tensor, meta, trace, waiting in zip(tensors, metas, traces, pending)
-    ]
+def meta_tensor_like(state: dict[str, Any], tensor: torch.Tensor, meta: Any, trace: Any, pending: Any) -> MetaTensor:
+    """Turn `tensor`, which nobody else may hold, into a MetaTensor with these fields and otherwise those of `state`."""
+    tensor.__class__ = MetaTensor  # a second tensor object would cost as much as the view itself
+    tensor.__dict__ = {**state, "_meta": meta, "_applied_operations": trace, "_pending_operations": pending}
+    return tensor  # type: ignore[return-value]
+
+
+def shape_of(tensor: torch.Tensor) -> torch.Size:
+    with as_plain_tensors():
+        return tensor.shape
 
 
 def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

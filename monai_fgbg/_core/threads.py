@@ -15,7 +15,7 @@ import torch
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MAX_THREADS = 8  # the work is bound by memory bandwidth
+MAX_THREADS = 16  # the work is bound by memory bandwidth
 
 
 @cache

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from .._core.arrays import Array, numpy_if_on_host, to_numpy
+from .._core.compiled import has_numba, is_compilable
+from .._core.interop import as_plain_tensors
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
@@ -22,8 +27,9 @@ Result = TypeVar("Result")
 
 BLOCK_VOXELS = 1 << 19  # a block's mask stays in the L2 cache
 MAX_BLOCK_VOXELS = 1 << 26  # for GPUs, and for sources that are slow to read in thin slabs
+COMPILED_VOXELS = 1 << 19
 BLOCKS_PER_GROUP = 8
-BLOCKS_PER_THREAD = 6  # bounds the threads' scratch memory to a fraction of a byte per voxel
+BLOCKS_PER_THREAD = 2  # bounds the threads' scratch memory to about a byte per voxel, however many cores there are
 
 
 def plan_blocks(shape: Shape, voxels: int, grain: Shape | None = None) -> list[tuple[int, Window]]:
@@ -43,6 +49,11 @@ def plan_blocks(shape: Shape, voxels: int, grain: Shape | None = None) -> list[t
             window = (*lead, slice(low, min(low + step, shape[axis])), *rest)
             blocks.append(((number * shape[axis] + low) * plane, window))
     return blocks
+
+
+def long_blocks(voxels: int) -> int:
+    """The block size for a kernel, which needs no scratch: a few blocks for each thread."""
+    return min(max(voxels // (BLOCKS_PER_THREAD * thread_count()) + 1, BLOCK_VOXELS // 4), 4 * BLOCK_VOXELS)
 
 
 def readable(data: Source) -> Any:
@@ -88,8 +99,8 @@ def map_blocks(
     if gather is None:
         return map_in_threads(lambda block: run(*block), blocks, threads)
     threads = min(threads, thread_count())
-    # Every thread gets the same share, and at most half of all results wait to be gathered.
-    count = min(threads * max(-(-len(blocks) // (threads * BLOCKS_PER_GROUP)), 2), len(blocks))
+    # Every thread gets the same share, and on few threads only a part of all results waits to be gathered.
+    count = min(max(threads * -(-len(blocks) // (threads * BLOCKS_PER_GROUP)), 4), len(blocks))
     groups = [blocks[len(blocks) * at // count : len(blocks) * (at + 1) // count] for at in range(count)]
     return map_in_threads(lambda group: gather([run(*block) for block in group]), groups, threads)
 
@@ -111,11 +122,38 @@ def pack(mask: Array) -> np.ndarray:
     """A boolean mask as bits in C order. From another device, only the bits cross to the host."""
     if isinstance(mask, np.ndarray):
         return np.packbits(flatten(mask))
-    bits = torch.nn.functional.pad(mask.reshape(-1).view(torch.uint8), (0, -mask.numel() % 8)).view(-1, 8)
-    shifts = torch.arange(7, -1, -1, dtype=torch.uint8, device=mask.device)
-    return to_numpy((bits << shifts).sum(1, dtype=torch.uint8))
+    flat = mask.reshape(-1)
+    return to_numpy(pack_words(torch.cat([flat, flat.new_zeros(-len(flat) % 8)]).view(torch.int64)))
+
+
+def pack_words(words: torch.Tensor) -> torch.Tensor:
+    """Each word of eight booleans as one byte. The product moves the bit of byte ``i`` to bit ``63 - i``."""
+    return ((words * (0x8040201008040201 - 2**64)) >> 56).to(torch.uint8)
+
+
+def is_on_device(data: Source) -> bool:
+    """Whether the blocks of `data` are tensors, which are reduced where they are: on a GPU, or in bfloat16."""
+    if isinstance(data, np.ndarray):
+        return False
+    with as_plain_tensors():
+        return (
+            not (data.device.type == "cpu" if isinstance(data, Volume) else data.is_cpu) or data.dtype is torch.bfloat16
+        )
 
 
 def beside(mask: Array, other: Array) -> Any:
     """`mask` on the backend and device of `other`."""
     return to_numpy(mask) if isinstance(other, np.ndarray) else torch.as_tensor(mask, device=other.device)
+
+
+def compiled_scans(voxels: int, *inputs: Source | None) -> Any:
+    """The module of Numba scans, if they can read `inputs` and are worth loading for so many `voxels`; else None.
+
+    A loader's worker may live for only one epoch, so it uses them only if it has inherited them.
+    """
+    name = f"{__package__}.numba_scans"
+    if voxels < (COMPILED_VOXELS if name in sys.modules else math.inf if get_worker_info() else 8 * COMPILED_VOXELS):
+        return None
+    arrays = [readable(data) for data in inputs if data is not None]
+    usable = all(is_compilable(array) and array.ndim <= 4 and array.strides[-1] == array.itemsize for array in arrays)
+    return importlib.import_module(name) if usable and has_numba() else None

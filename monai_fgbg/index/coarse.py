@@ -54,5 +54,5 @@ def _stretch(rows: np.ndarray, first_row: int, edges: np.ndarray) -> tuple[Piece
     lengths = edges[column + lengths[values]] - edges[column]
     counts = np.bincount(row, lengths, len(rows)).astype(np.int64)
     if len(row) * BITS_PER_RUN > len(rows) * width:
-        return piece_from_bits((first_row * width, pack(np.repeat(rows, np.diff(edges), axis=1)))), counts
+        return piece_from_bits(first_row * width, pack(np.repeat(rows, np.diff(edges), axis=1))), counts
     return piece_from_runs((first_row + row) * width + edges[column], lengths), counts

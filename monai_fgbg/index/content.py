@@ -50,7 +50,7 @@ def content_indices(
         for chosen in (sums >= least, (sums <= most) & eligible):
             mask = np.zeros((len(sums), *grid.shape[1:]), bool)
             mask[centers] = chosen
-            pieces.append(piece_from_bits((row * plane, pack(mask))))
+            pieces.append(piece_from_bits(row * plane, pack(mask)))
         blocks.append(pieces)
         fullest = max(fullest, int(sums.max()))
         emptiest = min(emptiest, int(sums.min(initial=voxels + 1, where=eligible)))

@@ -63,8 +63,10 @@ class LabelRule:
         mask = _nonzero(values)
         if self.ignored:
             mask &= ~self.is_ignored(values)
-        if _is_float(values) and mask.any() and not any(map(math.isnan, self.ignored)):
-            peak = values.max()  # NaN is not zero, so only blocks with foreground can hold one
+        # NaN is not zero, so only blocks with foreground can hold one. On a GPU, asking that would be one more wait.
+        suspect = _is_float(values) and (mask.any() if isinstance(mask, np.ndarray) else mask.numel())
+        if suspect and not any(map(math.isnan, self.ignored)):
+            peak = values.max()
             if peak != peak:
                 raise nan_error(label)
         return mask
@@ -98,6 +100,16 @@ def threshold_for(image: Source | None, value: Any) -> Any:
     """Torch compares in the image's precision even with a float64 scalar, and NumPy does so for a Python float."""
     value = checked_threshold(value)
     return value if isinstance(image, np.ndarray) else float(value)
+
+
+def comparable_threshold(dtype: np.dtype, threshold: Any) -> np.generic:
+    """A scalar with which a kernel gives the result of `above`; Numba would compare a float32 with it in float64."""
+    if dtype.kind == "f":
+        with np.errstate(over="ignore"):
+            return np.result_type(dtype, threshold).type(threshold)
+    whole = math.floor(threshold) if math.isfinite(threshold) else threshold
+    fits = dtype.kind != "b" and np.iinfo(dtype).min <= whole <= np.iinfo(dtype).max
+    return dtype.type(whole) if fits else np.float64(whole)
 
 
 def above(block: Any, threshold: Any) -> Any:

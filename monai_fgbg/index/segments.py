@@ -23,6 +23,7 @@ _ZERO_ROW = np.zeros(ROW_BYTES, np.uint8)
 _NO_SLOTS = np.empty(0, np.int32)
 FEW = 8  # up to this many lookups are quicker one by one
 _LOOKUP_CHUNK = 1 << 14
+_HALVES = [(ROW_BITS >> step, (1 << (ROW_BITS >> step)) - 1) for step in range(1, ROW_BITS.bit_length())]
 
 
 class Piece(NamedTuple):
@@ -34,20 +35,38 @@ class Piece(NamedTuple):
     rows: np.ndarray
 
 
-def piece_from_bits(*blocks: tuple[int, np.ndarray]) -> Piece:
-    """Encode blocks, each a flat start and its packed bits, dropping the rows that are empty or full."""
-    parts: list[np.ndarray] = []
-    starts = []
-    for start, packed in blocks:
-        parts += (packed, _ZERO_ROW[: -len(packed) % ROW_BYTES])
-        starts.append(np.arange(start, start + 8 * len(packed), ROW_BITS))
-    rows = np.concatenate(parts).reshape(-1, ROW_BYTES)
-    counts = _row_counts(rows)
-    kept = counts.nonzero()[0]
-    counts = counts[kept]
+class BitRows(NamedTuple):
+    """Rows of bits, with the flat position at which each starts and the number that are set."""
+
+    starts: np.ndarray
+    bits: np.ndarray
+    counts: np.ndarray
+
+
+def in_rows(blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """The packed bits of `blocks`, each filled up to whole rows."""
+    if len(blocks) == 1 and not len(blocks[0]) % ROW_BYTES:
+        return blocks[0].reshape(-1, ROW_BYTES)
+    parts = [part for packed in blocks for part in (packed, _ZERO_ROW[: -len(packed) % ROW_BYTES])]
+    return np.concatenate(parts).reshape(-1, ROW_BYTES)
+
+
+def row_starts(starts: Sequence[int], blocks: Sequence[np.ndarray]) -> np.ndarray:
+    each = [np.arange(start, start + 8 * len(packed), ROW_BITS) for start, packed in zip(starts, blocks)]
+    return each[0] if len(each) == 1 else np.concatenate(each)
+
+
+def piece_from_rows(rows: BitRows) -> Piece:
+    """Encode `rows`, dropping the bits of those that are empty or full."""
+    kept = rows.counts.nonzero()[0]
+    counts = rows.counts[kept]
     mixed = counts != ROW_BITS
-    starts_of_rows = starts[0] if len(starts) == 1 else np.concatenate(starts)
-    return Piece(starts_of_rows[kept], counts, mixed, rows.take(kept[mixed], axis=0))
+    return Piece(rows.starts[kept], counts, mixed, rows.bits.take(kept[mixed], axis=0))
+
+
+def piece_from_bits(start: int, packed: np.ndarray) -> Piece:
+    bits = in_rows([packed])
+    return piece_from_rows(BitRows(row_starts([start], [packed]), bits, row_counts(bits)))
 
 
 def piece_from_runs(starts: np.ndarray, lengths: np.ndarray) -> Piece:
@@ -111,7 +130,7 @@ class Segments:
         segment = bisect.bisect_right(self.ranks.data, rank) - 1
         offset = rank - self.ranks.item(segment)
         if len(self.slots) and (slot := self.slots.item(segment)) >= 0:
-            offset = np.unpackbits(self.rows[slot]).view(bool).nonzero()[0].item(offset)
+            offset = _nth_bit(int.from_bytes(self.rows[slot].data, "big"), offset)
         return self.starts.item(segment) + offset
 
     def expand(self) -> np.ndarray:
@@ -150,7 +169,7 @@ class Segments:
             mixed = slots >= 0
             if not np.array_equal(slots[mixed], np.arange(len(rows))):
                 raise ValueError("its segments do not match its bit rows")
-            if not np.array_equal(_row_counts(rows), counts[mixed]):
+            if not np.array_equal(row_counts(rows), counts[mixed]):
                 raise ValueError("its counts do not match its bits")
             ends[np.flatnonzero(mixed)[-1]] += np.unpackbits(rows[-1]).nonzero()[0][-1] + 1 - counts[mixed][-1]
         if len(starts) and (starts.min() < 0 or ends.max() > voxels):
@@ -183,8 +202,22 @@ def _narrowed(starts: np.ndarray, counts: np.ndarray, voxels: int) -> tuple[np.n
     return starts.astype(dtype), ranks
 
 
-def _row_counts(rows: np.ndarray) -> np.ndarray:
+def row_counts(rows: np.ndarray) -> np.ndarray:
     return np.bitwise_count(rows.view(np.uint64)).sum(axis=1, dtype=np.int16)
+
+
+def _nth_bit(row: int, nth: int) -> int:
+    """Where the `nth` set bit of one row is, by halving it."""
+    position = 0
+    for width, second_half in _HALVES:
+        first_half = row >> width
+        if nth < (count := first_half.bit_count()):
+            row = first_half
+        else:
+            row &= second_half
+            nth -= count
+            position += width
+    return position
 
 
 def _nth_set_bit(rows: np.ndarray, nth: np.ndarray) -> np.ndarray:

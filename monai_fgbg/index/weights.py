@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._core.arrays import plain, to_numpy
 from .._core.naming import describe
 from ..geometry.plan import Window
 from ..volumes.sources import Source
-from .blocks import map_blocks, read_block, readable
+from .blocks import compiled_scans, long_blocks, map_blocks, read_block, readable
 
 
 class WeightIndex:
@@ -79,10 +80,16 @@ class WeightIndex:
             if isinstance(values, torch.Tensor) and self._shift is None:
                 return to_numpy(values.sum(-1, dtype=torch.float64)).ravel(), to_numpy(values.min())[()]
             values = self._shifted(to_numpy(values))
+            if compiled:
+                sums, negative = compiled.row_sums(values)
+                return sums, values.min() if negative else values.dtype.type(0)
             if not values.flags.forc:
                 values = values.copy("K")  # one pass over short rows, instead of two
             return np.einsum("...i->...", values, dtype=np.float64, casting="unsafe").ravel(), values.min()
 
-        whole_rows = max(self.shape[-1], 1 << (24 if isinstance(self._source, torch.Tensor) else 18))
+        compiled = compiled_scans(math.prod(self.shape), self._source) if self._shift is None else None
+        on_device = isinstance(self._source, torch.Tensor)
+        voxels = long_blocks(math.prod(self.shape)) if compiled else 1 << (24 if on_device else 18)
+        whole_rows = max(self.shape[-1], voxels)
         sums, lows = zip(*map_blocks(scan, (self._source,), self._region, whole_rows))
         return np.concatenate(sums), np.min(lows)

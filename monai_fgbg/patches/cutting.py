@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .._core.arrays import Array, copy_as_tensor, copy_into, plain, torch_can_view, torch_dtype
+from .._core.arrays import Array, copy_as_tensor, copy_into, torch_can_view, torch_dtype
+from .._core.interop import as_plain_tensors
 from .._core.naming import describe
 from ..geometry.plan import Box, Plan, all_channels, is_inside, window_of
 from ..volumes.sources import Source
@@ -46,14 +47,14 @@ def _views(data: Array, boxes: Sequence[Box], copy: bool) -> list[torch.Tensor]:
         if not (data.flags.writeable and torch_can_view(data)) or (data.dtype.kind == "u" and data.itemsize > 1):
             return [copy_as_tensor(data[all_channels(window_of(box))], dtype) for box in boxes]
         data = torch.from_numpy(data)
-    tensor = plain(data)
-    channels, steps, origin = tensor.shape[0], tensor.stride(), tensor.storage_offset()
-    spatial_steps = steps[1:]
-    # A third of the cost of indexing with slices.
-    views = [
-        tensor.as_strided((channels, *size), steps, sum(map(operator.mul, start, spatial_steps), origin))
-        for start, size in boxes
-    ]
+    with as_plain_tensors():
+        channels, steps, origin = data.shape[0], data.stride(), data.storage_offset()
+        spatial_steps = steps[1:]
+        # A third of the cost of indexing with slices.
+        views = [
+            data.as_strided((channels, *size), steps, sum(map(operator.mul, start, spatial_steps), origin))
+            for start, size in boxes
+        ]
     return [copy_as_tensor(view, view.dtype) for view in views] if copy else views
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
-from .._core.copies import replace_mutable, replicate
-from .._core.interop import meta_tensors_like
+from .._core.arrays import to_numpy
+from .._core.copies import container_copier, outline, replicate
+from .._core.interop import meta_state, meta_tensor_like
 from ..geometry.plan import Note
 from ..volumes.sources import affine_of
 from .records import CropTrace
@@ -24,44 +26,82 @@ def annotate(
     voxels: Sequence[torch.Tensor], header: MetaTensor, notes: Sequence[Note], trace: CropTrace
 ) -> list[torch.Tensor]:
     """`voxels` as patches that were cut from the volume of `header`."""
-    affine = affine_of(header)
-    metas = metadata_copies(header.meta, notes, affine @ trace.moves(len(affine) - 1))
-    traces = replicate(header.applied_operations, len(voxels))
-    if trace.enabled:
-        for own, record in zip(traces, trace.records()):
-            own.append(record)
-    return meta_tensors_like(header, voxels, metas, traces, [[] for _ in voxels])
+    template = template_of(header)
+    affines = template.affine @ trace.moves(len(template.affine) - 1)
+    records = trace.records() if trace.enabled else [None] * len(voxels)
+    state = meta_state(header)
+    patches: list[torch.Tensor] = []
+    add: Any = dict.update if {int, tuple}.issuperset([type(value) for _, value in notes[0]]) else add_note
+    for values, affine, note, record in zip(voxels, affines, notes, records):
+        meta, operations = template.new_meta(), template.new_trace()
+        meta[_AFFINE] = torch.from_numpy(affine)
+        add(meta, note)
+        if record is not None:
+            operations.append(record)
+        patches.append(meta_tensor_like(state, values, meta, operations, []))
+    return patches
 
 
 def annotate_pending(
     whole: torch.Tensor, header: MetaTensor, notes: Sequence[Note], trace: CropTrace
 ) -> list[torch.Tensor]:
     """The `whole` volume once for each patch, with the crop left pending."""
-    count = len(notes)
-    pending = replicate(header.pending_operations, count)
-    for own, record in zip(pending, trace.pending_records(max(whole.ndim - 1, header.peek_pending_rank()))):
-        own.append(record)
-    metas = metadata_copies(header.meta, notes, None)
-    return meta_tensors_like(header, [whole] * count, metas, replicate(header.applied_operations, count), pending)
+    new_meta = container_copier(header.meta, _changeable(header.meta).items())
+    traces, pending = (replicate(each, len(notes)) for each in (header.applied_operations, header.pending_operations))
+    records = trace.pending_records(max(whole.ndim - 1, header.peek_pending_rank()))
+    return [
+        meta_tensor_like(meta_state(header), whole[...], add_note(new_meta(), note), operations, [*waiting, record])
+        for note, operations, waiting, record in zip(notes, traces, pending, records)
+    ]
 
 
-def metadata_copies(source: dict[Any, Any], notes: Sequence[Note], affines: np.ndarray | None) -> list[dict[Any, Any]]:
-    """A copy of `source` for each of `notes`, with one of `affines` in place of its own."""
-    metas = list(map(dict.copy, (source,) * len(notes)))
-    # The 0-d arrays, which are the scalars of a file header, stay shared: they are most of its entries.
-    array = np.ndarray
-    changeable = {key: value for key, value in source.items() if type(value) is not array or value.ndim}
-    if affines is not None:
-        changeable.pop(_AFFINE, None)
-        for meta, affine in zip(metas, affines):
-            meta[_AFFINE] = torch.from_numpy(affine)
-        if getattr(source.get("pixdim"), "ndim", None) == 1:
-            changeable["pixdim"] = with_spacing_of(affines[0], source["pixdim"])
-    replace_mutable(changeable.items(), metas)
-    for meta, note in zip(metas, notes):
-        for name, value in note:
-            meta[name] = value if type(value) in (int, tuple) else replicate(value, 1)[0]
-    return metas
+def add_note(meta: dict[Any, Any], note: Note) -> dict[Any, Any]:
+    for name, value in note:
+        meta[name] = value if type(value) is int or type(value) is tuple else replicate(value, 1)[0]
+    return meta
+
+
+class Template:
+    """Makes the metadata and the trace of patches of one volume. It is kept for as long as they are not edited."""
+
+    def __init__(self, header: MetaTensor) -> None:
+        meta, trace = header.meta, header.applied_operations
+        self.affine = affine_of(header)
+        self._outline = outline([meta, trace])
+        changeable = _changeable(meta)
+        changeable.pop(_AFFINE, None)  # each patch has another
+        self._watched = [self.affine]
+        if getattr(meta.get("pixdim"), "ndim", None) == 1:
+            changeable["pixdim"] = with_spacing_of(self.affine, meta["pixdim"])
+            self._watched.append(to_numpy(meta["pixdim"]))
+        self._values = list(map(np.ndarray.tobytes, self._watched))
+        self.new_meta = container_copier(meta.copy(), changeable.items())
+        self.new_trace = container_copier(list(trace), enumerate(trace))
+
+    def fits(self, header: MetaTensor) -> bool:
+        try:  # objects that are still the same ones are not compared by value
+            same = self._outline == [header.meta, header.applied_operations]
+        except (ValueError, RuntimeError, TypeError):  # an array was replaced
+            return False
+        return same and self._values == list(map(np.ndarray.tobytes, self._watched))
+
+
+_templates: dict[int, Template] = {}
+
+
+def template_of(header: MetaTensor) -> Template:
+    template = _templates.get(id(header))
+    if template is None:
+        weakref.finalize(header, _templates.pop, id(header), None).atexit = False
+    elif template.fits(header):
+        return template
+    template = _templates[id(header)] = Template(header)
+    return template
+
+
+def _changeable(meta: dict[Any, Any]) -> dict[Any, Any]:
+    """The 0-d arrays, which are the scalars of a file header, stay shared: they are most of its entries."""
+    return {key: value for key, value in meta.items() if type(value) is not np.ndarray or value.ndim}
 
 
 def with_spacing_of(affine: np.ndarray, pixdim: Any) -> Any:

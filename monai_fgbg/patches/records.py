@@ -17,7 +17,7 @@ from ..volumes.sources import affine_of
 
 Record = dict[Any, Any]
 
-_EXTRA = TraceKeys.EXTRA_INFO
+_EXTRA, _ORIG_SIZE, _LAZY = TraceKeys.EXTRA_INFO, TraceKeys.ORIG_SIZE, TraceKeys.LAZY
 
 
 class CropTrace:
@@ -28,7 +28,7 @@ class CropTrace:
 
     def __init__(self, plan: Plan, steps: Sequence[Record], lazy: bool) -> None:
         self._plan = plan
-        self._steps = [{**step, TraceKeys.ORIG_SIZE: plan.shape, TraceKeys.LAZY: lazy} for step in reversed(steps)]
+        self._steps = [{**step, _ORIG_SIZE: plan.shape, _LAZY: lazy} for step in reversed(steps)]
         self._margins = [_margins(box, plan.shape) for box in plan.boxes]
         self._moves: dict[int, np.ndarray] = {}
         self.enabled = steps[0][TraceKeys.TRACING]
@@ -41,14 +41,9 @@ class CropTrace:
 
     def records(self) -> list[Record]:
         """A new record for each patch."""
-        records = []
-        for margins in self._margins:
-            record: Record = {"cropped": margins.copy()}
-            if min(margins) < 0:
-                record = {"cropped": [max(side, 0) for side in margins], "padded": [max(-side, 0) for side in margins]}
-            for step in self._steps:
-                record = {**step, _EXTRA: record}
-            records.append(record)
+        records = [{"cropped": sides.copy()} if min(sides) >= 0 else _with_padding(sides) for sides in self._margins]
+        for step in self._steps:
+            records = [{**step, _EXTRA: record} for record in records]
         return records
 
     def pending_records(self, rank: int) -> list[Record]:
@@ -64,6 +59,10 @@ def _margins(box: Box, shape: Shape) -> list[int]:
     for start, size, length in zip(*box, shape):
         margins += (start, length - start - size)
     return margins
+
+
+def _with_padding(margins: list[int]) -> Record:
+    return {"cropped": [max(side, 0) for side in margins], "padded": [max(-side, 0) for side in margins]}
 
 
 def put_back(patch: MetaTensor, record: Mapping[Any, Any]) -> torch.Tensor:

@@ -26,6 +26,9 @@ class Candidates(Protocol):
 
 def candidates_of(indices: Sequence[Any], grid: Grid, data: Source | None, request: Request) -> list[Candidates]:
     """Ready `indices` for patches from `data`, which lies on `grid`."""
+    if len(indices) > 2 and (positions := _positions_of_one_scan(indices)):
+        candidates_of(indices[:1], grid, data, request)
+        return positions
     found: list[Candidates] = []
     checked = grid
     for index in indices:
@@ -43,6 +46,16 @@ def candidates_of(indices: Sequence[Any], grid: Grid, data: Source | None, reque
                 require_current(made_on, grid, data, "label")
             checked = made_on
     return found
+
+
+def _positions_of_one_scan(indices: Sequence[Any]) -> list[Candidates] | None:
+    """The compact indices of one scan share their grid object, so checking one of them checks all."""
+    try:
+        grid = indices[0]._grid
+        positions = [index._positions for index in indices if index._grid is grid]
+    except AttributeError:
+        return None
+    return positions if len(positions) == len(indices) else None
 
 
 def _require_same_patch(indexed: Shape, size: Shape, controls: Controls) -> None:

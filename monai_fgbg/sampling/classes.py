@@ -28,11 +28,11 @@ def draw_classes(
 ) -> Any:
     """Flat positions from one group of candidates per class."""
     controls = request.controls
-    stated = [1.0] * len(classes) if ratios is None else weights(ratios, "ratios")
+    stated = (1.0,) * len(classes) if ratios is None else tuple(weights(ratios, "ratios"))
     if len(stated) != len(classes):
         raise ValueError(f"There are {len(stated)} ratios, but the {describe('label')} has {len(classes)} classes.")
     uniform_share = controls.uniform_share(sum(stated))  # absent classes pass their share to the other classes
-    shares = [share if group.count else 0.0 for share, group in zip(stated, classes)]
+    shares = tuple([share if group.count else 0.0 for share, group in zip(stated, classes)])
 
     def absent() -> list[int]:
         return [number for number, share in enumerate(stated) if share != shares[number]]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,7 @@ def choose_groups(
     """A group for each of `count` patches. ANYWHERE gets `uniform_share`, and `shares` divide the rest."""
     if uniform_share >= 1:
         return np.full(count, ANYWHERE)
-    running = np.array(shares, np.float64)
-    running = (running / running.sum()).cumsum()
-    running /= running[-1] / (1 - uniform_share)
+    running = _running_shares(tuple(shares), uniform_share)
     if exact:
         # Evenly spaced quantiles from a random start give each group its share, rounded up or down without bias.
         quantiles = np.minimum((random.permutation(count) + random.random_sample()) / count, math.nextafter(1, 0))
@@ -32,6 +31,13 @@ def choose_groups(
     if uniform_share:
         groups[groups == len(shares)] = ANYWHERE
     return groups
+
+
+@lru_cache(maxsize=1024)
+def _running_shares(shares: tuple[float, ...], uniform_share: float) -> np.ndarray:
+    running = np.array(shares, np.float64)
+    running = (running / running.sum()).cumsum()
+    return running / (running[-1] / (1 - uniform_share))
 
 
 def draw_in_groups(random: np.random.RandomState, candidates: Sequence[Candidates], groups: np.ndarray) -> Any:

@@ -54,11 +54,13 @@ def locate(
     return Located(indices, candidates, request)
 
 
-def label_and_image(label: Any, image: Any, indices: Sequence[Any] | None, cropped: Any) -> tuple[Any, Any]:
+def label_and_image(
+    label: Any, image: Any, indices: Sequence[Any] | None, cropped: Callable[[], Any]
+) -> tuple[Any, Any]:
     """`label` and `image`, unless only the input that is `cropped` can tell the grid of `indices`."""
     if indices is None or not len(indices) or indices[0] is None:
         return label, image
-    return (None, cropped) if (label is None and image is None) or is_coarse(indices[0]) else (label, image)
+    return (None, cropped()) if (label is None and image is None) or is_coarse(indices[0]) else (label, image)
 
 
 def take_indices(

@@ -21,22 +21,18 @@ Centers = tuple[tuple[int, ...], ...]
 
 def plan_around(random: np.random.RandomState, positions: Sequence[int], request: Request) -> Plan:
     """Patches that hold the voxels at flat `positions`."""
-    return plan_at(centers_around(random, positions, request), request)
+    centers = centers_around(random, positions, request)
+    return plan_at(centers, request, fit=all(map(operator.le, request.size, request.shape)))
 
 
-def plan_at(centers: Centers, request: Request) -> Plan:
-    """Patches at `centers`. Unless they are padded, they are cut down to the source as MONAI's are."""
+def plan_at(centers: Centers, request: Request, fit: bool = False) -> Plan:
+    """Patches at `centers`. Unless they are padded or known to `fit`, they are cut down to the source as in MONAI."""
     shape, size = request.shape, request.size
     halves = [patch // 2 for patch in size]
-    room = list(map(operator.sub, shape, size))
-    boxes = []
-    for center in centers:
-        start = tuple(map(operator.sub, center, halves))
-        if request.controls.padded or (min(start) >= 0 and all(map(operator.le, start, room))):
-            boxes.append(Box(start, size))
-        else:
-            start = tuple(max(at, 0) for at in start)
-            boxes.append(Box(start, tuple(map(min, size, map(operator.sub, shape, start)))))
+    boxes = [Box(tuple(map(operator.sub, center, halves)), size) for center in centers]
+    if not (fit or request.controls.padded):
+        starts = [tuple([max(at, 0) for at in box.start]) for box in boxes]
+        boxes = [Box(start, tuple(map(min, size, map(operator.sub, shape, start)))) for start in starts]
     notes = [(("patch_index", number), ("crop_center", center)) for number, center in enumerate(centers)]
     return Plan(shape, tuple(boxes), tuple(notes))
 

@@ -22,7 +22,7 @@ TOLERATED_SHARE = 0.01
 
 
 def warn_of_unreachable_weight(transform: Any, weight_map: Source, request: Request) -> None:
-    if request.controls.keep_center or not worth_a_look(transform, "border"):
+    if request.controls.keep_center or not worth_a_look(transform, "border", first=4):
         return
     share = _unreachable_share(weight_map, request)
     if share > TOLERATED_SHARE:

@@ -98,7 +98,7 @@ class RandCropByLabelClasses(CenterCropper):
         lazy: bool | None = None,
     ) -> list[torch.Tensor]:
         label, image = self.label if label is None else label, self.image if image is None else image
-        label, image = label_and_image(label, image, self.indices if indices is None else indices, img)
+        label, image = label_and_image(label, image, self.indices if indices is None else indices, lambda: img)
         return self._crop(img, (label, indices, image) if randomize else None, label, lazy)
 
 
@@ -145,7 +145,7 @@ class RandCropByLabelClassesd(CenterCropperd):
         with Naming(sample, {"label": self.label_key, "image": self.image_key}):
             (indices,) = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None,)
             given = sample.get(self.label_key), sample.get(self.image_key)
-            label, image = label_and_image(*given, indices, first_input(self, sample))
+            label, image = label_and_image(*given, indices, partial(first_input, self, sample))
             return Planned(self._draw(sample, label, indices, image), "label", self.label_key)
 
     def randomize(self, label: Source, indices: list[Any] | None = None, image: Source | None = None) -> None:

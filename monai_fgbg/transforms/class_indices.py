@@ -46,11 +46,9 @@ class ClassesToIndices(Indexer):
         refuse_compact_coordinates(self._compact, output_shape)
         warn_of_suspect_inputs(self, label, image)
         cap = self.max_samples_per_class
-        indices = compact_classes(label, image, self.image_threshold, self._rule, self.num_classes, cap)
-        if self._compact:
-            return indices
-        dense = dense_classes(indices, label)
-        return dense if output_shape is None else [unraveled(flat, output_shape) for flat in dense]
+        scan = compact_classes if self._compact else dense_classes
+        indices = scan(label, image, self.image_threshold, self._rule, self.num_classes, cap)
+        return indices if output_shape is None else [unraveled(flat, output_shape) for flat in indices]
 
 
 class ClassesToIndicesd(Indexerd):

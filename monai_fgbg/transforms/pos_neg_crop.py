@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,7 +101,7 @@ class RandCropByPosNegLabel(CenterCropper):
         label, image = self.label if label is None else label, self.image if image is None else image
         if not randomize:
             return self._crop(img, None, label, lazy)
-        label, image = label_and_image(label, image, self._pair(fg_indices, bg_indices), img)
+        label, image = label_and_image(label, image, self._pair(fg_indices, bg_indices), lambda: img)
         return self._crop(img, (label, fg_indices, bg_indices, image), label, lazy)
 
 
@@ -127,7 +128,7 @@ class PosNegCropperd(CenterCropperd):
         with Naming(sample, {"label": self.label_key, "image": self.image_key}):
             pair = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None, None)
             given = sample.get(self.label_key), sample.get(self.image_key)
-            label, image = label_and_image(*given, pair, first_input(self, sample))
+            label, image = label_and_image(*given, pair, partial(first_input, self, sample))
             return Planned(self._draw(sample, label, *pair, image), "label", self.label_key)
 
     def randomize(

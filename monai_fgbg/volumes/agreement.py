@@ -6,14 +6,17 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
 from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
 from .._core.doubts import warn_once
 from .._core.naming import describe
 from ..geometry.grid import TOLERANCE_IN_VOXELS, Grid, Shape, as_matrix, displacement
-from .sources import Source, affine_of, grid_of, header_of, spatial_shape
+from .sources import Source, grid_of, header_of, spatial_shape
 from .volume import Volume
+
+_AFFINE = MetaKeys.AFFINE
 
 
 def require_shape(data: Source, role: str, shape: Shape, other_role: str) -> None:
@@ -73,7 +76,7 @@ def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_ro
         return
     first, second = header_of(data), header_of(other)
     pending = first.pending_operations or second.pending_operations
-    if not pending and affine_of(first).tobytes() == affine_of(second).tobytes():
+    if not pending and _are_equal(first.meta.get(_AFFINE), second.meta.get(_AFFINE)):
         return
     grids = grid_of(data, role), grid_of(other, other_role)
     if grids[0].shape != grids[1].shape:  # a coarse mask
@@ -88,6 +91,10 @@ def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_ro
             f"{_rounded(grids[1].affine)}. Give every spatial transform, such as Orientationd, the same keys, or bring "
             "one to the grid of the other with ResampleToMatchd.",
         )
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return type(first) is type(second) is torch.Tensor and first.is_cpu and second.is_cpu and first.equal(second)
 
 
 @lru_cache(maxsize=1024)

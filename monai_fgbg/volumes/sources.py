@@ -10,9 +10,12 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
 from .._core.arrays import to_numpy
+from .._core.interop import shape_of
 from .._core.naming import describe
 from ..geometry.grid import Grid, Shape
 from .volume import Volume, no_voxels
+
+_AFFINE = MetaKeys.AFFINE  # looking up a member of an enum is slow
 
 Source = np.ndarray | torch.Tensor | Volume
 
@@ -22,7 +25,7 @@ def spatial_shape(data: Source, role: str) -> Shape:
     if isinstance(data, MetaTensor):
         if data.pending_operations:
             return tuple(data.peek_pending_shape())
-        shape = data.as_tensor().shape
+        shape = shape_of(data)
     elif isinstance(data, (np.ndarray, torch.Tensor, Volume)):
         shape = data.shape  # type: ignore[assignment]
     else:
@@ -51,7 +54,9 @@ def default_header(ndim: int) -> MetaTensor:
 
 
 def affine_of(header: MetaTensor) -> np.ndarray:
-    affine = header.meta.get(MetaKeys.AFFINE)
+    affine = header.meta.get(_AFFINE)
+    if type(affine) is torch.Tensor and affine.dtype is torch.float64:
+        return affine.numpy() if affine.is_cpu and not affine.requires_grad else to_numpy(affine)
     if affine is None:
         return np.eye(4)
     return to_numpy(affine) if isinstance(affine, torch.Tensor) else np.asarray(affine)

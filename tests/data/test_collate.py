@@ -124,3 +124,19 @@ def test_the_pool_is_bounded():
 def test_unequal_shapes_point_to_pad_mode():
     with pytest.raises(ValueError, match=r"'image'.*\(1, 8, 8\) and \(1, 7, 8\).*pad_mode"):
         ours.PatchCollate()([{"image": torch.ones(1, 8, 8)}, {"image": torch.ones(1, 7, 8)}])
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(300, torch.uint8), (-1, torch.uint8), (np.nan, torch.int16), (7e4, torch.float16), (2.0**31, torch.int32)],
+)
+def test_a_value_that_does_not_fit_the_dtype(value, dtype):
+    collate = ours.PatchCollate(dtype={"label": dtype})
+    for label in (torch.tensor([[0.0, value]]), np.array([[0, value]]), value):
+        with pytest.raises(ValueError, match=f"'label'.*does not fit {dtype}"):
+            collate([{"label": label}])
+
+
+def test_values_at_the_ends_of_the_dtype_fit():
+    assert ours.PatchCollate(dtype=torch.uint8)([torch.tensor([0.0, 255.0])]).tolist() == [[0, 255]]
+    assert ours.PatchCollate(dtype=torch.float16)([torch.tensor([np.inf, 65504])]).tolist() == [[np.inf, 65504]]

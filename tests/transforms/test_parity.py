@@ -56,6 +56,10 @@ def test_signatures(name):
         ("RandCropByLabelClassesd", (KEYS, "label", (4, 4))),
         ("RandWeightedCrop", ([4, 4],)),
         ("RandWeightedCropd", (KEYS, "label", (4, 4))),
+        ("RandSpatialCrop", (4, 6)),
+        ("RandSpatialCropd", (KEYS, 4)),
+        ("RandSpatialCropSamples", (4, 2)),
+        ("RandSpatialCropSamplesd", (KEYS, 4, 2)),
     ],
 )
 def test_public_attributes_and_traits(name, arguments):

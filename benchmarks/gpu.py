@@ -1,0 +1,46 @@
+"""Scans and crops of volumes that are on a GPU. Each job is timed until the device has finished it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import monai.transforms as mt
+import torch
+
+import monai_fgbg as ours
+
+from .batches import monai_job, our_job
+from .cases import ct, phantom, pos_neg_cropper, pos_neg_indexer, without_metadata
+from .measure import Job, Row, metadata, race, skipped
+
+
+def finished(job: Job) -> Job:
+    return lambda: (job(), torch.cuda.synchronize())
+
+
+def against_monai(work: str, mine: Job, theirs: Job) -> list[Row]:
+    return race(work, finished(mine), ("MONAI", finished(theirs)))
+
+
+def run() -> Iterator[Row]:
+    if not torch.cuda.is_available():
+        skipped("the GPU rows", "there is no CUDA device")
+        return
+    device = torch.cuda.get_device_name()
+    for shape in ((256, 224, 160), (512, 512, 200)):
+        name = f"{'x'.join(map(str, shape))} phantom on {device}"
+        case = {key: value.cuda() for key, value in phantom(shape).items()}
+        for kind in ("dense", "compact"):
+            indexer = pos_neg_indexer(ours, compact=kind == "compact")
+            yield from against_monai(f"{kind} scan, {name}", partial(indexer, case), partial(pos_neg_indexer(mt), case))
+        crops = partial(pos_neg_cropper(ours), indexer(case)), partial(pos_neg_cropper(mt), pos_neg_indexer(mt)(case))
+        yield from against_monai(f"4 crops, compact indices, {name}", *crops)
+        with metadata(False):
+            batches = [job(without_metadata(case), copy_cache=False) for job in (our_job, monai_job)]
+            yield from against_monai(f"batch, no metadata, {name}", *batches)
+    if (real := ct()) is not None:
+        label = real["label"].cuda()
+        for kind in ("dense", "compact"):
+            scans = ours.ClassesToIndices(118, compact=kind == "compact"), mt.ClassesToIndices(118)
+            yield from against_monai(f"{kind} scan of 118 classes, CT on {device}", *(partial(s, label) for s in scans))
