@@ -16,7 +16,11 @@ from .measure import Job, Row, metadata, race, skipped
 
 
 def finished(job: Job) -> Job:
-    return lambda: (job(), torch.cuda.synchronize())
+    def run_and_wait() -> None:
+        job()
+        torch.cuda.synchronize()
+
+    return run_and_wait
 
 
 def against_monai(work: str, mine: Job, theirs: Job) -> list[Row]:

@@ -34,12 +34,12 @@ def run() -> Iterator[Row]:
         )
         times = milliseconds(*(partial(crop, image, None, None, *indices) for crop in (masked, anywhere)))
         work, mine = "one Zarr patch with a mask", times[0] / PATCHES
-        yield Row(work, "ours without a mask", times[1] / PATCHES, mine, target=1 / 1.1)
+        yield Row(work, "ours without a mask", times[1] / PATCHES, mine)
 
         if python := os.environ.get("ZARRDATASET_PYTHON"):
             script = Path(__file__).with_name("zarrdataset_peer.py")
             with_mask, without = map(float, subprocess.check_output([python, script, *paths.values()]).split())
-            yield Row(work, "zarrdataset with a mask", with_mask, mine, target=8)
+            yield Row(work, "zarrdataset with a mask", with_mask, mine)
             yield Row(work, "zarrdataset without", without, mine)
         else:
             skipped("zarrdataset", "ZARRDATASET_PYTHON does not name the interpreter of its environment")

@@ -1,9 +1,12 @@
 """The Python examples of the README and the manual run as written."""
 
+import doctest
+import inspect
 import re
 from pathlib import Path
 
 import nibabel
+import numpy as np
 import pytest
 
 import monai_fgbg
@@ -31,3 +34,21 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"auto(?:class|function):: (\w+)", (ROOT / "docs/api.md").read_text()))
     assert listed == {name for name in monai_fgbg.__all__ if not name.endswith(("D", "Dict"))}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name in monai_fgbg.__all__
+        if inspect.isclass(getattr(monai_fgbg, name)) and not name.endswith(("D", "Dict"))
+    ],
+)
+def test_each_class_has_an_example_that_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"np": np, **vars(monai_fgbg)}
+    failed, attempted = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
+    )
+    assert attempted and not failed

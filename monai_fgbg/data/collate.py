@@ -36,6 +36,11 @@ class PatchCollate:
         pin_memory: put batches in pinned memory, for ``non_blocking`` copies to a GPU. Worker processes cannot; give
             their DataLoader ``pin_memory=True``.
         max_buffers: how many idle buffers to keep. A batch takes one per key.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> PatchCollate(dtype={"label": np.uint8})([[case, case], [case, case]])["label"].shape
+        torch.Size([4, 1, 8, 8])
     """
 
     def __init__(

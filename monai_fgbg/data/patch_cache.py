@@ -38,6 +38,12 @@ class PatchCacheDataset(Dataset):
         transform: a `Compose`, or a sequence of transforms.
         cache_dir: where entries go. Processes and experiments may share it.
         compression: ``"blosc2"`` trades read time for disk space.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> dataset = PatchCacheDataset([case], RandSpatialCropd(["image", "label"], 4), "cache")
+        >>> dataset[0]["image"].shape
+        torch.Size([1, 4, 4])
     """
 
     transform: Compose

@@ -16,6 +16,11 @@ class RegionIndex(CompactIndex):
     """The foreground voxels of a label, grouped by region. `RegionsToIndices` makes it for `RandCropByRegions`.
 
     It reads like a `VoxelIndex` whose entries are sorted by region first, and it caches in the same way.
+
+    Example:
+        >>> index, _ = RegionsToIndices()(np.array([[[1, 0, 2, 2]]]))
+        >>> index.region_classes.tolist(), index.region_sizes.tolist()
+        ([1, 2], [1, 2])
     """
 
     __slots__ = ("_bounds", "_classes", "_ids", "_tables")

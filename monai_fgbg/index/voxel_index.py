@@ -17,6 +17,11 @@ class VoxelIndex(CompactIndex):
 
     Indexers return it with ``compact=True``. It is immutable and exact: ``index[k]`` is the k-th entry of MONAI's
     array. It also takes slices and arrays of k, ``len`` and ``np.asarray``.
+
+    Example:
+        >>> index, _ = FgBgToIndices(compact=True)(np.eye(3)[None])
+        >>> index[:].tolist()
+        [0, 4, 8]
     """
 
     __slots__ = ("_patch_size",)

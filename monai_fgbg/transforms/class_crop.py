@@ -31,6 +31,11 @@ class RandCropByLabelClasses(CenterCropper):
     none, the label is scanned at each call. The keyword-only options are described under :doc:`controls`.
 
     Patches are **views** of the input unless ``copy=True``.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> RandCropByLabelClasses(1, ratios=[0, 1], num_classes=2)(label, label)[0].item()
+        1.0
     """
 
     def __init__(
@@ -103,7 +108,13 @@ class RandCropByLabelClasses(CenterCropper):
 
 
 class RandCropByLabelClassesd(CenterCropperd):
-    """`RandCropByLabelClasses` for dictionaries. It returns a list of samples, without `indices_key`."""
+    """`RandCropByLabelClasses` for dictionaries. It returns a list of samples, without `indices_key`.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(RandCropByLabelClassesd(["image", "label"], "label", 4, num_classes=2, num_samples=3)(case))
+        3
+    """
 
     def __init__(
         self,

@@ -18,6 +18,11 @@ class ClassesToIndices(Indexer):
     """Find the flat positions of each class in one pass, like MONAI's transform of this name.
 
     See `map_classes_to_indices` for the arguments. With `output_shape`, (N, D) coordinates in that shape are returned.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> [len(index) for index in ClassesToIndices(num_classes=3)(label)]
+        [56, 8, 0]
     """
 
     def __init__(
@@ -52,7 +57,13 @@ class ClassesToIndices(Indexer):
 
 
 class ClassesToIndicesd(Indexerd):
-    """`ClassesToIndices` for dictionaries. It writes ``{key}_cls_indices``."""
+    """`ClassesToIndices` for dictionaries. It writes ``{key}_cls_indices``.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(ClassesToIndicesd("label", num_classes=2)(case)["label_cls_indices"][1])
+        8
+    """
 
     def __init__(
         self,

@@ -26,6 +26,12 @@ class PatchContentToIndices(Indexer):
         image_threshold: with an image, the center of a negative must exceed it.
         ignore_values: label values that are not foreground and cannot be the center of a negative.
         label_channels: the channels that are foreground.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> positives, negatives = PatchContentToIndices(2, min_fg_fraction=0.5)(label)
+        >>> len(positives)
+        7
     """
 
     def __init__(
@@ -51,7 +57,13 @@ class PatchContentToIndices(Indexer):
 
 
 class PatchContentToIndicesd(PairIndexerd):
-    """`PatchContentToIndices` for dictionaries. It writes the same two keys as `FgBgToIndicesd`."""
+    """`PatchContentToIndices` for dictionaries. It writes the same two keys as `FgBgToIndicesd`.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(PatchContentToIndicesd("label", 2)(case)["label_bg_indices"])
+        30
+    """
 
     def __init__(
         self,

@@ -21,6 +21,12 @@ class FgBgToIndices(Indexer):
     """Find the flat positions of foreground and background, like MONAI's transform of this name.
 
     See `map_binary_to_indices` for the arguments. With `output_shape`, (N, D) coordinates in that shape are returned.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> foreground, background = FgBgToIndices(compact=True)(label)
+        >>> len(foreground), foreground[1]
+        (8, 9)
     """
 
     def __init__(
@@ -62,6 +68,11 @@ class FgBgToIndicesd(PairIndexerd):
     """`FgBgToIndices` for dictionaries. It writes ``{key}_fg_indices`` and ``{key}_bg_indices``.
 
     With `reference_key`, each key is a low-resolution mask of that image, and the indices count in the image's voxels.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(FgBgToIndicesd("label", compact=True)(case)["label_bg_indices"])
+        56
     """
 
     def __init__(

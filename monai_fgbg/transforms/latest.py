@@ -25,4 +25,4 @@ class Latest:
 
 def has_own_randomize(transform: Any) -> bool:
     """Whether a user's code has replaced `randomize`, which then decides the centers."""
-    return not getattr(transform.randomize, "__module__", "").startswith("monai_fgbg.")
+    return not str(getattr(transform.randomize, "__module__", "")).startswith("monai_fgbg.")

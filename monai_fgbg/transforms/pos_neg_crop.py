@@ -30,6 +30,12 @@ class RandCropByPosNegLabel(CenterCropper):
     none, the label is scanned at each call. The keyword-only options are described under :doc:`controls`.
 
     Patches are **views** of the input unless ``copy=True``.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> patches = RandCropByPosNegLabel(2, neg=0, num_samples=3)(label, label)
+        >>> [bool(patch.any()) for patch in patches]
+        [True, True, True]
     """
 
     def __init__(
@@ -138,7 +144,13 @@ class PosNegCropperd(CenterCropperd):
 
 
 class RandCropByPosNegLabeld(PosNegCropperd):
-    """`RandCropByPosNegLabel` for dictionaries. It returns a list of samples, without the two index keys."""
+    """`RandCropByPosNegLabel` for dictionaries. It returns a list of samples, without the two index keys.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(RandCropByPosNegLabeld(["image", "label"], "label", 4, num_samples=3)(case))
+        3
+    """
 
     def __init__(
         self,

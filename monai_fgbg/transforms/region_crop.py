@@ -33,6 +33,11 @@ class RandCropByRegions(RandCropByPosNegLabel):
         k_largest: keep only so many of the largest regions; of each class, if `class_weights` is given.
         class_weights: the share of positives that each label value gets, as a mapping or a list by value.
             Values that are left out get none.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> RandCropByRegions(4, neg=0)(label, label)[0].meta["region"]
+        1
     """
 
     def __init__(
@@ -83,7 +88,13 @@ class RandCropByRegions(RandCropByPosNegLabel):
 
 
 class RandCropByRegionsd(PosNegCropperd):
-    """`RandCropByRegions` for dictionaries. The index keys are those that `RegionsToIndicesd` writes."""
+    """`RandCropByRegions` for dictionaries. The index keys are those that `RegionsToIndicesd` writes.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> RandCropByRegionsd(["image", "label"], "label", 4, neg=0)(case)[0]["image"].meta["region_class"]
+        1
+    """
 
     def __init__(
         self,

@@ -23,6 +23,12 @@ class RegionsToIndices(Indexer):
         connectivity: on how many axes two neighbors may differ; by default on all.
         ignore_values: label values that are neither region nor background.
         label_channels: the channels that are foreground. Each has components of its own.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> regions, background = RegionsToIndices(connectivity=1)(label)
+        >>> len(regions.region_ids)
+        8
     """
 
     def __init__(
@@ -45,7 +51,13 @@ class RegionsToIndices(Indexer):
 
 
 class RegionsToIndicesd(PairIndexerd):
-    """`RegionsToIndices` for dictionaries. It writes the same two keys as `FgBgToIndicesd`."""
+    """`RegionsToIndices` for dictionaries. It writes the same two keys as `FgBgToIndicesd`.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> RegionsToIndicesd("label")(case)["label_fg_indices"].region_sizes.tolist()
+        [8]
+    """
 
     def __init__(
         self,

@@ -16,7 +16,13 @@ from .options import Sample
 
 
 class RegionTable(Transform):
-    """Measure every region of a label; see `region_table`."""
+    """Measure every region of a label; see `region_table`.
+
+    Example:
+        >>> label = np.eye(8)[None]
+        >>> RegionTable()(label)["area"].tolist()
+        [8.0]
+    """
 
     backend = BACKENDS
 
@@ -31,7 +37,13 @@ class RegionTable(Transform):
 
 
 class RegionTabled(Indexerd):
-    """`RegionTable` for dictionaries. It writes ``{key}_region_table``."""
+    """`RegionTable` for dictionaries. It writes ``{key}_region_table``.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> RegionTabled("label", "image")(case)["label_region_table"]["intensity_mean"].tolist()
+        [1.0]
+    """
 
     def __init__(
         self,

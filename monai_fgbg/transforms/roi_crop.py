@@ -29,6 +29,10 @@ class CropByROI(Cropper, MultiSampleTrait):
         per_channel: a patch is a group of equal-sized boxes, one for each channel. An input with one channel is cut at
             each. The affine is that of the first box, and such a patch cannot be inverted.
         pad_mode: lets boxes lie partly outside; see :doc:`controls`, also for `pad_value` and `copy`.
+
+    Example:
+        >>> CropByROI([0, 1, 2, 3])(np.eye(8)[None])[0].tolist()
+        [[[0.0, 0.0], [1.0, 0.0]]]
     """
 
     def __init__(
@@ -79,6 +83,11 @@ class CropByROId(Cropperd, MultiSampleTrait):
     """`CropByROI` for dictionaries. It returns a list of samples.
 
     Give either `rois`, or `roi_key` to take each sample's boxes from it; that key is left out of the results.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(CropByROId(["image", "label"], roi_key="boxes")(case | {"boxes": [[0, 0, 4, 4], [2, 2, 8, 8]]}))
+        2
     """
 
     def __init__(

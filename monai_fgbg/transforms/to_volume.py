@@ -17,6 +17,10 @@ class ToVolume(Transform):
     """Make a `Volume`, which has the arguments. It stands in for `LoadImage` and `EnsureChannelFirst`.
 
     A Volume passes through unchanged.
+
+    Example:
+        >>> ToVolume(channel_dim=-1)(np.ones((8, 8, 3))).shape
+        (3, 8, 8)
     """
 
     def __init__(
@@ -42,7 +46,13 @@ class ToVolume(Transform):
 
 
 class ToVolumed(MapTransform):
-    """`ToVolume` for dictionaries. Each option is one value, a sequence in the order of `keys`, or a mapping."""
+    """`ToVolume` for dictionaries. Each option is one value, a sequence in the order of `keys`, or a mapping.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> ToVolumed(["image", "label"], dtype={"label": np.uint8})(case)["label"].dtype
+        torch.uint8
+    """
 
     def __init__(
         self,

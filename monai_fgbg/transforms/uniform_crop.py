@@ -31,6 +31,10 @@ class RandSpatialCrop(Seeded, Cropper):
 
     It has the arguments and seeded results of MONAI's transform of this name. The keyword-only options are described
     under :doc:`controls`. The patch is a **view** of the input unless ``copy=True``.
+
+    Example:
+        >>> RandSpatialCrop((4, -1))(np.ones((2, 8, 8))).shape
+        torch.Size([2, 4, 8])
     """
 
     def __init__(
@@ -89,7 +93,12 @@ class RandSpatialCrop(Seeded, Cropper):
 
 
 class RandSpatialCropSamples(Seeded, Cropper, MultiSampleTrait):
-    """Cut `num_samples` patches, each as `RandSpatialCrop` does, and return them as a list."""
+    """Cut `num_samples` patches, each as `RandSpatialCrop` does, and return them as a list.
+
+    Example:
+        >>> len(RandSpatialCropSamples(4, num_samples=3)(np.ones((1, 8, 8))))
+        3
+    """
 
     def __init__(
         self,
@@ -121,7 +130,13 @@ class RandSpatialCropSamples(Seeded, Cropper, MultiSampleTrait):
 
 
 class RandSpatialCropd(Seeded, Cropperd):
-    """`RandSpatialCrop` for dictionaries. It returns one sample, with all `keys` cut at one place."""
+    """`RandSpatialCrop` for dictionaries. It returns one sample, with all `keys` cut at one place.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> RandSpatialCropd(["image", "label"], 10, pad_mode="edge")(case)["label"].shape
+        torch.Size([1, 10, 10])
+    """
 
     def __init__(
         self,
@@ -151,7 +166,13 @@ class RandSpatialCropd(Seeded, Cropperd):
 
 
 class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
-    """`RandSpatialCropSamples` for dictionaries. It returns a list of samples."""
+    """`RandSpatialCropSamples` for dictionaries. It returns a list of samples.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> [sample["image"].meta["patch_index"] for sample in RandSpatialCropSamplesd(["image", "label"], 4, 2)(case)]
+        [0, 1]
+    """
 
     def __init__(
         self,

@@ -27,6 +27,11 @@ class RandWeightedCrop(CenterCropper):
     under :doc:`controls`; beside `uniform`, the map as a whole has the weight 1.
 
     Patches are **views** of the input unless ``copy=True``.
+
+    Example:
+        >>> weights = np.eye(8)[None]
+        >>> RandWeightedCrop(1, keep_center=True)(weights, weights)[0].item()
+        1.0
     """
 
     _role = "weight map"
@@ -73,7 +78,13 @@ class RandWeightedCrop(CenterCropper):
 
 
 class RandWeightedCropd(CenterCropperd):
-    """`RandWeightedCrop` for dictionaries. It returns a list of samples."""
+    """`RandWeightedCrop` for dictionaries. It returns a list of samples.
+
+    Example:
+        >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
+        >>> len(RandWeightedCropd(["image", "label"], "label", 4, num_samples=3)(case))
+        3
+    """
 
     def __init__(
         self,

@@ -41,6 +41,12 @@ class Volume(SampleObject, NotAnArray):
         axes: one letter of ``"TCZYX"`` per stored axis, where the file does not name them.
         level: the level of an OME-Zarr pyramid.
         time: the time point, where there is a time axis.
+
+    Example:
+        >>> np.save("scan.npy", np.eye(8))
+        >>> volume = Volume("scan.npy")
+        >>> volume.shape, volume.load().sum().item()
+        ((1, 8, 8), 8.0)
     """
 
     __slots__ = ("_device", "_dtype", "_header", "_order", "_reader", "_shape")
