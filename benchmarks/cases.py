@@ -62,10 +62,10 @@ def without_metadata(case: Case) -> Case:
     return {key: value.as_tensor() if hasattr(value, "as_tensor") else value for key, value in case.items()}
 
 
-def pos_neg_cropper(module: Any, cached: bool = True) -> Any:
+def pos_neg_cropper(module: Any, cached: bool = True, **options: Any) -> Any:
     """4 crops of 96^3 from both keys, with MONAI's transform or ours."""
     keys = INDEX_KEYS if cached else {}
-    return module.RandCropByPosNegLabeld(KEYS, "label", PATCH, num_samples=4, image_key="image", **keys)
+    return module.RandCropByPosNegLabeld(KEYS, "label", PATCH, num_samples=4, image_key="image", **keys, **options)
 
 
 def pos_neg_indexer(module: Any, **options: Any) -> Any:

@@ -6,6 +6,7 @@ import itertools
 import os
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ import torch
 from monai.data import PersistentDataset, list_data_collate
 
 import monai_fgbg as ours
-from monai_fgbg.data import entry_reader
 from monai_fgbg.volumes.formats import mapped
 
 from .cases import KEYS, Case, phantom, pos_neg_cropper, pos_neg_indexer
@@ -48,8 +48,7 @@ def reopening(dataset: Any) -> Job:
     """A fetch as it is among thousands of cases, when the entry is no longer open."""
 
     def fetch() -> Any:
-        entry_reader._opened.cache_clear()
-        mapped._map.cache_clear()
+        mapped.open_map.cache_clear()
         return dataset[0]
 
     return fetch
@@ -61,7 +60,7 @@ def cold(job: Job, folder: Path) -> Job:
     os.sync()
 
     def run_cold() -> Any:
-        mapped._map.cache_clear()  # mapped pages would stay
+        mapped.open_map.cache_clear()  # mapped pages would stay
         for path in files:
             with open(path, "rb") as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -80,6 +79,34 @@ def precut_job(dataset: Any, folder: Path) -> Job:
             np.save(name, sample[key].numpy())
     turns = itertools.cycle(names)
     return lambda: [[torch.from_numpy(np.load(name)) for name in next(turns)] for _ in range(4)]
+
+
+def _many_cases(folder: Path) -> Iterator[Row]:
+    """Small cases with an index of 118 classes, so that the fixed cost of a fetch shows. Their entries are links."""
+    label = (np.arange(32**3) // 61 % 118).reshape(1, 32, 32, 32).astype(np.float32)
+    crop = ours.RandCropByLabelClassesd(KEYS, "label", 16, num_samples=4, indices_key="label_cls_indices")
+    steps = [Constant(dict.fromkeys(KEYS, label)), ours.ClassesToIndicesd("label", num_classes=118, compact=True), crop]
+    random, jobs = np.random.default_rng(0), []
+    for count in (100_000, 100, 60):
+        dataset = ours.PatchCacheDataset([{"case": number} for number in range(count)], steps, folder)
+        front = dataset._front
+        paths = [front.store.path(front.recipe.entry_key(front.cases.case(item))) for item in dataset.data]
+        for number, path in enumerate(paths):
+            if number % 100 == 0:
+                dataset[number]
+            elif not os.path.exists(path):
+                os.link(paths[number - number % 100], path)
+        jobs.append(lambda dataset=dataset: dataset[int(random.integers(len(dataset)))])
+    peers = ("ours at 100 cases", jobs[1]), ("ours at 60 cases", jobs[2])
+    yield from race("fetch at 100,000 cases of 118 classes", jobs[0], *peers)
+
+
+class Constant(mt.Transform):
+    def __init__(self, case: Case) -> None:
+        self.case = case
+
+    def __call__(self, _: Any) -> Case:
+        return self.case
 
 
 def run() -> Iterator[Row]:
@@ -106,6 +133,10 @@ def run() -> Iterator[Row]:
             yield from race("the same, cold page cache", cold(reopening(dataset), root / "raw"), *peers)
         else:
             skipped("the cold page cache", "this system cannot drop a file from it")
+
+        in_memory = partial(pos_neg_cropper(ours, copy=True), pos_neg_indexer(ours, compact=True)(phantom()))
+        yield from race("fetch of 4 patches, phantom", lambda: dataset[0], ("copied patches from memory", in_memory))
+        yield from _many_cases(root / "many")
 
         tenth = patch_cache(saved(phantom((229, 229, 100)), root / "tenth"), root / "raw")
         peer_name = "ours on a tenth of the voxels"

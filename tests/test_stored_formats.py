@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import monai_fgbg as ours
 from monai_fgbg.data.entry_reader import open_entry
-from tests.fixtures.write_fixtures import SHAPE, source_case
+from tests.fixtures.write_fixtures import SHAPE, file_header, source_case
 from tests.helpers import KEYS, assert_same
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -26,6 +26,9 @@ def test_it_opens_whole(path):
     else:
         stored = open_entry(str(path)).sample(["label"], [], keep_volumes=True)
         assert_same([stored["image"], stored["label"].load()], [case[key] for key in KEYS])
+        if path.parent.name != "format1":
+            assert_same(stored["header"], file_header())
+            open_entry(str(path)).require_intact()
 
     full = np.argwhere(sliding_window_view(label > 0, (3, 3, 3)).all(axis=(3, 4, 5))) + 1
     expected = {
@@ -57,4 +60,5 @@ def test_it_opens_whole(path):
 def test_an_entry_is_found_under_the_name_it_was_given(tmp_path):
     shutil.copy(FIXTURES / "format1/raw.fgbg", tmp_path / "c0b2851b4199ff404efef1631402250e.fgbg")
     dataset = ours.PatchCacheDataset([{"case": 1}], ours.FgBgToIndicesd("label", compact=True), tmp_path)
-    assert_same(dataset[0]["image"], source_case()["image"])
+    with pytest.warns(UserWarning, match="unchecked"):  # the chain cannot run on this item
+        assert_same(dataset[0]["image"], source_case()["image"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from monai.data import MetaTensor
 
 from .interop import as_plain_tensors
+from .threads import can_use_torch_threads
 
 Array = np.ndarray | torch.Tensor
 
@@ -65,8 +67,20 @@ def torch_can_view(array: np.ndarray) -> bool:
     return array.dtype.isnative and all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
 
 
+def tensor_for_reading(array: np.ndarray) -> torch.Tensor:
+    """A view that must not be written to. Torch would warn of a read-only array."""
+    if not array.flags.writeable:
+        interface = array.__array_interface__
+        array = np.asarray(
+            SimpleNamespace(__array_interface__=interface | {"data": (interface["data"][0], False)}, base=array)
+        )
+    return torch.from_numpy(array)
+
+
 def copy_into(destination: torch.Tensor, values: Array) -> torch.Tensor:
     """Write `values`, of any layout or byte order, into `destination`."""
+    if isinstance(values, np.ndarray) and values.size >= 1 << 16 and torch_can_view(values) and can_use_torch_threads():
+        return destination.copy_(tensor_for_reading(values))
     target = numpy_if_on_host(destination)
     if isinstance(values, np.ndarray) and isinstance(target, np.ndarray):
         np.copyto(target, values, casting="unsafe")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 from enum import Enum
+from functools import cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,6 +14,7 @@ from monai.data import MetaTensor
 from monai.utils import enums
 
 from .arrays import plain, to_numpy
+from .interop import meta_state, meta_tensor_like
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size}
 _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
@@ -27,6 +29,11 @@ def named_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"unknown dtype {name!r}")
     return dtype
+
+
+@cache
+def _blank_state(ndim: int) -> dict[str, Any]:
+    return meta_state(MetaTensor(torch.empty((0,) * ndim, device="cpu")))
 
 
 class Encoder:
@@ -83,12 +90,19 @@ class Encoder:
         return records
 
 
+@cache
+def _enum_member(kind: str, name: str) -> Enum:
+    return getattr(enums, kind)[name]
+
+
 class Decoder:
     """The inverse of `Encoder`."""
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, list):
             return node
+        if node[0] == "enum":  # the keys of every trace record
+            return _enum_member(node[1], node[2])
         tag, *fields = node
         match tag:
             case "ndarray":
@@ -97,11 +111,11 @@ class Decoder:
                 return _SEQUENCES[tag]([self.decode(field) for field in fields])
             case "dict":
                 return {self.decode(key): self.decode(item) for key, item in fields}
-            case "enum":
-                return getattr(enums, fields[0])[fields[1]]
             case "tensor":
                 values = torch.from_numpy(np.array(self.array(fields[0])))
-                return self.with_header(values.to(fields[2], named_dtype(fields[1])), fields[3])
+                if fields[2] != "cpu" or values.dtype is not named_dtype(fields[1]):
+                    values = values.to(fields[2], named_dtype(fields[1]))
+                return self.with_header(values, fields[3])
             case "scalar":
                 return self.decode(fields[0])[()]
             case "bytes":
@@ -126,8 +140,7 @@ class Decoder:
         if node is None:
             return values
         header = self.decode(node)
-        tensor = MetaTensor(values)
-        tensor.meta, tensor.applied_operations = header["meta"], header["trace"]
+        tensor = meta_tensor_like(_blank_state(values.ndim), values.detach(), header["meta"], header["trace"], [])
         if header["spatial_ndim"] is not None:
             tensor.spatial_ndim = header["spatial_ndim"]
         return tensor

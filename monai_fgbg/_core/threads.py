@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -61,3 +62,11 @@ def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit:
     for helper in started:
         helper.result()
     return results
+
+
+_FIRST_PROCESS = os.getpid()
+
+
+def can_use_torch_threads() -> bool:
+    """They wake far sooner than ours, but hang in a forked child, and each further thread would start a team."""
+    return threading.current_thread() is threading.main_thread() and os.getpid() == _FIRST_PROCESS

@@ -12,6 +12,7 @@ from .._core.optional import progress_bar
 from ..index.masks import LabelRule
 from .datalist import Case, cases_in_datalist, cases_in_folders
 from .inspection import Report, inspect_case
+from .table import aligned
 
 CLASSES_SHOWN = 5
 
@@ -54,9 +55,8 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 
 def _print_table(reports: Sequence[Report]) -> None:
     rows = [("case", "status", "shape", "index", "voxels per class"), *map(_row, reports)]
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    for row, report in zip(rows, (None, *reports)):
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    for line, report in zip(aligned(rows), (None, *reports)):
+        print(line)
         for kind, problems in (("error", report.errors), ("warning", report.warnings)) if report else ():
             for problem in problems:
                 print(f"    {kind}: {problem}")

@@ -16,12 +16,10 @@ from monai.utils import TraceKeys
 from torch.utils.data import get_worker_info
 
 from .._core.arrays import plain, to_numpy, torch_can_view, torch_dtype
+from .._core.buffers import MIN_POOLED_BYTES, BufferPool
 from .._core.checks import whole_number
 from .._core.interop import empty_shared
 from .._core.naming import file_name
-from .buffers import BufferPool
-
-MIN_POOLED_BYTES = 1 << 16  # the allocator already reuses smaller blocks
 
 
 class PatchCollate:

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import json
+import math
 import struct
 import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 MAGIC = b"FGBGPTCH"
-VERSION = 1
+VERSION = 2
 ALIGNMENT = 64
+FRAME_END_BYTES = 4096
 PREFIX = struct.Struct("<8sIQQI")  # magic, version, offset and length of the header, CRC-32 of the header
 
 
@@ -34,5 +40,39 @@ def read_header(path: str, data: Any) -> dict[str, Any]:
     if len(data) >= PREFIX.size:
         _, _, offset, length, checksum = PREFIX.unpack(data[: PREFIX.size])
         if version and len(data) == offset + length and zlib.crc32(header := data[offset:]) == checksum:
-            return json.loads(header)
+            return {**json.loads(header), "version": version, "id": f"{len(data)}-{checksum:08x}"}
     raise DamagedEntryError(f"{path} is truncated or damaged.")
+
+
+def stored_arrays(node: Any) -> Iterator[dict[str, Any]]:
+    """The arrays below `node` that lie in the file and not in the header."""
+    if isinstance(node, dict) and "offset" in node:
+        yield node
+    elif isinstance(node, list):
+        for item in node:
+            if isinstance(item, (list, dict)):
+                yield from stored_arrays(item)
+
+
+def checksum_of(data: Any, array: dict[str, Any]) -> int:
+    """The CRC-32 of the bytes of `array` in the entry `data`."""
+    length = array.get("blosc2") or math.prod(array["shape"]) * np.dtype(array["dtype"]).itemsize
+    return zlib.crc32(memoryview(data)[array["offset"] : array["offset"] + length])
+
+
+def frame_checksum(frame: Any) -> int:
+    """Of the two ends of a Blosc2 frame. They say how to read all the rest, so they are checked at every fetch."""
+    return zlib.crc32(frame[-FRAME_END_BYTES:], zlib.crc32(frame[:FRAME_END_BYTES]))
+
+
+def require_intact(path: str, data: Any, arrays: Iterable[dict[str, Any]], checksums: Mapping[str, int]) -> None:
+    for array in arrays:
+        expected = checksums.get(str(array["offset"]))
+        if expected is not None and checksum_of(data, array) != expected:
+            raise DamagedEntryError(f"{path} is damaged: its values do not match their checksum.")
+
+
+@lru_cache(maxsize=64)
+def record_dtype(layout: str) -> np.dtype:
+    """The dtype of the record in a ``record_dict``, from its JSON list of dtypes and shapes."""
+    return np.dtype([("", dtype, tuple(shape)) for dtype, shape in json.loads(layout)], align=True)

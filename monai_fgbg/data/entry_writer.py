@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
+import mmap
 import zlib
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -18,20 +20,27 @@ from .._core.sample_object import stored_state
 from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
 from ..index.dense import GRID_ATTRIBUTE
+from ..index.packed import can_pack, packed_arrays
 from ..volumes.formats.blosc import compress
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
-from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION
+from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION, checksum_of, frame_checksum, record_dtype, stored_arrays
 
 INLINE_BYTES = 256
 _INTEGERS = [np.iinfo(dtype) for dtype in (np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32)]
 
 
-def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool) -> None:
+def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, **facts: Any) -> None:
+    """`file` must be open for reading too. `facts` are further fields of the header."""
     file.write(bytes(PREFIX.size))
     tree = _EntryEncoder(file, compressed).sample(sample)
-    header = json.dumps({"sources": sources, "sample": tree}, separators=(",", ":")).encode()
     offset = file.tell()
+    file.flush()
+    # The channels of a volume are written in turns, so their checksum is taken from the file.
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        checksums = {array["offset"]: checksum_of(data, array) for array in stored_arrays(tree)}
+    fields = {"sources": sources, **facts, "checksums": checksums, "sample": tree}
+    header = json.dumps(fields, separators=(",", ":")).encode()
     file.write(header)
     file.seek(0)
     file.write(PREFIX.pack(MAGIC, VERSION, offset, len(header), zlib.crc32(header)))
@@ -69,11 +78,26 @@ class _EntryEncoder(Encoder):
     def encode(self, value: Any) -> Any:
         if isinstance(value, Volume):
             return ["volume", self.tensor(value, self._voxels(value), header_of(value))]
+        if can_pack(value):
+            return ["index_list", self.encode(value[0]._grid_state()), *map(self.array, packed_arrays(value))]
+        if type(value) is dict and len(small := [key for key, item in value.items() if _is_small_array(item)]) > 3:
+            return self._with_packed_arrays(value, small)
         if isinstance(value, CompactIndex):
             return ["index", type(value).__name__, self.encode(stored_state(value))]
         if isinstance(value, torch.Tensor) and hasattr(value, GRID_ATTRIBUTE):
             return ["dense_index", super().encode(value), self.encode(getattr(value, GRID_ATTRIBUTE))]
         return super().encode(value)
+
+    def _with_packed_arrays(self, value: dict[Any, Any], small: list[Any]) -> list[Any]:
+        """A file header is dozens of tiny arrays, which are decoded far faster as the fields of one record."""
+        layout = json.dumps([[value[key].dtype.str, value[key].shape] for key in small], separators=(",", ":"))
+        record = np.zeros((), record_dtype(layout))
+        for name, key in zip(record.dtype.names or (), small):
+            record[name] = value[key]
+        items = (
+            [self.encode(key)] if key in small else [self.encode(key), self.encode(item)] for key, item in value.items()
+        )
+        return ["record_dict", layout, base64.b64encode(record.tobytes()).decode(), *items]
 
     def trace(self, records: Any) -> Any:
         """Object ids mean nothing in another process, and would make `Invertd` refuse the trace."""
@@ -106,12 +130,16 @@ class _EntryEncoder(Encoder):
         if self._compressed:
             frame = compress(shape, dtype, ((window, block) for _, window, block in values))
             self._file.write(frame)
-            return node | {"blosc2": len(frame)}
+            return node | {"blosc2": len(frame), "ends": frame_checksum(frame)}
         for start, _, block in values:
             for number, channel in enumerate(block):
                 self._file.seek(node["offset"] + (number * math.prod(shape[1:]) + start) * dtype.itemsize)
                 self._file.write(np.ascontiguousarray(channel, dtype).data)
         return node
+
+
+def _is_small_array(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and 0 < value.nbytes <= INLINE_BYTES
 
 
 def smallest_dtype(blocks: Any, dtype: np.dtype) -> np.dtype:

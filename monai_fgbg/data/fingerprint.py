@@ -1,10 +1,13 @@
-"""What decides whether a cache entry still stands: a digest of the recipe, and the state of the source files."""
+"""The hash that names a cache entry.
+
+It must stay exactly as it is, or the entries of earlier releases would not be found. It need not be complete: whether
+an entry is still right is checked by its result.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import re
 import threading
 import types
@@ -29,7 +32,6 @@ _NO_ARGUMENT = (threading.local, np.random.RandomState, logging.Logger, type(thr
 # What MONAI's transforms and readers note down while they run.
 _RUN_STATE = {"_tracing"}
 _READER_STATE = {"filenames", "has_series"}
-_COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 
 
 def digest(value: Any) -> str:
@@ -43,7 +45,9 @@ def digest(value: Any) -> str:
 
 
 def _tokens(value: Any, parents: tuple[int, ...]) -> Iterator[Any]:
-    if isinstance(value, Enum):
+    if type(value) is str:  # most of an item, which is hashed at every fetch
+        yield repr(value)
+    elif isinstance(value, Enum):
         yield f"{type(value).__qualname__}.{value.name}"
     elif isinstance(value, _BY_TEXT):
         yield f"{type(value).__name__}:{value}"
@@ -120,30 +124,3 @@ def _attributes(value: Any) -> Any:
     skipped = _RUN_STATE | _READER_STATE if isinstance(value, ImageReader) else _RUN_STATE
     slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
     return {name: item for name, item in (vars(value) | slots).items() if name not in skipped}
-
-
-def named_paths(value: Any) -> Iterator[str]:
-    """Every string or path inside `value`, with the files that belong to it."""
-    if isinstance(value, (str, os.PathLike)):
-        path = os.path.expanduser(os.fspath(value))
-        yield path
-        packed = ".gz" if path.endswith(".gz") else ""
-        stem, suffix = os.path.splitext(path.removesuffix(".gz"))
-        yield from (stem + companion + packed for companion in _COMPANIONS.get(suffix, ()))
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from named_paths(item)
-
-
-def file_stamp(path: str) -> list[int] | None:
-    """The size and modification time of a file. Unlike an inode, they are the same on every machine that mounts it."""
-    if not os.path.isfile(path):
-        return None
-    status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns]
-
-
-def folder_stamp(path: str) -> str:
-    """A digest of the stamps of all files below `path`."""
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return digest(sorted((os.path.relpath(file, path), file_stamp(file)) for file in files))

@@ -1,69 +1,101 @@
-"""The cache folder: who builds an entry, and how it appears whole or not at all."""
+"""The cache folder: where things lie in it, and how a file appears whole or not at all."""
 
 from __future__ import annotations
 
+import errno
+import json
 import os
+import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from .._core.optional import require
+from .locks import locked
 
 SUFFIX = ".fgbg"
+USE_RESOLUTION_NS = 3600 * 10**9
 
 
 class Store:
-    """Entries by key. Locks and unfinished files are in the subfolder ``work``."""
+    """Entries by key. The subfolder ``notes`` has what is known of them, and ``work`` locks and unfinished files."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser().absolute()
         if self.folder.exists() and not self.folder.is_dir():
             raise ValueError(f"cache_dir must be a folder, but {self.folder} is a file.")
         self.folder.mkdir(parents=True, exist_ok=True)
+        self._prefix = os.path.join(self.folder, "")
 
     def path(self, key: str) -> str:
-        return os.path.join(self.folder, key + SUFFIX)
+        return self._prefix + key + SUFFIX
 
-    @contextmanager
-    def claim(self, key: str, wait: bool) -> Iterator[bool]:
-        """Hold the right to build `key`, or yield False if another has it and not `wait`.
+    def claim(self, key: str, wait: bool = True) -> AbstractContextManager[bool]:
+        """Hold the right to build `key`, or yield False if another has it and not `wait`."""
+        return locked(self._work(key) / f"{key}.lock", wait)
 
-        The system drops the lock when its holder dies, so a killed process blocks nobody.
-        """
-        filelock = require("filelock", "cache", "Filling the patch cache")
-        work = self._work(key)
-        work.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(work / f"{key}.lock")
-        try:
-            lock.acquire(timeout=-1 if wait else 0)
-        except filelock.Timeout:
-            yield False
-            return
-        try:
-            yield True
-        finally:
-            lock.release()
-
-    def publish(self, key: str, write: Callable[[BinaryIO], None]) -> None:
-        """Replace the entry `key`, whose claim the caller holds, in one step."""
-        for leftover in self._work(key).glob(f"{key}.*.part"):  # from a writer that was killed
-            leftover.unlink(missing_ok=True)
+    def publish(self, key: str, write: Callable[[BinaryIO], None], path: str | None = None) -> None:
+        """Replace the entry `key`, or else the file `path`, in one step."""
         part = self._work(key) / f"{key}.{uuid.uuid4().hex}.part"
         try:
-            with open(part, "xb") as file:
+            part.parent.mkdir(parents=True, exist_ok=True)
+            with open(part, "xb+") as file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
-            os.replace(part, self.path(key))
+            os.replace(part, path or self.path(key))
         except OSError as error:
-            if error.errno is None:  # raised while reading a source, and named there
-                raise
-            raise OSError(error.errno, f"Cannot write to the patch cache in {self.folder}: {error}") from error
+            if error.errno is None or error.filename not in (
+                None,
+                str(part),
+                str(part.parent),
+                str(part.parent.parent),
+            ):
+                raise  # raised while reading a source, and named there
+            # Where locks do not reach, another writer may have finished first and removed our file as a leftover.
+            if error.errno not in (errno.ENOENT, errno.ESTALE) or not os.path.exists(path or self.path(key)):
+                raise OSError(error.errno, f"Cannot write to the patch cache in {self.folder}: {error}") from error
         finally:
             with suppress(OSError):
                 part.unlink(missing_ok=True)
+        for leftover in self._work(key).glob(f"{key}.*.part"):  # from a writer that was killed
+            with suppress(OSError):
+                leftover.unlink()
+
+    def note_path(self, name: str) -> str:
+        return f"{self._prefix}notes{os.sep}{name}.json"
+
+    def note(self, name: str) -> dict[str, Any] | None:
+        """A note that is missing or damaged only costs the work of finding out again."""
+        try:
+            with open(self.note_path(name), "rb") as file:
+                found = json.load(file)
+        except (OSError, ValueError):
+            return None
+        return found if isinstance(found, dict) else None
+
+    def write_note(self, name: str, fields: dict[str, Any]) -> None:
+        def write(file: BinaryIO) -> None:
+            file.write(json.dumps(fields).encode())
+
+        (self.folder / "notes").mkdir(exist_ok=True)
+        self.publish(f"{name}-note", write, self.note_path(name))
+
+    def amended(self, key: str, header: dict[str, Any]) -> dict[str, Any]:
+        """The `header` of the entry `key`, with what was found out about it after it was written."""
+        note = self.note(key)
+        return header | note if note and note.get("id") == header["id"] else header
+
+    def is_stale(self, generation: str) -> bool:
+        return os.path.exists(self.note_path(f"{generation}.stale"))
 
     def _work(self, key: str) -> Path:
         return self.folder / "work" / key[:2]
+
+
+def record_use(path: str, status: os.stat_result) -> None:
+    """Keep the access time of an entry up to date, also on file systems that do not."""
+    if (now := time.time_ns()) - status.st_atime_ns > USE_RESOLUTION_NS:
+        with suppress(OSError):  # the cache may be read-only, or someone else's
+            os.utime(path, ns=(now, status.st_mtime_ns))

@@ -11,6 +11,7 @@ from .._core.naming import describe
 from ..geometry.grid import Grid, Shape
 from ..index.compact import CompactIndex
 from ..index.dense import DensePositions, remembered_grid
+from ..index.packed import PackedIndices
 from ..volumes.agreement import require_current
 from ..volumes.sources import Source
 from .controls import Controls, Request
@@ -27,7 +28,7 @@ class Candidates(Protocol):
 def candidates_of(indices: Sequence[Any], grid: Grid, data: Source | None, request: Request) -> list[Candidates]:
     """Ready `indices` for patches from `data`, which lies on `grid`."""
     if len(indices) > 2 and (positions := _positions_of_one_scan(indices)):
-        candidates_of(indices[:1], grid, data, request)
+        candidates_of([indices[0]], grid, data, request)
         return positions
     found: list[Candidates] = []
     checked = grid
@@ -50,6 +51,8 @@ def candidates_of(indices: Sequence[Any], grid: Grid, data: Source | None, reque
 
 def _positions_of_one_scan(indices: Sequence[Any]) -> list[Candidates] | None:
     """The compact indices of one scan share their grid object, so checking one of them checks all."""
+    if isinstance(indices, PackedIndices):
+        return indices.candidates()
     try:
         grid = indices[0]._grid
         positions = [index._positions for index in indices if index._grid is grid]

@@ -13,13 +13,15 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import MetaKeys
 
 from .._core.arrays import Array, copy_as_tensor, copy_into, numpy_dtype, numpy_if_on_host, torch_dtype
+from .._core.buffers import new_patch
 from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
 from .._core.copies import replicate, with_metadata_of
 from .._core.naming import file_name
 from .._core.sample_object import SampleObject
-from .._core.threads import map_in_threads
+from .._core.threads import can_use_torch_threads, map_in_threads
 from ..geometry.plan import Window, all_channels
 from .axes import AxisOrder, find_axis_order
+from .formats.mapped import MappedReader
 from .formats.memory import MemoryReader
 from .formats.reader import Opened, Reader, restore_reader
 from .opening import check_options, open_source
@@ -151,13 +153,14 @@ class Volume(SampleObject, NotAnArray):
                 stored = block[all_channels([slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull)])]
             if out is not None and out[number].dtype == self._dtype:
                 return copy_into(out[number], stored)
-            patch = copy_as_tensor(stored, self._dtype)
-            return patch.to(self._device) if out is None else copy_into(out[number], patch)
+            patch = copy_into(new_patch(stored.shape, self._dtype, self._device), stored)
+            return patch if out is None else copy_into(out[number], patch)
 
         # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
         on_host = self._device.type == "cpu" and (out is None or out[0].is_cpu)
+        by_torch = isinstance(self._reader, (MemoryReader, MappedReader)) and can_use_torch_threads()
         large = math.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
-        return map_in_threads(read, range(len(windows)), len(windows) if large and on_host else 1)
+        return map_in_threads(read, range(len(windows)), len(windows) if large and on_host and not by_torch else 1)
 
     def _state(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,7 @@
 """No half entry is ever served, and no source is touched."""
 
+import errno
+import fcntl
 import multiprocessing
 import os
 import resource
@@ -109,11 +111,11 @@ def test_several_processes_fill_it_at_once(dataset, tmp_path):
 def test_a_newer_entry_is_refused_and_left_alone(dataset):
     dataset[0]
     (entry,) = entries(dataset.cache_dir)
-    newer = b"FGBGPTCH" + (2).to_bytes(4, "little") + b"another layout"
+    newer = b"FGBGPTCH" + (3).to_bytes(4, "little") + b"another layout"
     entry.write_bytes(newer)
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+    with pytest.raises(ValueError, match="format 3.*Upgrade"):
         dataset[0]
-    with pytest.raises(RuntimeError, match="format 2"):
+    with pytest.raises(RuntimeError, match="format 3"):
         dataset.prepare(progress=False)
     assert entry.read_bytes() == newer
 
@@ -128,3 +130,45 @@ def test_a_damaged_index_is_rebuilt(dataset):
     entry.write_bytes(data)
     with pytest.warns(UserWarning, match="counts do not match its bits"):
         assert_serves_right(dataset)
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS])
+def test_a_file_system_without_locks(dataset, code, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    assert dataset.prepare(2, progress=False) == 4
+    assert_serves_right(dataset)
+
+
+def test_ranks_whose_locks_do_not_reach_each_other(dataset):
+    both_have_written = multiprocessing.get_context("fork").Barrier(2)
+
+    def rank(delay):
+        def meet_once(_):
+            os.fsync = lambda _: None
+            both_have_written.wait(60)
+            time.sleep(delay)
+
+        fcntl.flock, os.fsync = lambda *_: None, meet_once
+        own = ours.PatchCacheDataset(dataset.data, dataset.transform, dataset.cache_dir)
+        own.prepare(progress=False)
+        assert [len(samples) for samples in own] == [16] * 4
+
+    assert in_children(lambda: rank(0), lambda: rank(0.2)) == [0, 0]
+    assert_serves_right(dataset)
+
+
+@pytest.mark.parametrize("compression", [None, "blosc2"])
+def test_an_entry_that_is_removed_during_a_fetch(tmp_path, compression):
+    class Pruning(ours.CropByROId):
+        def __call__(self, data, lazy=None):
+            if not removed:
+                removed.extend(entry.unlink() for entry in entries(tmp_path))
+            return super().__call__(data, lazy)
+
+    removed = []
+    crop = Pruning("image", [0, 0, 2, 2])
+    dataset = ours.PatchCacheDataset([{"image": torch.eye(30)[None]}], crop, tmp_path, compression=compression)
+    assert (dataset[0][0]["image"].tolist(), len(removed)) == ([[[1, 0], [0, 1]]], 1)

@@ -18,10 +18,12 @@ from .reader import FORTRAN_GRAIN, Opened, Reader, Stamp, require_numeric, requi
 MAX_OPEN_FILES = 64  # each map holds a file descriptor
 MAX_GAP_BYTES = 1 << 13  # rows that lie closer than this are requested as one range
 MAX_REQUESTS = 2048
+QUIET_READS = 64
 
 
 @lru_cache(maxsize=MAX_OPEN_FILES)
-def _map(path: str, stamp: Stamp) -> mmap.mmap:
+def open_map(path: str, stamp: Stamp) -> mmap.mmap:
+    """For a `stamp` that was taken just now; otherwise use `mapped_file`."""
     with open(path, "rb") as file:
         require_unchanged(path, stamp, os.fstat(file.fileno()))
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -30,7 +32,7 @@ def _map(path: str, stamp: Stamp) -> mmap.mmap:
 def mapped_file(path: str, stamp: Stamp) -> mmap.mmap:
     """The file as it was at `stamp`. A read-only map has no position, so forked workers can share it."""
     require_unchanged(path, stamp)  # touching a map past the end of a truncated file would kill the process
-    return _map(path, stamp)
+    return open_map(path, stamp)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,10 +57,28 @@ class MappedReader(Reader):
     def read(self, window: Window) -> np.ndarray:
         buffer = mapped_file(self.path, self.stamp)
         view = np.ndarray(self.shape, self.dtype, buffer, self.offset, order="F" if self.fortran else "C")[window]
-        if hasattr(mmap, "MADV_WILLNEED"):
+        if hasattr(mmap, "MADV_WILLNEED") and _disk.was_read_lately():
             first = self.offset + sum(axis.start * step for axis, step in zip(window, view.strides))
             _request_pages(buffer, first, view)
         return view
+
+
+class _DiskActivity:
+    """Requests for pages cost a third of a read from the page cache, so they stop while the disk is not used."""
+
+    def __init__(self) -> None:
+        self._seen, self._quiet_reads = -1, 0
+
+    def was_read_lately(self) -> bool:
+        import resource  # absent on Windows, as MADV_WILLNEED is
+
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        now = usage.ru_inblock + usage.ru_majflt
+        self._seen, self._quiet_reads = now, self._quiet_reads + 1 if now == self._seen else 0
+        return self._quiet_reads < QUIET_READS
+
+
+_disk = _DiskActivity()
 
 
 def _request_pages(buffer: mmap.mmap, first: int, view: np.ndarray) -> None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..._core.arrays import Array, numpy_if_on_host, plain, torch_can_view, torch_dtype
+from ..._core.arrays import Array, numpy_if_on_host, plain, tensor_for_reading, torch_can_view, torch_dtype
 from ...geometry.plan import Window
 from .reader import FORTRAN_GRAIN, Opened, Reader
 
@@ -39,8 +38,6 @@ def open_array(array: Array) -> Opened:
     if isinstance(array, np.ndarray):
         if not torch_can_view(array):
             array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # a Volume never writes
-            array = torch.from_numpy(array)
+        array = tensor_for_reading(array)
     tensor = plain(array).detach()
     return Opened(MemoryReader(tuple(tensor.shape), tensor), dtype, {}, channel_axis=0)

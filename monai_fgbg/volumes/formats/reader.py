@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -53,7 +53,17 @@ class Reader:
 
     @classmethod
     def from_fields(cls, state: dict[str, Any]) -> Reader:
-        return cls(**{field.name: state[field.name] for field in fields(cls)})
+        """A file that was copied or restored since `state` was stored has another inode, and is still the same."""
+        values = {field.name: state[field.name] for field in fields(cls)}
+        for name in [name for name in values if name.endswith("stamp")]:
+            with suppress(OSError):
+                now = stamp_of(os.stat(cls.stamped_file(values[name.replace("stamp", "path")])))
+                values[name] = now if now[:2] == tuple(values[name][:2]) else values[name]
+        return cls(**values)
+
+    @staticmethod
+    def stamped_file(path: str) -> str:
+        return path
 
 
 def restore_reader(state: dict[str, Any]) -> Reader:

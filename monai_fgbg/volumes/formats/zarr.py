@@ -43,6 +43,7 @@ class ZarrReader(Reader):
     blosc_names: str | None  # a format string for the chunk files, if each is one Blosc buffer
 
     kind = "zarr"
+    stamped_file = staticmethod(_metadata_file)
 
     @property
     def grain(self) -> tuple[int, ...]:

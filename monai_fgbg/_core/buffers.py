@@ -1,4 +1,4 @@
-"""Memory for batches that is used again once nobody can see it."""
+"""Memory for patches and batches that is used again once nobody can see it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 _ALIGNMENT = 64
+MIN_POOLED_BYTES = 1 << 16  # the allocator already reuses smaller blocks
 
 
 class BufferPool:
@@ -49,3 +50,15 @@ class BufferPool:
                 return buffer
             self._idle.appendleft(buffer)
         return np.empty(size, np.uint8)
+
+
+_MAX_PATCH_BYTES = 1 << 24
+_small_patches, _large_patches = BufferPool(64), BufferPool(16)  # at most 256 MiB each
+
+
+def new_patch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Memory for one patch."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or not MIN_POOLED_BYTES <= size <= _MAX_PATCH_BYTES:
+        return torch.empty(tuple(shape), dtype=dtype, device=device)
+    return (_small_patches if size <= _MAX_PATCH_BYTES // 4 else _large_patches).empty(shape, dtype)

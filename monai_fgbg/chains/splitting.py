@@ -1,0 +1,63 @@
+"""The front of a chain, which is the same at every fetch, and the rest."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from monai.transforms import Compose, RandomizableTrait, Transform
+
+from ..transforms.cropper import Cropper, Cropperd
+
+
+def runs_in_order(step: Any) -> bool:
+    """`OneOf` and its kin are subclasses of `Compose` that do not."""
+    return isinstance(step, Compose) and type(step).__call__ is Compose.__call__
+
+
+def is_cacheable(step: Any) -> bool:
+    if runs_in_order(step):
+        return all(map(is_cacheable, step.transforms))
+    return isinstance(step, Transform) and not isinstance(step, (RandomizableTrait, Cropper, Cropperd))
+
+
+def split(chain: Compose) -> tuple[Compose, Compose]:
+    """The front and the rest. They hold the steps of `chain` itself, so seeding `chain` seeds them."""
+    if not runs_in_order(chain):
+        return with_steps(Compose(), []), with_steps(Compose(lazy=None), [chain])
+    steps = list(chain.transforms)
+    at = next((at for at, step in enumerate(steps) if not is_cacheable(step)), len(steps))
+    front, rest = steps[:at], steps[at:]
+    if rest and runs_in_order(nested := rest[0]):
+        inner_front, inner_rest = split(nested)
+        if inner_front.transforms:
+            front += inner_front.transforms if acts_as_flat(nested, chain) else [inner_front]
+        rest[0] = inner_rest
+    return with_steps(chain, front), with_steps(chain, rest)
+
+
+def with_steps(chain: Compose, steps: Sequence[Any]) -> Compose:
+    """A chain with the settings of `chain`. Making a new `Compose` would seed the steps again."""
+    changed = copy.copy(chain)
+    changed.transforms = tuple(steps)
+    return changed
+
+
+def acts_as_flat(nested: Compose, outer: Compose) -> bool:
+    """A nested chain takes `lazy` from the outer one, and applies what is pending when it ends."""
+    eager = outer.lazy is False or (outer.lazy is None and nested.lazy is False)
+    return eager and (nested.map_items, nested.unpack_items) == (outer.map_items, outer.unpack_items)
+
+
+def leaves(step: Any, any_order: bool = False) -> Iterator[Any]:
+    """The steps of a chain without its nesting; with `any_order`, also those inside `OneOf` and its kin."""
+    if isinstance(step, Compose) if any_order else runs_in_order(step):
+        for inner in step.transforms:
+            yield from leaves(inner, any_order)
+    else:
+        yield step
+
+
+def step_name(step: Any) -> str:
+    return getattr(step, "__name__", type(step).__name__)

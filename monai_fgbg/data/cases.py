@@ -1,0 +1,139 @@
+"""An item of a dataset as the cache sees it: what names it, and the state of the files that it names."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import operator
+import os
+import stat
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from .fingerprint import digest
+
+Stamps = list[list[Any]]  # pairs of a name and a stamp, as JSON has them
+
+_COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
+_ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
+
+
+class Case(NamedTuple):
+    item: Any  # what the front of the chain is given
+    identity: Any  # what is hashed
+    passed: dict[Any, Any]  # the fields that go around the cache
+    sources: Stamps
+    files: dict[str, str]  # the path behind each name in `sources`
+    spellings: list[str]  # the ways in which the paths below the data root may appear in the result
+
+
+class Cases:
+    """Looks at items. `read_keys` are the fields whose folders count as sources, or None for all."""
+
+    def __init__(
+        self, cache_dir: Path, read_keys: Collection[Hashable] | None, root: Any, case_keys: Sequence[Hashable] | None
+    ) -> None:
+        self.root = None if root is None else os.path.abspath(os.path.expanduser(root))
+        if self.root is not None and not os.path.isdir(self.root):
+            raise ValueError(f"data_root must be the folder that holds the data, but {self.root} is not a folder.")
+        self._cache_dir, self._read_keys, self._case_keys = cache_dir, read_keys, case_keys
+        self._folder_stamps: dict[str, str] = {}
+
+    def case(self, item: Any) -> Case:
+        passed = {}
+        if self._case_keys is not None:
+            if not (isinstance(item, Mapping) and any(key in item for key in self._case_keys)):
+                raise ValueError(f"case_keys={list(self._case_keys)} names no field of the item {item!r:.200}.")
+            passed = {key: value for key, value in item.items() if key not in self._case_keys}
+            item = {key: value for key, value in item.items() if key in self._case_keys}
+        sources, files = [], {}
+        for key, value in item.items() if isinstance(item, Mapping) else [(None, item)]:
+            for path in _named_paths(value):
+                if (stamp := self._stamp(key, path)) is not None:
+                    name = self._below_root(path) or path
+                    sources.append([name, stamp])
+                    files[name] = path
+        sources.sort(key=operator.itemgetter(0))
+        spellings: list[str] = []
+        identity = item if self.root is None else self._portable(item, spellings)
+        return Case(item, identity, passed, sources, files, spellings)
+
+    def _stamp(self, key: Hashable, path: str) -> Any:
+        try:
+            status = os.stat(path)
+        except (OSError, ValueError):  # most strings are not paths
+            return None
+        if stat.S_ISREG(status.st_mode):
+            return _file_stamp(status)
+        if path not in self._folder_stamps:  # too slow to repeat at every fetch
+            if not (stat.S_ISDIR(status.st_mode) and self._is_source_folder(key, path)):
+                return None
+            self._folder_stamps[path] = digest([(name, _file_stamp(os.stat(file))) for name, file in _files_in(path)])
+        return self._folder_stamps[path]
+
+    def _is_source_folder(self, key: Hashable, path: str) -> bool:
+        """Other fields may name a folder for results, which changes all the time."""
+        if key is None or key in (self._read_keys or ()):
+            return True
+        if self._read_keys is None and not self._cache_dir.is_relative_to(os.path.abspath(path)):
+            return not os.path.samefile(path, ".")
+        return any(os.path.exists(os.path.join(path, name)) for name in _ZARR_FILES)
+
+    def _below_root(self, path: str) -> str | None:
+        if self.root is None or not (full := os.path.abspath(path)).startswith(os.path.join(self.root, "")):
+            return None
+        return PurePath(full).relative_to(self.root).as_posix()
+
+    def _portable(self, value: Any, spellings: list[str]) -> Any:
+        if isinstance(value, Mapping):
+            return {key: self._portable(value[key], spellings) for key in sorted(value, key=repr)}
+        if isinstance(value, (list, tuple)):
+            return [self._portable(item, spellings) for item in value]
+        if isinstance(value, (str, os.PathLike)):
+            path = os.path.expanduser(value)
+            if (name := self._below_root(path)) is not None and os.path.exists(path):
+                spellings += (os.fspath(value), str(PurePath(path)))
+                return {"below the data root": name}
+        return value
+
+
+def contents(case: Case) -> dict[str, str]:
+    """A hash of each source, by which a copy of it is known again."""
+    return {name: _content_hash(case.files[name], json.dumps(stamp)) for name, stamp in case.sources}
+
+
+@lru_cache(maxsize=1024)
+def _content_hash(path: str, stamp: str) -> str:
+    hasher = hashlib.sha256()
+    for name, file in _files_in(path) if os.path.isdir(path) else [("", path)]:
+        hasher.update(f"{PurePath(name).as_posix()!r} {os.path.getsize(file)} ".encode())
+        with open(file, "rb") as source:
+            while block := source.read(1 << 20):
+                hasher.update(block)
+    return hasher.hexdigest()[:32]
+
+
+def _named_paths(value: Any) -> Iterator[str]:
+    """Every string or path inside `value`, with the files that belong to it."""
+    if isinstance(value, (str, os.PathLike)):
+        path = os.path.expanduser(os.fspath(value))
+        yield path
+        unpacked, packed = (path[:-3], path[-3:]) if path.lower().endswith(".gz") else (path, "")
+        stem, suffix = os.path.splitext(unpacked)
+        for companion in _COMPANIONS.get(suffix.lower(), ()):
+            yield from dict.fromkeys(stem + spelled + packed for spelled in (companion, companion.upper()))
+    elif isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _named_paths(item)
+
+
+def _file_stamp(status: os.stat_result) -> list[int]:
+    """Unlike an inode, the size and the modification time are the same on every machine that mounts a file."""
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _files_in(path: str) -> list[tuple[str, str]]:
+    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return sorted((os.path.relpath(file, path), file) for file in files if os.path.isfile(file))

@@ -1,0 +1,80 @@
+"""The stored part of a chain: its name, and running it."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from monai.data import get_track_meta
+from monai.transforms import Compose
+
+from ..chains.per_thread import PerThread
+from ..chains.splitting import leaves, split
+from .cases import Case
+from .fingerprint import digest
+
+
+class Recipe:
+    """The front of `chain` as it is now. `key` names it."""
+
+    def __init__(self, chain: Compose, compression: str | None, tracked: bool) -> None:
+        self.front, self.rest = split(chain)
+        self.compression = compression
+        self.tracked = tracked  # without metadata, Spacing and its kin give other results
+        self._settings = (chain.map_items, chain.unpack_items, chain.lazy, chain.overrides)
+        self._chain, self._steps = chain, chain.transforms
+        self.key = self._digest()
+        self._after_last_run: str | None = self.key
+        self._running: list[None] = []
+        self.chains = PerThread(self.front)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_after_last_run": None, "_running": []}  # a new process has other globals
+
+    def _digest(self) -> str:
+        return digest((self.front.transforms, self._settings, self.compression))
+
+    def is_made_from(self, chain: Compose) -> bool:
+        return chain is self._chain and chain.transforms is self._steps
+
+    def was_edited(self) -> bool:
+        """Whether the front has changed, other than by running: a step may count its calls."""
+        if self._running or self._after_last_run is None:
+            return False
+        return self._digest() != self._after_last_run and not self._running
+
+    def entry_key(self, case: Case) -> str:
+        return digest((case.identity, self.key, self.tracked))
+
+    def read_keys(self) -> set[Hashable] | None:
+        """The fields that the front works on; None if a step does not say."""
+        keys = [getattr(step, "keys", None) for step in leaves(self.front)]
+        return None if None in keys else set(itertools.chain(*keys))  # type: ignore[arg-type]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._running.append(None)
+        try:
+            yield
+        finally:
+            if len(self._running) == 1:
+                self._after_last_run = self._digest()
+            self._running.pop()
+
+    @contextmanager
+    def borrow(self, item: Any) -> Iterator[Compose]:
+        if get_track_meta() != self.tracked:
+            raise RuntimeError(
+                f"This dataset was made under set_track_meta({self.tracked}), which has changed since, so "
+                f"{item!r:.200} would be preprocessed differently. Call prepare() before changing it, and before "
+                "starting spawned workers."
+            )
+        with self.running(), self.chains.borrow() as front:
+            yield front
+
+    def run(self, item: Any) -> Any:
+        with self.borrow(item) as front:
+            return front(copy.deepcopy(item)) if front.transforms else item

@@ -1,0 +1,90 @@
+"""The entries of one chain in a cache folder: finding one that is right, and building one."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..volumes.formats.reader import stamp_of
+from .cases import Case, Cases
+from .checking import Checker, facts_of
+from .entry_reader import Entry, open_entry
+from .entry_writer import write_entry
+from .recipe import Recipe
+from .store import Store, record_use
+
+POSITIONS_TRIED = 32
+
+
+# Slots keep MONAI's loader, which seeds whatever it finds in a dataset's attributes, from seeding the parts again.
+@dataclass(frozen=True, slots=True)
+class StoredFront:
+    store: Store
+    recipe: Recipe
+    cases: Cases
+    checker: Checker
+
+    def find(self, case: Case, warn: bool = False) -> Entry | None:
+        key = self.recipe.entry_key(case)
+        path = self.store.path(key)
+        try:
+            status = os.stat(path)
+            entry = open_entry(path, status)
+            if (spellings := entry.header.get("spellings", case.spellings)) != case.spellings:
+                entry.rename(dict(zip(spellings, case.spellings)))
+            if not self.checker.accepts(key, entry, case):
+                return None
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if path not in str(error) or isinstance(error, PermissionError):
+                raise
+            if warn:
+                warnings.warn(f"{error} It is built again.", stacklevel=2)
+            return None
+        record_use(path, status)
+        return entry
+
+    def build(self, items: Sequence[Any], position: int, case: Case, wait: bool = True) -> bool | None:
+        """Whether the entry had to be built; None if another is building it and not `wait`."""
+        key = self.recipe.entry_key(case)
+        with self.store.claim(key, wait) as claimed:
+            if not claimed:
+                return None
+            if self.find(case, warn=True):  # built while we waited
+                return False
+            with self.checker.writing(position, partial(self._look_for_generation, items)) as generation:
+                facts, result = facts_of(self.recipe, case, generation), self.recipe.run(case.item)
+                compressed = self.recipe.compression is not None
+                self.store.publish(key, lambda file: write_entry(file, result, case.sources, compressed, **facts))
+            with suppress(OSError):
+                entry = open_entry(self.store.path(key))
+                if entry.header.get("generation") == generation:
+                    self.checker.wrote(entry)
+        return True
+
+    def _look_for_generation(self, items: Sequence[Any], hints: Collection[Any]) -> None:
+        """Check some entry that is there already, so that new ones can join its generation."""
+        hinted = [hint for hint in hints if isinstance(hint, int) and -len(items) <= hint < len(items)]
+        spread = range(0, len(items), -(-len(items) // POSITIONS_TRIED)) if hints else ()
+        for position in (*hinted, *spread):
+            with suppress(Exception):  # that case will have its own turn to fail
+                self.find(self.cases.case(items[position]))
+            if self.checker.has_generation():
+                return
+
+    def is_at_fault(self, entry: Entry, error: BaseException) -> bool:
+        """Whether `error` came from `entry` being damaged, replaced or removed. A damaged one is removed."""
+        if not (isinstance(error, OSError) and entry.path in str(error)):
+            return False
+        with suppress(FileNotFoundError), self.store.claim(Path(entry.path).stem):
+            if stamp_of(os.stat(entry.path)) == entry.stamp:
+                warnings.warn(f"{error} It is built again.", stacklevel=2)
+                os.unlink(entry.path)
+        return True
