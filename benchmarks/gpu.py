@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import monai.transforms as mt
 import torch
 
 import monai_fgbg as ours
 
+from . import chains
 from .batches import monai_job, our_job
-from .cases import ct, phantom, pos_neg_cropper, pos_neg_indexer, without_metadata
+from .cases import KEYS, PATCH, Case, ct, phantom, pos_neg_cropper, pos_neg_indexer, without_metadata
 from .measure import Job, Row, metadata, race, skipped
 
 
@@ -25,6 +27,25 @@ def finished(job: Job) -> Job:
 
 def against_monai(work: str, mine: Job, theirs: Job) -> list[Row]:
     return race(work, finished(mine), ("MONAI", finished(theirs)))
+
+
+def _augmented(case: Case, device: str) -> Iterator[Row]:
+    def sixteen(*steps: Any) -> mt.Compose:
+        chain = chains.after_the_crop(*steps)
+        chain.transforms[1].cropper.num_samples = 16  # type: ignore[attr-defined]
+        return chain
+
+    def grid_sample() -> Any:
+        grid = torch.nn.functional.affine_grid(matrices, [16, 1, *PATCH], align_corners=False)
+        volumes = (case[key].expand(16, -1, -1, -1, -1) for key in KEYS)
+        return [torch.nn.functional.grid_sample(v, grid, m, "border", False) for v, m in zip(volumes, chains.MODES)]
+
+    matrices = 0.4 * torch.eye(3, 4, device="cuda") + 0.1 * torch.randn(16, 3, 4, device="cuda")
+    with metadata(False):
+        for work, steps in (("rotated", [chains.rotation()]), ("flipped", chains.flips())):
+            peers = [("MONAI", finished(chains.fetch_job(case, sixteen(*steps))))]
+            peers += [("a batched `grid_sample`", finished(grid_sample))] * (work == "rotated")
+            yield from race(f"{work} batch of 16 on {device}", finished(chains.our_job(case, sixteen(*steps))), *peers)
 
 
 def run() -> Iterator[Row]:
@@ -43,6 +64,7 @@ def run() -> Iterator[Row]:
         with metadata(False):
             batches = [job(without_metadata(case), copy_cache=False) for job in (our_job, monai_job)]
             yield from against_monai(f"batch, no metadata, {name}", *batches)
+    yield from _augmented({key: value.as_tensor().cuda() for key, value in phantom((256, 224, 160)).items()}, device)
     if (real := ct()) is not None:
         label = real["label"].cuda()
         for kind in ("dense", "compact"):

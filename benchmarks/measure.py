@@ -45,12 +45,12 @@ def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def milliseconds(*jobs: Job) -> list[float]:
+def milliseconds(*jobs: Job, rounds: int = ROUNDS) -> list[float]:
     """The median time of each job. They take turns, so that drift in the machine hits all alike."""
     for job in jobs:
         job()
     times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for job, own in zip(jobs, times):
             deadline = time.perf_counter() + SECONDS_PER_TURN
             while (start := time.perf_counter()) < deadline:
@@ -59,9 +59,9 @@ def milliseconds(*jobs: Job) -> list[float]:
     return [1000 * statistics.median(own) for own in times]
 
 
-def race(work: str, ours: Job, *peers: tuple[str, Job]) -> list[Row]:
+def race(work: str, ours: Job, *peers: tuple[str, Job], rounds: int = ROUNDS) -> list[Row]:
     """A row for each peer, given as its name and its job."""
-    mine, *others = milliseconds(ours, *(job for _, job in peers))
+    mine, *others = milliseconds(ours, *(job for _, job in peers), rounds=rounds)
     return [Row(work, name, theirs, mine) for (name, _), theirs in zip(peers, others)]
 
 

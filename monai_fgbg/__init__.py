@@ -1,5 +1,6 @@
 """Fast, compact and checked patch sampling for MONAI. Only the names here are public."""
 
+from .chains.accelerate import accelerate
 from .data.collate import PatchCollate
 from .data.patch_cache import PatchCacheDataset
 from .index.classes import map_classes_to_indices
@@ -110,6 +111,7 @@ __all__ = [
     "ToVolumed",
     "Volume",
     "VoxelIndex",
+    "accelerate",
     "correct_crop_centers",
     "generate_label_classes_crop_centers",
     "generate_pos_neg_label_crop_centers",

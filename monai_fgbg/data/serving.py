@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from monai.transforms import Compose, RandomizableTrait
 
 from .._core.arrays import Array, plain
+from ..chains.fused import Fused
 from ..chains.splitting import leaves, runs_in_order, step_name
 from ..transforms.cropper import LARGE_BYTES, Cropper, Cropperd
 from ..volumes.volume import Volume
@@ -26,6 +27,8 @@ def reads_of(rest: Compose) -> Reads | None:
     step, lazy = rest, None
     while runs_in_order(step) and step.transforms:
         step, lazy = step.transforms[0], step.lazy if lazy is None else lazy
+    if isinstance(step, Fused):
+        return Reads(step.keys, step._consumed_keys())
     cropper = step.cropper if isinstance(step, Cropperd) else step
     # A lazy crop is merged with the transforms after it, which may then read beyond the patch.
     if not isinstance(cropper, Cropper) or cropper._defers(step.lazy if lazy is None else lazy):
@@ -36,7 +39,11 @@ def reads_of(rest: Compose) -> Reads | None:
 def why_slow(rest: Compose, sample: Any) -> str | None:
     """What makes each fetch of `sample` read whole volumes although the chain only wants patches, and the way out."""
     steps = list(leaves(rest, any_order=True))
-    croppers = [step for step in steps if isinstance(step, (Cropper, Cropperd)) or "Crop" in step_name(step)]
+    croppers = [
+        step
+        for step in steps
+        if isinstance(step, (Cropper, Cropperd)) or "Crop" in step_name(step) or getattr(step, "cropper", None)
+    ]
     if not croppers:
         return None
     first = next(leaves(rest))
@@ -49,6 +56,9 @@ def why_slow(rest: Compose, sample: Any) -> str | None:
         if isinstance(first, RandomizableTrait):
             return f"{name} comes before the crop. Move it after {step_name(croppers[0])}"
         return f"{name} is not a monai.transforms.Transform, so it is not stored. Wrap it in Lambda or Lambdad"
+    if isinstance(first, Fused) and first.cropper is None:
+        return f"{step_name(first.steps[0])} comes before the crop. Move it after that"
+    first = first.cropper if isinstance(first, Fused) else first
     if not isinstance(sample, Mapping):
         return None
     loaded = [key for key, value in sample.items() if isinstance(value, Array) and key not in first._consumed_keys()]

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .._core.arrays import Array, numpy_if_on_host, to_numpy
+from .._core.arrays import Array, numpy_if_on_host, to_numpy, torch_dtype
 from .._core.compiled import has_numba, is_compilable
 from .._core.interop import as_plain_tensors
 from .._core.threads import map_in_threads, thread_count
@@ -58,7 +58,10 @@ def long_blocks(voxels: int) -> int:
 
 def readable(data: Source) -> Any:
     """`data` in the form that `read_block` takes."""
-    return data if isinstance(data, Volume) else numpy_if_on_host(data)
+    if not isinstance(data, Volume):
+        return numpy_if_on_host(data)
+    stored = data._in_memory()
+    return stored if isinstance(stored, np.ndarray) and torch_dtype(stored.dtype) is data.dtype else data
 
 
 def read_block(source: Any, window: Window) -> Array:

@@ -57,7 +57,7 @@ def source_box(box: Box, shape: Shape, mode: str) -> Box:
 def pad(inside: torch.Tensor, source: Box, box: Box, shape: Shape, padding: Padding, data: Source) -> torch.Tensor:
     """The patch at `box`, from the voxels `inside` its `source_box`."""
     if padding.mode == "constant":
-        _require_fit(padding.value, inside.dtype, data)
+        require_fit(padding.value, inside.dtype, data)
         patch = inside.new_full((len(inside), *box.size), padding.value)
         patch[all_channels(window_of(Box(tuple(map(operator.sub, source.start, box.start)), source.size)))] = inside
         return patch
@@ -68,7 +68,7 @@ def pad(inside: torch.Tensor, source: Box, box: Box, shape: Shape, padding: Padd
     return inside
 
 
-def _require_fit(value: float, dtype: torch.dtype, data: Source) -> None:
+def require_fit(value: float, dtype: torch.dtype, data: Source) -> None:
     if dtype.is_floating_point or dtype.is_complex:
         return
     low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)

@@ -56,15 +56,20 @@ def centers_around(random: np.random.RandomState, positions: Sequence[int], requ
     flat = np.asarray(positions, np.int64)
     centers = np.array(np.unravel_index(np.maximum(flat, 0), shape)).T
     if controls.jitter:
-        before = [int(controls.jitter * ((patch - 1) // 2) + 0.5) for patch in size]
-        after = [int(controls.jitter * (patch // 2) + 0.5) for patch in size]
-        centers += random.randint(np.negative(before), np.add(after, 1), centers.shape)
+        centers += jitter_offsets(random, request, len(centers))
     if scattered:
         # Drawn among the places where a patch fits; clamping a uniform voxel would crowd the corners.
         anywhere = (flat == ANYWHERE).nonzero()[0]
         first, last = (0, np.subtract(shape, 1)) if controls.keep_center else (lows, highs)
         centers[anywhere] = random.randint(first, np.add(last, 1), (len(anywhere), len(shape)))
     return tuple(zip(*np.minimum(np.maximum(centers, lows), highs).T.tolist()))
+
+
+def jitter_offsets(random: np.random.RandomState, request: Request, count: int) -> np.ndarray:
+    """Offsets of centers that keep the drawn voxel inside the patch. Without jitter, nothing is drawn."""
+    before = [int(request.controls.jitter * ((patch - 1) // 2) + 0.5) for patch in request.size]
+    after = [int(request.controls.jitter * (patch // 2) + 0.5) for patch in request.size]
+    return random.randint(np.negative(before), np.add(after, 1), (count, len(request.size)))
 
 
 def _clamped_voxel(position: int, shape: Shape, lows: list[int], highs: list[int]) -> tuple[int, ...]:

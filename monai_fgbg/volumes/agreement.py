@@ -93,6 +93,17 @@ def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_ro
         )
 
 
+def lie_apart(data: Source, other: Source) -> bool:
+    """Whether both have a place in the world, and their grids are not the same."""
+    if not (isinstance(data, (MetaTensor, Volume)) and isinstance(other, (MetaTensor, Volume))):
+        return False
+    grids, headers = (grid_of(data, "input"), grid_of(other, "input")), (header_of(data), header_of(other))
+    if grids[0].affine == grids[1].affine:  # two shapes at one default affine are more likely a mistake
+        return grids[0] != grids[1] and all(MetaKeys.ORIGINAL_AFFINE in header.meta for header in headers)
+    differ = grids[0].shape != grids[1].shape or _distance(*grids) > TOLERANCE_IN_VOXELS
+    return differ and _are_comparable(*headers, *grids)
+
+
 def _are_equal(first: Any, second: Any) -> bool:
     return type(first) is type(second) is torch.Tensor and first.is_cpu and second.is_cpu and first.equal(second)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from .._core.arrays import Array, copy_as_tensor, copy_into, numpy_dtype, numpy_
 from .._core.buffers import new_patch
 from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
 from .._core.copies import replicate, with_metadata_of
+from .._core.interop import meta_state, with_meta_state
 from .._core.naming import file_name
 from .._core.sample_object import SampleObject
 from .._core.threads import can_use_torch_threads, map_in_threads
@@ -124,6 +125,19 @@ class Volume(SampleObject, NotAnArray):
         (voxels,) = self._read([tuple(slice(0, length) for length in self._shape[1:])])
         return with_metadata_of(self._header, voxels) if get_track_meta() else voxels
 
+    def _with_header(self, header: torch.Tensor) -> Volume:
+        return object.__new__(Volume)._set(self._reader, self._order, self._dtype, self._device, header)
+
+    def _is_direct(self) -> bool:
+        """Whether reading a window only takes a view, so that threads would gain nothing."""
+        return isinstance(self._reader, (MemoryReader, MappedReader))
+
+    def _in_memory(self) -> Array | None:
+        """All stored voxels, channel-first and only for reading, if they are in memory."""
+        if not isinstance(self._reader, MemoryReader) or self._order.time is not None:
+            return None
+        return self._order.channel_first(numpy_if_on_host(self._reader.tensor))
+
     def _grain(self) -> tuple[int, ...]:
         return self._order.spatial(self._reader.grain)
 
@@ -137,20 +151,22 @@ class Volume(SampleObject, NotAnArray):
             return block.astype(numpy_dtype(self._dtype), copy=False)
         return numpy_if_on_host(copy_as_tensor(block, self._dtype))
 
+    def _reading(self, windows: Sequence[Window]) -> Callable[[Window], Array]:
+        """`_stored` for any of `windows`. A file that cannot seek is read once for all of them."""
+        if self._reader.seekable:
+            return self._stored
+        hull = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
+        block = self._stored(hull)
+        return lambda window: block[
+            all_channels(slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull))
+        ]
+
     def _read(self, windows: Sequence[Window], out: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
         """The voxels of each spatial window, in `out` or else in tensors of their own."""
-        hull: Window = ()
-        block = None
-        if not self._reader.seekable:
-            hull = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
-            block = self._stored(hull)
+        stored_at = self._reading(windows)
 
         def read(number: int) -> torch.Tensor:
-            window = windows[number]
-            if block is None:
-                stored = self._stored(window)
-            else:
-                stored = block[all_channels([slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull)])]
+            stored = stored_at(windows[number])
             if out is not None and out[number].dtype == self._dtype:
                 return copy_into(out[number], stored)
             patch = copy_into(new_patch(stored.shape, self._dtype, self._device), stored)
@@ -158,7 +174,7 @@ class Volume(SampleObject, NotAnArray):
 
         # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
         on_host = self._device.type == "cpu" and (out is None or out[0].is_cpu)
-        by_torch = isinstance(self._reader, (MemoryReader, MappedReader)) and can_use_torch_threads()
+        by_torch = self._is_direct() and can_use_torch_threads()
         large = math.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
         return map_in_threads(read, range(len(windows)), len(windows) if large and on_host and not by_torch else 1)
 
@@ -168,12 +184,23 @@ class Volume(SampleObject, NotAnArray):
             "order": tuple(self._order),
             "dtype": dtype_name(self._dtype),
             "device": str(self._device),
-            "header": json.dumps(Encoder().header(self._header)),
+            "header": self._stored_header(),
         }
+
+    def _stored_header(self) -> Any:
+        try:
+            return json.dumps(Encoder().header(self._header))
+        except TypeError:  # the metadata holds other objects, which only pickle can store
+            return dict(meta_state(self._header))
 
     def _restore(self, state: dict[str, Any]) -> None:
         reader, order = restore_reader(state["reader"]), AxisOrder(*state["order"])
-        header = Decoder().with_header(no_voxels(len(order.shape(reader.shape))), json.loads(state["header"]))
+        blank, stored = no_voxels(len(order.shape(reader.shape))), state["header"]
+        header = (
+            Decoder().with_header(blank, json.loads(stored))
+            if isinstance(stored, str)
+            else with_meta_state(blank, stored)
+        )
         self._set(reader, order, named_dtype(state["dtype"]), torch.device(state["device"]), header)
 
     def __repr__(self) -> str:

@@ -1,0 +1,134 @@
+"""The steps that `accelerate` adds to the cached front of a chain.
+
+Cache keys hash the names of these classes and of their attributes, so those must not change.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from monai.transforms import InvertibleTransform, MapTransform
+
+from .._core.copies import with_metadata_of
+from .._core.doubts import warn_once
+from ..patches.kernels.job import Tone
+from ..patches.views import deferred, deferred_state, is_deferred, view_of
+from ..transforms.options import Sample
+from ..volumes.volume import Volume
+from .results import inverse_of, loaded
+from .rules import fold, input_obstacle, source_obstacle
+from .splitting import step_name
+
+
+class Protected(MapTransform):
+    """Wraps arrays in Volumes, which no cache copies and no later step can write to."""
+
+    def __init__(self, keys: Sequence[Hashable], weights_key: Hashable = None) -> None:
+        super().__init__(keys, allow_missing_keys=True)
+        self.weights_key = weights_key
+
+    def __call__(self, data: Sample) -> dict[Hashable, Any]:
+        return {**data, **{key: self._wrapped(key, data[key]) for key in self.key_iterator(data)}}
+
+    def _wrapped(self, key: Hashable, value: Any) -> Any:
+        if isinstance(value, Volume) or source_obstacle([value]):
+            return value
+        if key == self.weights_key and not isinstance(value, MetaTensor):
+            return value  # the type of a weight map decides the type of the centers
+        return Volume(value)
+
+
+class Deferring(MapTransform, InvertibleTransform):
+    """A fixed `step` before the crop. Volumes only note it, for the crop to carry out; arrays undergo it."""
+
+    def __init__(self, step: Any) -> None:
+        MapTransform.__init__(self, step.keys, step.allow_missing_keys)
+        self.step = step
+
+    def __call__(self, data: Sample) -> dict[Hashable, Any]:
+        sources = {key: data[key] for key in self.key_iterator(data)}
+        volumes = {key: source for key, source in sources.items() if isinstance(source, Volume)}
+        if len(volumes) < len(sources) and not any(map(deferred_state, volumes.values())):
+            return self.step({**data, **{key: volume.load() for key, volume in volumes.items()}})
+        reason = source_obstacle(sources.values())
+        if reason is None:
+            views = {key: view_of(volumes.get(key) or Volume(source)) for key, source in sources.items()}
+            if (reason := input_obstacle(self.step, views)) is None:
+                return {**data, **{key: deferred(view) for key, view in fold(self.step, views).items()}}
+        warn_once(self, "whole", f"{step_name(self.step)} loads whole volumes, because {reason}.")
+        return self.step({**data, **{key: loaded(volume) for key, volume in volumes.items()}})
+
+    def inverse(self, data: Any) -> Any:
+        sample = dict(data)
+        if not isinstance(self.step, InvertibleTransform):
+            return without_markers(sample, self.key_iterator(sample))[0]
+        sample, undone = without_markers(sample, self.key_iterator(sample))
+        return sample if undone else inverse_of(self.step, sample, self.allow_missing_keys)
+
+
+def without_markers(sample: dict[Hashable, Any], keys: Iterable[Hashable]) -> tuple[dict[Hashable, Any], bool]:
+    """Take the record of a deferred step off `keys`. Where there is one, the crop's inverse has undone that step."""
+    found = False
+    for key in keys:
+        trace = getattr(sample[key], "applied_operations", None)
+        if trace and is_deferred(trace[-1]):
+            sample[key] = with_metadata_of(sample[key], sample[key].as_tensor())
+            sample[key].applied_operations.pop()
+            found = True
+    return sample, found
+
+
+class Indexing(MapTransform):
+    """Runs `indexer` for the cropper of a fused step, on inputs whose fixed steps may be deferred.
+
+    With `on_source`, the indices count in the voxels of the source, and the crop carries the centers through the steps.
+    """
+
+    def __init__(self, indexer: Any, on_source: bool) -> None:
+        super().__init__((*indexer.keys, *filter(None, [indexer.image_key])), allow_missing_keys=True)
+        self.indexer = indexer
+        self.on_source = on_source
+
+    def __call__(self, data: Sample) -> dict[Hashable, Any]:
+        indexer, inputs = copy.copy(self.indexer), dict(data)
+        if indexer.image_key not in data and indexer.allow_missing_keys:
+            indexer.image_key = None  # as a cropper that scans would do
+        for key in self.key_iterator(data):
+            if not isinstance(data[key], Volume) or deferred_state(data[key]) is None:
+                continue
+            view = view_of(data[key])
+            if not self.on_source and view.size != data[key].shape[1:]:
+                inputs[key] = loaded(data[key])  # smaller than the patch on some axis
+            elif view.tone is not None and key == indexer.image_key:
+                indexer.converter = copy.copy(indexer.converter)
+                indexer.converter.image_threshold = _threshold_before(view.tone, indexer.converter.image_threshold)
+        return {**indexer(inputs), **{key: data[key] for key in self.key_iterator(data)}}
+
+
+def _threshold_before(tone: Tone, threshold: float) -> float:
+    """Deferred steps treat all channels alike, and one that reverses the intensities is not deferred."""
+    scale, shift, low, high = (float(each[0]) for each in tone)
+    return -math.inf if threshold < low else math.inf if threshold >= high else (threshold - shift) / scale
+
+
+class Copied(MapTransform):
+    """Gives patches memory of their own after a crop that takes views. Without keys, it works on a bare array."""
+
+    def __init__(self, keys: Sequence[Hashable] | None) -> None:
+        super().__init__(keys or (None,), allow_missing_keys=True)
+
+    def __call__(self, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return self._copy(data)
+        return {**data, **{key: self._copy(data[key]) for key in self.key_iterator(data)}}
+
+    @staticmethod
+    def _copy(value: Any) -> Any:
+        if isinstance(value, MetaTensor):
+            return with_metadata_of(value, value.as_tensor().clone())
+        return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)

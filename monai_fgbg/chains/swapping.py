@@ -1,0 +1,89 @@
+"""Our indexers and croppers in the place of MONAI's, with their arguments and their random state."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+import monai.transforms as mt
+from monai.transforms import Compose, Randomizable
+
+from ..transforms.class_crop import RandCropByLabelClasses, RandCropByLabelClassesd
+from ..transforms.class_indices import ClassesToIndices, ClassesToIndicesd
+from ..transforms.cropper import Cropper, Cropperd
+from ..transforms.fgbg_indices import FgBgToIndices, FgBgToIndicesd
+from ..transforms.options import built_from
+from ..transforms.pos_neg_crop import RandCropByPosNegLabel, RandCropByPosNegLabeld
+from ..transforms.uniform_crop import RandSpatialCrop, RandSpatialCropd, RandSpatialCropSamples, RandSpatialCropSamplesd
+from ..transforms.weighted_crop import RandWeightedCrop, RandWeightedCropd
+from .splitting import with_steps
+
+OURS = {
+    getattr(mt, kind.__name__): kind
+    for kind in (
+        *(FgBgToIndices, FgBgToIndicesd, ClassesToIndices, ClassesToIndicesd),
+        *(RandCropByPosNegLabel, RandCropByPosNegLabeld, RandCropByLabelClasses, RandCropByLabelClassesd),
+        *(RandWeightedCrop, RandWeightedCropd),
+        *(RandSpatialCrop, RandSpatialCropd, RandSpatialCropSamples, RandSpatialCropSamplesd),
+    )
+}
+
+
+def own_copy(step: Any, memo: dict[int, Any]) -> Any:
+    """A chain like `step`, with our transforms for MONAI's, that can be seeded and run without touching `step`.
+
+    Deterministic steps are shared, since they may hold what cannot be copied. A step that occurs twice stays one.
+    """
+    if id(step) not in memo:
+        memo[id(step)] = _copied(step, memo)
+    return memo[id(step)]
+
+
+def _copied(step: Any, memo: dict[int, Any]) -> Any:
+    if isinstance(step, Compose) and type(step).set_random_state is Compose.set_random_state:
+        chain = with_steps(step, [own_copy(inner, memo) for inner in step.transforms])
+        chain.R = copy.deepcopy(step.R, memo)
+        return chain
+    if (swapped := _swapped(step, memo)) is not None:
+        return swapped
+    if not isinstance(step, (mt.Randomizable, Cropper, Cropperd)):
+        return step
+    try:
+        return copy.deepcopy(step, memo)
+    except Exception:  # each object that refuses has an error of its own
+        shallow = copy.copy(step)
+        vars(shallow).update(
+            {name: own_copy(part, memo) for name, part in vars(step).items() if isinstance(part, mt.Randomizable)}
+        )
+        if "R" in vars(step):
+            vars(shallow)["R"] = copy.deepcopy(vars(step)["R"], memo)
+        return shallow
+
+
+def parts(step: Any) -> list[Any]:
+    """A transform, the array form inside it, and so on."""
+    inner = getattr(step, "cropper", None) or getattr(step, "converter", None)
+    return [step] if inner is None else [step, *parts(inner)]
+
+
+def _swapped(step: Any, memo: dict[int, Any]) -> Any:
+    if type(step) not in OURS or not all(type(part) in OURS for part in parts(step)):
+        return None
+    arguments = {name: value for part in reversed(parts(step)) for name, value in vars(part).items()}
+    try:
+        ours = built_from(OURS[type(step)], arguments, lazy=getattr(step, "lazy", False))
+    except ValueError:  # arguments that we refuse and MONAI lets pass
+        return None
+    for mine, theirs in zip(parts(ours), parts(step)):
+        if "R" in vars(theirs):
+            Randomizable.set_random_state(mine, state=copy.deepcopy(theirs.R, memo))
+            mine._seeded_in = os.getpid()
+        if hasattr(theirs, "pos_ratio"):
+            mine.pos_ratio = theirs.pos_ratio
+    return ours
+
+
+def is_ours(step: Any) -> bool:
+    """Not a user's subclass either, which may do anything."""
+    return type(step).__module__.startswith("monai_fgbg.")

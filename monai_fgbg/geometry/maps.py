@@ -1,0 +1,82 @@
+"""Affine maps from the voxels of a result to those of its source, as homogeneous float64 matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from .grid import Shape
+from .plan import translations
+
+EXACT_WITHIN = 1e-7
+
+
+@lru_cache(maxsize=256)
+def flip_map(shape: Shape, axes: tuple[int, ...]) -> np.ndarray:
+    matrix = np.eye(len(shape) + 1)
+    for axis in axes:
+        matrix[axis, axis], matrix[axis, -1] = -1, shape[axis] - 1
+    return matrix
+
+
+@lru_cache(maxsize=256)
+def turn_map(shape: Shape, plane: tuple[int, int], turns: int) -> tuple[np.ndarray, Shape]:
+    """The map and the new shape after quarter `turns`, as by ``np.rot90``."""
+    order = list(range(len(shape) + 1))
+    order[plane[0]], order[plane[1]] = plane[1], plane[0]
+    matrix = np.eye(len(shape) + 1)
+    for _ in range(turns):
+        matrix = matrix @ flip_map(shape, plane[1:])[:, order]
+        shape = tuple(shape[axis] for axis in order[:-1])
+    return matrix, shape
+
+
+def identity_map(rank: int) -> np.ndarray:
+    return flip_map((1,) * rank, ())
+
+
+def shift_map(offset: Sequence[float]) -> np.ndarray:
+    return translations([offset], len(offset))[0]  # type: ignore[list-item]
+
+
+def about_centers(matrix: np.ndarray, shape: Shape, new_shape: Shape) -> np.ndarray:
+    """`matrix`, which works on coordinates that are zero in the middle of each grid, as a map of voxels."""
+    return shift_map([(length - 1) / 2 for length in shape]) @ matrix @ shift_map([(1 - n) / 2 for n in new_shape])
+
+
+def resize_map(shape: Shape, new_shape: Shape, align_corners: bool) -> np.ndarray:
+    """The outer edges of the two grids coincide, or with `align_corners` the centers of their outer voxels."""
+    lost = int(align_corners)
+    return about_centers(
+        np.diag([*((a - lost) / max(b - lost, 1) for a, b in zip(shape, new_shape)), 1]), shape, new_shape
+    )
+
+
+def with_rank(matrix: np.ndarray, rank: int) -> np.ndarray:
+    """`matrix` for `rank` axes: further axes stay as they are, or the last are dropped."""
+    if len(matrix) == rank + 1:
+        return matrix
+    shared, changed = min(rank, len(matrix) - 1), np.eye(rank + 1)
+    changed[:shared, :shared], changed[:shared, -1] = matrix[:shared, :shared], matrix[:shared, -1]
+    return changed
+
+
+def as_whole_steps(matrix: np.ndarray) -> np.ndarray | None:
+    """`matrix` in integers if it puts every voxel exactly on a voxel, so that nothing needs interpolating."""
+    whole = np.rint(matrix)
+    return (
+        whole.astype(np.int64) if np.abs(matrix - whole).max() <= EXACT_WITHIN and np.abs(whole).max() < 2**31 else None
+    )
+
+
+def extent(matrix: np.ndarray, size: Shape) -> list[tuple[float, float]]:
+    """On each axis of the source, the lowest and the highest coordinate that a result of `size` maps to."""
+    ranges = []
+    for *row, origin in matrix[: len(size)].tolist():
+        spans = [step * (length - 1) for step, length in zip(row, size)]
+        ranges.append(
+            (origin + sum([span for span in spans if span < 0]), origin + sum([span for span in spans if span > 0]))
+        )
+    return ranges

@@ -1,0 +1,306 @@
+"""By default, an accelerated chain gives what the original gives."""
+
+import copy
+import pickle
+import sys
+
+import monai.data as md
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+from monai.bundle import ConfigParser
+from monai.data import MetaTensor
+
+import monai_fgbg as ours
+from tests.data.test_patch_cache import preprocessing, write_cases
+from tests.helpers import INDEX_KEYS, KEYS, assert_same, blobs, dress, small_case, warnings_are
+from tests.transforms.test_doubts import one_warning
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+class Double(mt.MapTransform):
+    def __call__(self, data):
+        data["image"] *= 2  # in place
+        return data
+
+
+def random_steps(random, rank):
+    def pick(*options):
+        return options[random.integers(len(options))]
+
+    def keys():
+        return pick(KEYS, KEYS, KEYS, "image", "label")
+
+    def plane():
+        return tuple(random.permutation(rank)[:2].tolist())
+
+    size = tuple(random.integers(3, 9, rank).tolist())
+    count = {"num_samples": int(random.integers(1, 4))}
+    pad = mt.SpatialPadd(
+        KEYS, pick(size, 13), pick("symmetric", "end"), pick("constant", "reflect", ["edge", "constant"])
+    )
+    crop = pick(
+        [mt.RandCropByPosNegLabeld(KEYS, "label", size, image_key=pick(None, "image"), allow_smaller=True, **count)],
+        [
+            mt.FgBgToIndicesd("label"),
+            mt.RandCropByPosNegLabeld(KEYS, "label", size, allow_smaller=True, **count, **INDEX_KEYS),
+        ],
+        [mt.RandCropByLabelClassesd(KEYS, "label", size, [1, 2, 3], 3, allow_smaller=True, **count)],
+        [mt.RandWeightedCropd(KEYS, "label", size, **count)],
+        [mt.RandSpatialCropd(KEYS, size)],
+        [mt.RandSpatialCropSamplesd(KEYS, 2, random_size=True, **count)],
+        [ours.RandCropByRegionsd(KEYS, "label", size, keep_center=True, pad_mode=pick("reflect", "constant"), **count)],
+    )
+    after = [
+        lambda: mt.RandFlipd(keys(), 0.5, pick(0, -1, None, (0, 1))),
+        lambda: mt.Flipd(keys(), pick(1, None)),
+        lambda: mt.RandAxisFlipd(keys(), 0.7),
+        lambda: mt.RandRotate90d(keys(), 0.7, pick(3, 4), plane()),
+        lambda: mt.Rotate90d(keys(), pick(1, 2, -1), plane()),
+        lambda: mt.RandShiftIntensityd("image", 0.3, prob=0.6, channel_wise=pick(False, True)),
+        lambda: mt.RandScaleIntensityd("image", (-2, 1), prob=0.6, channel_wise=pick(False, True)),
+        lambda: mt.ShiftIntensityd("image", 1),
+        lambda: mt.ScaleIntensityd("image", None, None, -3),
+        lambda: mt.ScaleIntensityRanged("image", -1, 1.5, pick(None, 0), 1, clip=pick(False, True)),
+        lambda: mt.RandGaussianNoised("image", 0.5),
+        lambda: mt.RandAffined(KEYS, prob=0.5, rotate_range=0.3),
+        lambda: mt.OneOf([mt.RandFlipd(KEYS, 1), mt.RandScaleIntensityd("image", 0.1)]),
+        lambda: mt.Compose([mt.RandFlipd(keys(), 0.5), mt.Compose([mt.RandRotate90d(KEYS, 0.5)])]),
+        lambda: mt.SpatialPadd(KEYS, 9),
+    ]
+    before = pick([], [pad], [pad], [mt.RandFlipd(KEYS, 0.5), pad], [mt.ScaleIntensityd("image"), pad])
+    return [*before, *crop, *(pick(*after)() for _ in range(random.integers(6)))]
+
+
+def assert_close(found, expected):
+    """As `assert_same`, but the voxels of the image may differ by float rounding."""
+    for mine, theirs in zip(*(each if isinstance(each, list) else [each] for each in (found, expected)), strict=True):
+        assert list(mine) == list(theirs)
+        assert (mine["image"].dtype, mine["image"].shape) == (theirs["image"].dtype, theirs["image"].shape)
+        np.testing.assert_allclose(*(np.asarray(each["image"]) for each in (mine, theirs)), rtol=1e-5, atol=1e-5)
+        mine["image"][...] = theirs["image"]
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize(
+    "first", [0, 30, *(pytest.param(first, marks=pytest.mark.slow) for first in range(60, 600, 180))]
+)
+@pytest.mark.parametrize("kernels", ["numba", "torch"])
+def test_random_chains(first, kernels, monkeypatch):
+    if kernels == "torch":
+        monkeypatch.setitem(sys.modules, "numba", None)
+    for seed in range(first, first + (30 if first < 60 else 180)):
+        random = np.random.default_rng(seed)
+        shape = tuple(random.integers(5, 14, 2 + seed % 2).tolist())
+        image, label = blobs(shape, seed)
+        arrays = np.concatenate([image, -image]), label.astype(["f4", "f4", "i2"][seed % 3])
+        case = dict(zip(KEYS, (dress(array, ["meta", "meta", "meta", "torch", "numpy"][seed % 5]) for array in arrays)))
+        steps = random_steps(random, len(shape))
+        # MONAI's lazy mode fails on some 2D chains, and reads a weight map as it was before a pending step.
+        lazy = seed % 6 == 5 and not any(isinstance(step, mt.RandWeightedCropd) for step in steps)
+        chain = mt.Compose(steps, lazy=lazy).set_random_state(seed)
+        fast = ours.accelerate(chain)
+        md.set_track_meta(seed % 7 > 0 or chain.lazy)
+        for _ in range(2):
+            expected = chain(copy.deepcopy(case) | {"name": ["a"]})
+            try:
+                assert_close(fast(case | {"name": ["a"]}), expected)
+            except Exception as error:
+                raise AssertionError(f"seed {seed}:\n{fast.report}") from error
+        md.set_track_meta(True)
+
+
+def augmented(*front):
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 6, num_samples=3, image_key="image")
+    tail = [
+        mt.RandFlipd(KEYS, 0.5, 0),
+        mt.Compose([mt.RandRotate90d(KEYS, 0.5)]),
+        mt.RandShiftIntensityd("image", 1, prob=1),
+    ]
+    return mt.Compose([*front, mt.SpatialPadd(KEYS, 21), crop, *tail]).set_random_state(1)
+
+
+def without_pixdim(samples):
+    """MONAI's patches share one `pixdim`, so after a turn theirs is wrong. `PersistentDataset` converts arrays."""
+    for sample in samples:
+        del sample["foreground_start_coord"], sample["foreground_end_coord"]
+        for key in KEYS:
+            sample[key].meta.pop("pixdim", None)
+    return samples
+
+
+def test_the_original_is_left_as_it_is():
+    chain = augmented()
+    before = pickle.dumps(chain.transforms[1:])
+    fast = ours.accelerate(chain).set_random_state(5)
+    fast(small_case()), fast.report(small_case())
+    assert pickle.dumps(chain.transforms[1:]) == before
+
+
+@pytest.mark.parametrize(
+    "twin", [lambda fast: fast, copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast)), ours.accelerate]
+)
+def test_seeding_copying_and_nesting(twin):
+    chain, fast = augmented(), twin(ours.accelerate(augmented()))
+    assert_close(fast(small_case()), chain(small_case()))
+    assert_close(*(each.set_random_state(9)(small_case()) for each in (fast, chain)))
+    assert_close(*(mt.Compose([each, mt.RandFlipd(KEYS)]).set_random_state(2)(small_case()) for each in (fast, chain)))
+    assert_close(
+        ours.accelerate([fast]).set_random_state(3)(small_case()), mt.Compose([chain]).set_random_state(3)(small_case())
+    )
+
+
+@pytest.mark.parametrize("kind", ["CacheDataset", "PersistentDataset", "PatchCacheDataset"])
+def test_the_front_is_cached(kind, tmp_path, monkeypatch):
+    cases = write_cases(tmp_path, 2)
+    fast = ours.accelerate(augmented(*preprocessing()))
+    if kind == "CacheDataset":
+        dataset = md.CacheDataset(cases, fast, progress=False)
+    else:
+        dataset = getattr(ours if "Patch" in kind else md, kind)(cases, fast, tmp_path / "cache")
+    expected = augmented(*preprocessing()).set_random_state(4)(cases[1])
+    with warnings_are("error"):
+        dataset[1]
+    for step in (mt.LoadImaged, mt.SpatialPadd, ours.FgBgToIndices, mt.RandFlipd, mt.RandShiftIntensityd):
+        monkeypatch.setattr(step, "__call__", None)
+    monkeypatch.setattr(ours.Volume, "load", None)
+    fast.set_random_state(4)
+    assert_close(without_pixdim(dataset[1]), without_pixdim(expected))
+
+
+@pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
+def test_loaders(context):
+    def batches(chain, start):
+        torch.manual_seed(0)
+        dataset = md.CacheDataset([small_case()] * 3, chain, progress=False)
+        loader = md.DataLoader(dataset, num_workers=2 if start else 0, multiprocessing_context=start)
+        return [sample for batch in loader for sample in md.decollate_batch(batch)]
+
+    assert_close(batches(ours.accelerate(augmented()), context), batches(augmented(), context and "fork"))
+
+
+def test_in_a_bundle():
+    steps = [{"_target_": "RandSpatialCropd", "keys": KEYS, "roi_size": 4}, {"_target_": "RandFlipd", "keys": KEYS}]
+    config = {
+        "chain": {"_target_": "Compose", "transforms": steps},
+        "fast": {"_target_": "monai_fgbg.accelerate", "chain": "@chain"},
+    }
+    parser = ConfigParser(config)
+    assert_same(*(parser.get_parsed_content(name).set_random_state(0)(small_case()) for name in ("fast", "chain")))
+
+
+def test_inversion():
+    case = small_case(shape=(12, 32))
+    fast = ours.accelerate([mt.Flipd(KEYS, 1), *augmented().transforms[:-1]])
+    for sample in fast(case):
+        predicted = mt.Invertd("pred", fast, orig_keys="image")(sample | {"pred": sample["image"].clone()})["pred"]
+        for restored in (fast.inverse(sample)["image"], predicted):
+            assert (restored.shape, restored.applied_operations) == ((1, 12, 32), [])
+            assert torch.equal(restored[restored > 0], case["image"][restored > 0]) and restored.any()
+            np.testing.assert_allclose(restored.affine, np.eye(4), atol=1e-9)
+
+
+class MyCrop(mt.RandSpatialCropd):
+    pass
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [mt.RandSpatialCropd(KEYS, 32)],
+        [mt.RandCropByPosNegLabeld(KEYS, "label", 8)],
+        [MyCrop(KEYS, 8)],
+        [mt.OneOf([mt.RandSpatialCropd(KEYS, 8)])],
+        [ours.CropByROId(KEYS, [0, 0, 8, 8]), mt.RandFlipd(KEYS, 0)],
+        [mt.RandFlipd(KEYS, 0)],
+    ],
+)
+@pytest.mark.parametrize("lazy", [False, True])
+def test_patches_never_alias_the_cache(steps, lazy):
+    if lazy and len(steps) == 1 and isinstance(steps[0], mt.RandFlipd):
+        return  # there is no patch
+    fast = ours.accelerate(mt.Compose([*steps, Double(KEYS)], lazy=lazy))
+    case = small_case()
+    md.CacheDataset([case], fast, progress=False, copy_cache=False)[0]
+    assert torch.equal(case["image"], small_case()["image"])
+
+
+def test_array_chains():
+    label = small_case()["label"]
+    chain = mt.Compose([mt.RandCropByPosNegLabel(8, label, num_samples=4), mt.RandFlip(0.5)])
+    fast = ours.accelerate(chain)
+    assert type(fast.transforms[0]) is ours.RandCropByPosNegLabel
+    assert_same(fast(small_case()["image"]), chain(small_case()["image"]))
+
+
+@pytest.mark.parametrize(
+    ("image", "phrase"),
+    [
+        (np.ones((1, 8, 8), np.int16), "not float32"),
+        (np.ones((1, 8, 8, 8, 8), np.float32), "two or three spatial axes"),
+    ],
+)
+def test_input_that_cannot_be_folded_runs_as_it_is(image, phrase):
+    chain = mt.Compose(
+        [mt.RandSpatialCropd("image", 4), mt.ShiftIntensityd("image", 1.5), mt.RandGaussianNoised("image", 0)]
+    )
+    fast = ours.accelerate(chain)
+    with one_warning(phrase):
+        assert_same(fast({"image": image}), chain({"image": image}))
+
+
+def test_missing_keys():
+    steps = [mt.RandCropByPosNegLabeld([*KEYS, "x"], "label", 4, image_key="ct", allow_missing_keys=True)]
+    chain = mt.Compose([*steps, mt.RandFlipd(["x", "label"], 1, allow_missing_keys=True)])
+    assert_same(ours.accelerate(chain)(small_case()), chain(small_case()))
+    with pytest.raises(RuntimeError) as error:
+        ours.accelerate([*steps, mt.RandFlipd("x")])(small_case())
+    assert "Key `x`" in str(error.value.__cause__)
+
+
+def test_metadata_that_only_pickle_can_store():
+    case = {"image": MetaTensor(torch.ones(1, 8, 8), meta={"reader": range(3)})}
+    cached = md.CacheDataset([case], ours.accelerate([mt.RandSpatialCropd("image", 4)]), progress=False)
+    assert pickle.loads(pickle.dumps(cached))[0]["image"].meta["reader"] == range(3)
+
+
+def test_the_report(tmp_path):
+    steps = [*augmented(*preprocessing()[:1]).transforms, mt.RandZoomd(KEYS), Double(KEYS)]
+    fast = ours.accelerate(steps, strict=True)
+    assert [(line.name, line.status) for line in fast.report.lines if line.name[0] != "("] == [
+        ("LoadImaged", "cached"),
+        *(
+            (name, "folded")
+            for name in ("SpatialPadd", "RandCropByPosNegLabeld", "RandFlipd", "RandRotate90d", "RandShiftIntensityd")
+        ),
+        ("RandZoomd", "run as it is"),
+        ("Double", "run as it is"),
+    ]
+    assert "resample_once=True" in str(fast.report)
+    assert "lack the mode 'area'" in str(ours.accelerate(steps, resample_once=True).report)
+    timed = fast.report(write_cases(tmp_path, 1)[0])
+    assert sum(line.milliseconds is not None for line in timed.lines) == len(fast.transforms)
+    assert " ms" in str(timed)
+
+
+@pytest.mark.parametrize(
+    ("steps", "name"),
+    [
+        ([mt.RandGaussianNoised("image"), mt.RandSpatialCropd(KEYS, 4)], "RandGaussianNoised"),
+        ([mt.RandFlipd(KEYS), mt.RandSpatialCropd(KEYS, 4)], "RandFlipd"),
+        ([dict, mt.RandSpatialCropd(KEYS, 4)], "dict"),
+        ([mt.OneOf([mt.RandCropByPosNegLabeld(KEYS, "label", 4)])], "OneOf"),
+    ],
+)
+def test_a_pass_over_the_whole_volume_is_named(steps, name):
+    with one_warning("whole volumes", name):
+        ours.accelerate(steps)
+    with pytest.raises(ValueError, match=f"strict=True.*{name}: .*whole volume"):
+        ours.accelerate(steps, strict=True)
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="Compose or a list"):
+        ours.accelerate("chain")

@@ -1,0 +1,194 @@
+"""One conformance suite for the three kernels, against a float64 reference that is built on `np.pad`."""
+
+import itertools
+import mmap
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernel is defined
+
+from monai_fgbg.patches.kernels.job import BORDER, CONSTANT, MIRROR, SYMMETRIC, Job, Tone
+from tests.helpers import dress
+
+PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "symmetric"}
+MARGIN = 60
+
+
+@pytest.fixture(params=["torch", "numba", "triton"])
+def run(request):
+    """Runs a job on NumPy voxels, and returns the result."""
+    kernels = pytest.importorskip(f"monai_fgbg.patches.kernels.on_{request.param}", exc_type=ImportError)
+    device = "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
+
+    def run_job(source, matrix, size, linear, padding=BORDER, fill=0, tone=None, dtype=torch.float32, within=None):
+        origin, shape = within or ((0, 0, 0), source.shape[1:])
+        if request.param == "triton" and isinstance(source, np.ndarray):
+            source = torch.from_numpy(source if source.flags.writeable and min(source.strides) >= 0 else source.copy())
+        source = source.to(device) if request.param == "triton" else source
+        out = torch.full((len(source), *size), 77, dtype=dtype, device=device)
+        fill = np.full(len(source), fill, float)
+        kernels.run([Job(source, origin, shape, np.array(matrix, float), out, linear, padding, fill, tone)])
+        return out.cpu()
+
+    run_job.name = request.param
+    return run_job
+
+
+def reference(volume, matrix, size, linear, padding=BORDER, fill=0, tone=None):
+    padded = np.pad(volume.astype(np.float64), [(0, 0)] + [(MARGIN, MARGIN)] * 3, PADDINGS[padding])
+    inside = np.pad(np.ones(volume.shape[1:]), MARGIN, constant_values=float(padding != CONSTANT))[None]
+    places = np.asarray(matrix)[:, :3] @ np.indices(size).reshape(3, -1) + np.asarray(matrix)[:, 3:]
+
+    def sample(values):
+        if not linear:
+            return values[(slice(None), *np.rint(places).astype(int) + MARGIN)]
+        below = np.floor(places).astype(int)
+        return sum(
+            values[(slice(None), *below + corner + MARGIN)] * (1 - abs(below + corner - places)).prod(axis=0)
+            for corner in np.array(list(itertools.product((0, 1), repeat=3)))[..., None]
+        )
+
+    values = sample(padded)
+    if tone:
+        values = np.clip(values * tone.scale[:, None] + tone.shift[:, None], tone.low[:, None], tone.high[:, None])
+    return (values * sample(inside) + fill * (1 - sample(inside))).reshape(-1, *size)
+
+
+def random_job(seed):
+    random = np.random.default_rng(seed)
+    shape, size = (tuple(random.choice([1, 2, 7, 12, 19], 3).tolist()) for _ in range(2))
+    matrix = np.column_stack([random.uniform(-0.7, 0.7, (3, 3)), random.uniform(-2, shape)])
+    if seed % 4 == 0:  # flips and turns, mostly inside
+        matrix[:, :3] = np.eye(3)[random.permutation(3)] * random.choice([-1, 1], 3)
+        shape = (21, 20, 22)
+        matrix[:, 3] = np.where(matrix[:, :3].sum(1) < 0, 19, random.integers(-1, 2))
+    return random.integers(0, 100, (2, *shape)), matrix, size
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("linear", [False, True])
+def test_random_jobs(run, linear, padding):
+    tone = Tone(np.array([2.0, -1]), np.array([1.0, 5]), np.array([-np.inf, -60]), np.array([150, np.inf]))
+    for seed in range(8):
+        volume, matrix, size = random_job(8 * padding + seed)
+        options = (matrix, size, linear, padding, -7, tone if seed % 3 else None)
+        source = dress(volume.astype("f4"), layout=["c", "fortran", "strided", "channels_last"][seed // 2])
+        np.testing.assert_allclose(run(source, *options), reference(volume, *options), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["u1", "i2", *(pytest.param(d, marks=pytest.mark.slow) for d in ["?", "i1", "i4", "i8", "f8"])]
+)
+@pytest.mark.parametrize("seed", [4, 5])
+def test_other_dtypes(run, dtype, seed):
+    volume, matrix, size = random_job(seed)
+    volume = (volume - 50 * (dtype[0] in "if")).astype(dtype)
+    for linear in (False, True):
+        found = run(volume, matrix, size, linear, CONSTANT, 1)
+        np.testing.assert_allclose(found, reference(volume, matrix, size, linear, CONSTANT, 1), atol=1e-3)
+    kept = run(volume, matrix, size, False, CONSTANT, 1, dtype=torch.from_numpy(volume).dtype)
+    np.testing.assert_array_equal(kept, reference(volume, matrix, size, False, CONSTANT, 1))
+
+
+@pytest.mark.slow
+def test_large_integers_are_moved_unchanged(run):
+    volume = np.arange(8).reshape(1, 2, 2, 2) + 2**60
+    found = run(volume, np.eye(3, 4) * 0.9, (2, 2, 3), False, CONSTANT, -1, dtype=torch.int64)
+    np.testing.assert_array_equal(found, np.pad(volume, [(0, 0)] * 3 + [(0, 1)], constant_values=-1))
+
+
+def test_long_rows_halves_and_a_reversed_read_only_source(run):
+    volume = np.random.default_rng(0).random((1, 3, 4, 200), np.float32)[:, ::-1, :, ::-1]
+    volume.flags.writeable = False
+    for linear in (False, True):
+        options = ([[1, 0, 0, 0.5], [0, 0.5, 0, 0.25], [0, 0, 0.5, 1]], (2, 5, 390), linear)
+        np.testing.assert_allclose(run(volume, *options), reference(volume, *options), atol=5e-5)
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_a_box_of_the_volume(run, linear):
+    volume = np.random.default_rng(0).random((1, 20, 20, 20), np.float32)
+    options = ([[0.9, 0.1, 0, 6], [0, 1.1, 0.1, 14], [0.1, 0, 1, -3]], (5, 8, 8), linear, MIRROR)
+    found = run(volume[:, 5:13, 13:, :7], *options, within=((5, 13, 0), (20, 20, 20)))
+    np.testing.assert_allclose(found, reference(volume, *options), atol=1e-5)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize("linear", [False, True])
+def test_degenerate_matrices_read_nothing_outside(run, linear, padding):
+    guarded = np.full((1, 9, 9, 9), np.nan, np.float32)
+    volume = guarded[:, 3:6, 3:6, 3:6]
+    volume[...] = np.arange(27).reshape(3, 3, 3)
+    for matrix in (np.zeros((3, 4)), np.ones((3, 4)) * 0.4, np.eye(3, 4)[[0, 0, 0]]):
+        expected = reference(volume, matrix, (3, 3, 3), linear, padding)
+        np.testing.assert_allclose(run(volume, matrix, (3, 3, 3), linear, padding), expected, atol=1e-4)
+    for scale in (1e6, -1e12, 1e19, 1e300, 1e-300):
+        found = run(volume, np.array([[1, -1, 1, 0], [0, 1, -1, 1], [1, 0, 1, -1]]) * scale, (3, 3, 3), linear, padding)
+        assert 0 <= found.min() <= found.max() <= 26
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_past_two_to_the_31_voxels(run, linear):
+    shape = (1, 1100, 1400, 1400)
+    volume = np.ndarray(shape, np.uint8, mmap.mmap(-1, np.prod(shape)))  # untouched pages take no memory
+    volume[0, -4:, -4:, -4:] = corner = np.arange(64).reshape(4, 4, 4)
+    for matrix in (np.eye(3, 4), np.array([[0.8, 0.1, 0, 0.3], [0, 0.9, 0.1, 0.2], [0.1, 0, 0.8, 0.4]])):
+        far = matrix + np.column_stack([np.zeros((3, 3)), np.subtract(shape[1:], 4)])
+        # Torch converts its source, so it gets the box, as it does in use. The others address the whole volume.
+        within = ((1090, 1390, 1390), shape[1:]) if run.name == "torch" else None
+        found = run(volume[:, 1090:, 1390:, 1390:] if within else volume, far, (4, 4, 4), linear, within=within)
+        np.testing.assert_allclose(found, reference(corner[None], matrix, (4, 4, 4), linear), atol=1e-3)
+
+
+def test_one_launch_takes_different_jobs():
+    kernels = pytest.importorskip("monai_fgbg.patches.kernels.on_triton", exc_type=ImportError)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    jobs, expected = [], []
+    for seed, dtype in enumerate([torch.float32, torch.uint8, torch.float16, torch.bfloat16]):
+        volume, matrix, size = random_job(seed)
+        source, out = torch.tensor(volume, dtype=dtype, device=device), torch.empty(2, *size, device=device)
+        jobs.append(Job(source, (0, 0, 0), volume.shape[1:], matrix, out, bool(seed % 2), seed, np.zeros(2), None))
+        expected.append(reference(volume, matrix, size, seed % 2, seed))
+    kernels.run(jobs)
+    for job, values in zip(jobs, expected):
+        np.testing.assert_allclose(job.out.cpu(), values, atol=1e-3)
+
+
+def in_a_new_process(code, **environment):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | environment
+    return subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment, text=True
+    )
+
+
+@pytest.mark.slow
+def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
+    pytest.importorskip("triton")
+    code = """
+import triton
+from triton.backends.compiler import GPUTarget
+from monai_fgbg.patches.kernels.on_triton import BLOCK, cut_kernel
+source = triton.compiler.ASTSource(cut_kernel, {"table": "*i64", "BLOCK": "constexpr"}, {"BLOCK": BLOCK})
+compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+print("sm_90" in compiled.asm["ptx"], len(compiled.asm["cubin"]) > 1000)
+"""
+    assert in_a_new_process(code, TRITON_CACHE_DIR=str(tmp_path)).split() == ["True", "True"]
+
+
+@pytest.mark.slow
+def test_kernels_are_imported_on_use_and_need_no_writable_folder():
+    code = """
+import sys, numpy as np, monai.transforms as mt, monai_fgbg
+print("numba" in sys.modules or "monai_fgbg.patches.kernels.on_triton" in sys.modules)
+from numba.core import caching
+caching._CacheLocator.ensure_cache_path = lambda self: open("/", "w")
+print(monai_fgbg.accelerate([mt.RandFlipd("a", 1, 1)])({"a": np.eye(2, dtype="f4")[None]})["a"].tolist())
+"""
+    assert in_a_new_process(code).split("\n")[:2] == ["False", "[[[0.0, 1.0], [1.0, 0.0]]]"]
