@@ -19,6 +19,7 @@ from .._core.doubts import warn_once
 from ..patches.kernels.job import Tone
 from ..patches.views import deferred, deferred_state, is_deferred, view_of
 from ..transforms.options import Sample
+from ..volumes.compacting import compacted
 from ..volumes.volume import Volume
 from .results import inverse_of, loaded
 from .rules import fold, input_obstacle, source_obstacle
@@ -28,9 +29,10 @@ from .splitting import step_name
 class Protected(MapTransform):
     """Wraps arrays in Volumes, which no cache copies and no later step can write to."""
 
-    def __init__(self, keys: Sequence[Hashable], weights_key: Hashable = None) -> None:
+    def __init__(self, keys: Sequence[Hashable], weights_key: Hashable, compact: bool) -> None:
         super().__init__(keys, allow_missing_keys=True)
         self.weights_key = weights_key
+        self.compact = compact  # it takes a copy, so only where loading a file has cost far more
 
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
         return {**data, **{key: self._wrapped(key, data[key]) for key in self.key_iterator(data)}}
@@ -40,7 +42,7 @@ class Protected(MapTransform):
             return value
         if key == self.weights_key and not isinstance(value, MetaTensor):
             return value  # the type of a weight map decides the type of the centers
-        return Volume(value)
+        return compacted(Volume(value)) if self.compact and key != self.weights_key else Volume(value)
 
 
 class Deferring(MapTransform, InvertibleTransform):

@@ -103,7 +103,8 @@ class Staging:
     def _protect(self, keys: Sequence[Hashable], weights_key: Hashable) -> None:
         if self._in_front() and not any(isinstance(stage, Protected) for stage in self.stages):
             self._add(
-                Protected(keys, weights_key), ("(Volumes)", CACHED, "added, so that no cache copies whole volumes")
+                Protected(keys, weights_key, any(isinstance(stage, mt.LoadImaged) for stage in self.stages)),
+                ("(Volumes)", CACHED, "added, so that no cache copies whole volumes"),
             )
 
     def _add_crop(self, earlier: list[Any], cropper: Any, later: list[Any]) -> list[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -18,8 +19,11 @@ from torch.utils.data import get_worker_info
 from .._core.arrays import plain, to_numpy, torch_can_view, torch_dtype
 from .._core.buffers import MIN_POOLED_BYTES, BufferPool
 from .._core.checks import whole_number
-from .._core.interop import empty_shared
+from .._core.interop import empty_shared, meta_state, meta_tensor_like
 from .._core.naming import file_name
+from ..volumes.sources import default_header
+
+_FORM = operator.attrgetter("dtype", "shape")
 
 
 class PatchCollate:
@@ -176,11 +180,11 @@ def _with_batch_metadata(collated: torch.Tensor, values: list[Any]) -> MetaTenso
             "Some patches of one key have metadata and others have none. PersistentDataset drops it on a hit unless "
             "track_meta=True."
         )
-    batch = MetaTensor(collated)
     metas = [value.meta for value in values]
     shared = set(metas[0]).intersection(*metas[1:])
-    batch.meta = {name: _collate_small([meta[name] for meta in metas]) for name in metas[0] if name in shared}
-    batch.applied_operations = [value.applied_operations or TraceKeys.NONE for value in values]
+    meta = {name: _collate_small([own[name] for own in metas]) for name in metas[0] if name in shared}
+    traces = [value.applied_operations or TraceKeys.NONE for value in values]
+    batch = meta_tensor_like(meta_state(default_header(collated.ndim)), collated[...], meta, traces, [])
     batch.is_batch = True
     if hasattr(batch, "spatial_ndim"):  # since MONAI 1.6
         batch.spatial_ndim = min(*(value.spatial_ndim for value in values), max(collated.ndim - 1, 1))
@@ -190,8 +194,19 @@ def _with_batch_metadata(collated: torch.Tensor, values: list[Any]) -> MetaTenso
 def _collate_small(values: list[Any]) -> Any:
     """A NIfTI header is dozens of tiny arrays, and making a tensor of each would take longer than the patches."""
     first = values[0]
-    if type(first) is np.ndarray and first.dtype.kind in "biuf" and first.dtype.isnative:
-        form = (first.dtype, first.shape)
-        if all(type(value) is np.ndarray and (value.dtype, value.shape) == form for value in values):
+    kind = type(first)
+    if len(set(map(type, values))) == 1:
+        if (
+            kind is np.ndarray
+            and len(set(map(_FORM, values))) == 1
+            and first.dtype.kind in "biuf"
+            and first.dtype.isnative
+        ):
             return torch.from_numpy(np.array(values))
+        if kind in (bool, float) or (kind is int and max(map(abs, values)) < 2**63):
+            return torch.from_numpy(np.array(values))
+        if issubclass(kind, str):
+            return values
+        if kind is torch.Tensor and len(set(map(_FORM, values))) == 1 and not _in_worker_process():
+            return torch.stack(values)
     return list_data_collate([{"value": value} for value in values])["value"]

@@ -21,13 +21,13 @@ from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
 from ..index.dense import GRID_ATTRIBUTE
 from ..index.packed import can_pack, packed_arrays
+from ..volumes.compacting import smallest_dtype
 from ..volumes.formats.blosc import compress
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
 from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION, checksum_of, frame_checksum, record_dtype, stored_arrays
 
 INLINE_BYTES = 256
-_INTEGERS = [np.iinfo(dtype) for dtype in (np.uint8, np.int8, np.uint16, np.int16, np.uint32, np.int32)]
 
 
 def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, **facts: Any) -> None:
@@ -140,19 +140,3 @@ class _EntryEncoder(Encoder):
 
 def _is_small_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "biuf" and 0 < value.nbytes <= INLINE_BYTES
-
-
-def smallest_dtype(blocks: Any, dtype: np.dtype) -> np.dtype:
-    """The narrowest integer dtype that gives back every value of `blocks` bit for bit, or else `dtype`."""
-    dtype = dtype.newbyteorder("=")
-    fitting = [info for info in _INTEGERS if info.dtype.itemsize < dtype.itemsize]
-    for block in blocks if fitting else ():
-        low, high = block.min().item(), block.max().item()
-        fitting = [info for info in fitting if info.min <= low and high <= info.max]
-        if not fitting:
-            return dtype
-        if dtype.kind == "f":
-            restored = block.astype(fitting[0].dtype).astype(dtype)
-            if not (np.array_equal(restored, block) and np.array_equal(np.signbit(restored), np.signbit(block))):
-                return dtype
-    return fitting[0].dtype if fitting else dtype

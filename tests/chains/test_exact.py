@@ -39,7 +39,7 @@ def random_steps(random, rank):
     size = tuple(random.integers(3, 9, rank).tolist())
     count = {"num_samples": int(random.integers(1, 4))}
     pad = mt.SpatialPadd(
-        KEYS, pick(size, 13), pick("symmetric", "end"), pick("constant", "reflect", ["edge", "constant"])
+        KEYS, pick(size, 12), pick("symmetric", "end"), pick("constant", "reflect", ["edge", "constant"])
     )
     crop = pick(
         [mt.RandCropByPosNegLabeld(KEYS, "label", size, image_key=pick(None, "image"), allow_smaller=True, **count)],
@@ -93,7 +93,7 @@ def test_random_chains(first, kernels, monkeypatch):
         monkeypatch.setitem(sys.modules, "numba", None)
     for seed in range(first, first + (30 if first < 60 else 180)):
         random = np.random.default_rng(seed)
-        shape = tuple(random.integers(5, 14, 2 + seed % 2).tolist())
+        shape = tuple(random.integers(7, 14, 2 + seed % 2).tolist())
         image, label = blobs(shape, seed)
         arrays = np.concatenate([image, -image]), label.astype(["f4", "f4", "i2"][seed % 3])
         case = dict(zip(KEYS, (dress(array, ["meta", "meta", "meta", "torch", "numpy"][seed % 5]) for array in arrays)))

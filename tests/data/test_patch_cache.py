@@ -13,8 +13,8 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.data.entry_writer import smallest_dtype
 from monai_fgbg.data.fingerprint import digest
+from monai_fgbg.volumes.compacting import smallest_dtype
 from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, raises_inside_compose, warnings_are
 
 

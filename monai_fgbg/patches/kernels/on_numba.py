@@ -20,6 +20,7 @@ from .job import BORDER, CONSTANT, FARTHEST, MIRROR, Job, as_strides
 
 RUN = 128  # voxels of a row at a time: float32 offsets from its start stay accurate, and the scratch stays in L1
 TILE = 8  # rows that are neighbors on both outer axes read the same lines of the source
+ROWS_AHEAD = 6
 MIN_THREADED_VOXELS = 1 << 17
 _NO_TONE = (np.float32(1), np.float32(0), np.float32(-np.inf), np.float32(np.inf))
 
@@ -132,13 +133,17 @@ def _apply_tone(row: Any, tone: Any) -> None:
 
 @_kernel
 def _copy(source: Any, start: int, steps: Any, out: Any, tone: Any, low: int, high: int) -> None:
-    length = out.shape[2]
+    length, line_items = out.shape[2], 64 // source.itemsize
     # After a turn, the middle loop takes the axis along which the source is dense, so that its lines stay in the cache.
     swapped = abs(steps[2]) > 1 and abs(steps[0]) < abs(steps[1])
     for outer in range(out.shape[1] if swapped else high - low):
         for middle in range(high - low if swapped else out.shape[1]):
             plane, line = (low + middle, outer) if swapped else (low + outer, middle)
             first, row = start + plane * steps[0] + line * steps[1], out[plane, line]
+            if abs(steps[2]) == 1:  # rows are too short for the processor to look ahead by itself
+                later = first + ROWS_AHEAD * steps[0 if swapped else 1]
+                for at in range(0, length + line_items, line_items):
+                    _prefetch(source, later + at * steps[2])
             if steps[2] == 1:
                 values = source[first:]
                 for at in range(length):
