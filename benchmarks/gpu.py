@@ -32,7 +32,7 @@ def against_monai(work: str, mine: Job, theirs: Job) -> list[Row]:
 def _augmented(case: Case, device: str) -> Iterator[Row]:
     def sixteen(*steps: Any) -> mt.Compose:
         chain = chains.after_the_crop(*steps)
-        chain.transforms[1].cropper.num_samples = 16  # type: ignore[attr-defined]
+        chain.transforms[1].cropper.num_samples = 16
         return chain
 
     def grid_sample() -> Any:
@@ -45,6 +45,14 @@ def _augmented(case: Case, device: str) -> Iterator[Row]:
         for work, steps in (("rotated", [chains.rotation()]), ("flipped", chains.flips())):
             peers = [("MONAI", finished(chains.fetch_job(case, sixteen(*steps))))]
             peers += [("a batched `grid_sample`", finished(grid_sample))] * (work == "rotated")
+            loader = ours.PatchLoader(
+                [{key: value.cpu() for key, value in case.items()}],
+                ours.accelerate(sixteen(*steps), resample_once=True),
+                device="cuda",
+                steps=10**6,
+                progress=False,
+            )
+            yield from race(f"the next {work} batch of `PatchLoader`", finished(partial(next, iter(loader))), peers[0])
             yield from race(f"{work} batch of 16 on {device}", finished(chains.our_job(case, sixteen(*steps))), *peers)
 
 

@@ -30,7 +30,7 @@ def torchio_job(case: Case) -> Job:
     sampler = torchio.LabelSampler(PATCH, "label", {0: 1, 1: 1})
 
     def batch() -> Any:
-        patches = [patch for _ in range(FETCHES) for patch in sampler(subject, 4)]
+        patches: Any = [patch for _ in range(FETCHES) for patch in sampler(subject, 4)]
         return next(iter(torchio.SubjectsLoader(patches, batch_size=BATCH)))
 
     return batch

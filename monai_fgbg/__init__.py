@@ -2,6 +2,7 @@
 
 from .chains.accelerate import accelerate
 from .data.collate import PatchCollate
+from .data.loader import PatchLoader
 from .data.patch_cache import PatchCacheDataset
 from .index.classes import map_classes_to_indices
 from .index.fgbg import map_binary_to_indices
@@ -72,6 +73,7 @@ __all__ = [
     "PatchContentToIndicesD",
     "PatchContentToIndicesDict",
     "PatchContentToIndicesd",
+    "PatchLoader",
     "RandCropByLabelClasses",
     "RandCropByLabelClassesD",
     "RandCropByLabelClassesDict",

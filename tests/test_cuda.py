@@ -82,3 +82,31 @@ def test_a_pinned_batch_in_flight_is_not_overwritten():
 def test_the_patch_cache_returns_patches_to_their_device(tmp_path):
     steps = [mt.ToDeviced(KEYS, "cuda"), ours.RandCropByPosNegLabeld(KEYS, "label", 9)]
     assert ours.PatchCacheDataset([cases()[0]], steps, tmp_path)[0][0]["image"].is_cuda
+
+
+def augmented():
+    return [
+        mt.RandCropByPosNegLabeld(KEYS, "label", 16, num_samples=4),
+        mt.RandAffined(KEYS, prob=1, rotate_range=(0.4,) * 3, mode=("bilinear", "nearest")),
+        mt.RandFlipd(KEYS, 0.5),
+        mt.RandShiftIntensityd("image", 0.1, prob=0.5),
+    ]
+
+
+@pytest.mark.parametrize("gpu_memory", [0, 300_000, None], ids=["on the host", "partly", "on the device"])
+def test_the_loader_gives_the_batches_of_the_cpu_without_synchronizing(gpu_memory):
+    def loader(**options):
+        chain = ours.accelerate(augmented(), resample_once=True)
+        return ours.PatchLoader([cases()[0]] * 4, chain, 2, seed=0, progress=False, **options)
+
+    on_gpu = loader(device="cuda", gpu_memory=gpu_memory, fixed=True)
+    list(on_gpu)  # compiles the kernel
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = list(on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for mine, theirs in zip(found, loader(), strict=True):
+        assert mine["image"].is_cuda
+        np.testing.assert_allclose(mine["image"].cpu(), theirs["image"], atol=1e-3)
+        assert (mine["label"].cpu() != theirs["label"]).float().mean() < 1e-4

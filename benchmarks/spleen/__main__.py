@@ -28,12 +28,13 @@ def main() -> None:
     add("--device", default="cuda" if on_gpu else "cpu")
     add("--out", type=Path, default=Path("spleen_results"), help="default: %(default)s")
     add("--overwrite", action="store_true", help="replace earlier results")
+    add("--augment", action="store_true", help="rotate, scale, flip, shift and add noise after the crop")
     overrides = ("steps", "patch", "classes", "seed")
     for name in overrides:
         add(f"--{name}", type=int, help="default: the preset's")
     arguments = parser.parse_args()
     given = {name: getattr(arguments, name) for name in overrides if getattr(arguments, name) is not None}
-    settings = replace(PRESETS[arguments.preset], device=arguments.device, **given)
+    settings = replace(PRESETS[arguments.preset], device=arguments.device, augment=arguments.augment, **given)
     multiple = 2 ** (len(settings.channels) - 1)
     if settings.steps < 1 or settings.patch < multiple or settings.patch % multiple:
         parser.error(f"--steps must be positive, and --patch a multiple of {multiple}")

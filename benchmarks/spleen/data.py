@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +68,31 @@ def preprocessing(settings: Settings) -> list[Any]:
     ]
 
 
-def training_loader(cases: Sequence[Case], mode: str, settings: Settings) -> ThreadDataLoader:
-    module: Any = mt if mode == "monai" else monai_fgbg
+def augmentation() -> list[Any]:
+    ranges: Any = {"rotate_range": (0.26,) * 3, "scale_range": (0.15,) * 3}
+    return [
+        mt.RandAffined(KEYS, prob=0.5, mode=("bilinear", "nearest"), padding_mode="border", **ranges),
+        mt.RandFlipd(KEYS, 0.5, 0),
+        mt.RandScaleIntensityd("image", 0.1, prob=0.5),
+        mt.RandShiftIntensityd("image", 0.1, prob=0.5),
+        mt.RandGaussianNoised("image", 0.2, std=0.05),
+    ]
+
+
+def training_loader(cases: Sequence[Case], mode: str, settings: Settings) -> Any:
+    module: Any = mt if mode in ("monai", "loader") else monai_fgbg
     options = {"compact": True} if mode == "tuned" else {}
     steps = [
-        *preprocessing(settings),
+        *preprocessing(replace(settings, device="cpu") if mode == "loader" else settings),
         module.FgBgToIndicesd("label", image_key="image", **options),
         module.RandCropByPosNegLabeld(KEYS, "label", settings.patch, num_samples=CROPS_PER_CASE, **INDEX_KEYS),
+        *(augmentation() if settings.augment else ()),
     ]
+    if mode == "loader":
+        chain = monai_fgbg.accelerate(steps, resample_once=True)
+        return monai_fgbg.PatchLoader(
+            cases, chain, BATCH_CASES, device=settings.device, seed=settings.seed, progress=False
+        )
     return ThreadDataLoader(
         CacheDataset(cases, mt.Compose(steps), copy_cache=False, progress=False),
         batch_size=BATCH_CASES,

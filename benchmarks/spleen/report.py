@@ -18,6 +18,7 @@ COLUMNS = {
     "median_step_s": ("median step (s)", ".3f"),
     "peak_host_mb": ("peak memory (MB)", ",.0f"),
     "peak_gpu_mb": ("peak GPU memory (MB)", ",.0f"),
+    "waiting_share": ("share spent waiting", ".1%"),
     "dice_before": ("Dice before", ".3f"),
     "dice": ("Dice", ".3f"),
 }
@@ -38,6 +39,8 @@ def table(results: Results) -> str:
     for mode, result in results.items():
         same = "yes" if result["batch_checksums"] == first["batch_checksums"] else "NO"
         difference = f"{np.abs(np.subtract(result['losses'], first['losses'])).max():.2g}"
+        if "loader" in (mode, first_mode):
+            same, difference = "it has its own seeds", ""
         figures = [format(result[name], style) for name, (_, style) in columns.items()]
         rows.append([mode, *figures, *(("", "") if result is first else (same, difference))])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
@@ -59,11 +62,11 @@ def plot(results: Results, title: str, path: Path) -> None:
     figure = Figure(figsize=(15, 3.6), layout="constrained")
     figure.suptitle(title)
     loss_panel, *panels = figure.subplots(1, 5, width_ratios=(2, 1, 1, 1, 1))
-    for (mode, result), style in zip(results.items(), ("-", "--", ":")):
+    for (mode, result), style in zip(results.items(), ("-", "--", ":", "-.")):
         loss_panel.plot(result["losses"], style, label=mode)
     loss_panel.set(xlabel="step", title="loss")
     loss_panel.legend()
     for panel, name in zip(panels, COLUMNS):
-        panel.bar(list(results), [result[name] for result in results.values()], color=["C0", "C1", "C2"])
+        panel.bar(list(results), [result[name] for result in results.values()], color=["C0", "C1", "C2", "C3"])
         panel.set_title(COLUMNS[name][0])
     figure.savefig(path, dpi=90)

@@ -8,6 +8,7 @@ MODES = {
     "monai": "MONAI's indexer, cropper and collation",
     "drop-in": "our indexer and cropper, with MONAI's arguments",
     "tuned": "the same with compact=True and PatchCollate",
+    "loader": "MONAI's chain in PatchLoader, with resample_once",
 }
 
 
@@ -22,6 +23,7 @@ class Settings:
     spacing: tuple[float, ...] = (1.5, 1.5, 2.0)
     window: tuple[float, float] | None = (-57, 164)
     learning_rate: float = 0.2
+    augment: bool = False
     seed: int = 0
     device: str = "cpu"
 

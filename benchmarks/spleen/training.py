@@ -82,6 +82,7 @@ def train(cases: Sequence[Case], mode: str, settings: Settings) -> dict[str, Any
     return {
         "setup_s": setup,
         "data_wait_s": sum(waits),
+        "waiting_share": sum(waits) / (sum(waits) + sum(steps)),
         "median_step_s": statistics.median(steps),
         "training_s": sum(waits) + sum(steps),
         "peak_host_mb": peak / 1e6,

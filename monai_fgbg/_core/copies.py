@@ -14,8 +14,9 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import SpaceKeys
 
 from .interop import meta_state, with_meta_state
+from .sample_object import SampleObject
 
-_IMMUTABLE = (type(None), str, int, float, bytes, Enum, np.number, np.bool_, torch.dtype, torch.device)
+_IMMUTABLE = (SampleObject, type(None), str, int, float, bytes, Enum, np.number, np.bool_, torch.dtype, torch.device)
 _PLAIN = frozenset({type(None), str, int, float, bool, SpaceKeys})
 _all_plain = _PLAIN.issuperset
 

@@ -6,6 +6,7 @@ a message made anywhere below it can give the key and the file without either be
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -46,6 +47,18 @@ def describe(role: str, data: Any = None) -> str:
         key = naming.keys.get(role)
         name = file_name(data, naming.sample.get(key), *naming.sample.values())
     return role + ("" if key is None else f" {key!r}") + ("" if name is None else f" of {name}")
+
+
+def failed_step(error: BaseException) -> str | None:
+    """The innermost transform that `Compose` names in what it wrapped around an error."""
+    step = None
+    while isinstance(error, RuntimeError) and error.__cause__ is not None:
+        if str(error).startswith("applying transform "):
+            step = re.sub(
+                r"<(?:function )?(?:[\w.<>]+\.)?([\w<>]+)(?: object)? at 0x\w+>", r"\1", str(error).split(" ", 2)[2]
+            )
+        error = error.__cause__
+    return step
 
 
 def root_cause(error: BaseException) -> BaseException:

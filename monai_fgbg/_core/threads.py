@@ -28,8 +28,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads
 
 
+_alone = threading.local()
+
+
+def work_alone() -> None:
+    """Have this thread use no helpers from now on, since it is one of several that share the cores."""
+    _alone.value = True
+
+
 def thread_count() -> int:
-    return min(torch.get_num_threads(), MAX_THREADS)
+    return 1 if hasattr(_alone, "value") else min(torch.get_num_threads(), MAX_THREADS)
 
 
 def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit: int = MAX_THREADS) -> list[Result]:

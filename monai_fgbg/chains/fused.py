@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,12 +80,16 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
         draft = self.draft(data)
         if not isinstance(draft, Draft):
             return draft
-        views = [view for views in draft.patches for view in views.values()]
-        kept = [self.cropper is None and _is_untouched(view) for view in views]  # as MONAI's steps keep them
-        rendered = iter(render([view for view, keep in zip(views, kept) if not keep]))
-        return self.finish(
-            draft, [plain(view.source)[...] if keep else next(rendered) for view, keep in zip(views, kept)]
-        )
+        return self.finish(draft, iter(self.voxels([view for views in draft.patches for view in views.values()])))
+
+    def voxels(self, views: Sequence[View], out: Sequence[torch.Tensor | None] | None = None) -> list[torch.Tensor]:
+        """The voxels of `views`, each in its tensor of `out` if it has one."""
+        out = out or [None] * len(views)
+        # Without a crop, what no step has touched stays the tensor that it was, as in MONAI.
+        kept = [self.cropper is None and own is None and _is_untouched(view) for view, own in zip(views, out)]
+        changed = [not keep for keep in kept]
+        rendered = iter(render([*itertools.compress(views, changed)], [*itertools.compress(out, changed)]))
+        return [plain(view.source)[...] if keep else next(rendered) for view, keep in zip(views, kept)]
 
     def draft(self, data: Sample) -> Draft | Any:
         """A Draft; or, for input that the kernels cannot read, the result of running the steps as they are."""
@@ -137,10 +142,9 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
                 own[key] = source.moved(move, box.size, noted)
         return patches, plan.notes, resampled
 
-    def finish(self, draft: Draft, voxels: Sequence[torch.Tensor]) -> Any:
-        """The result for `draft`, from the `voxels` of its views in order."""
+    def finish(self, draft: Draft, rendered: Iterator[torch.Tensor]) -> Any:
+        """The result for `draft`, from the `rendered` voxels of its views in order."""
         columns: dict[Hashable, list[Any]] = {}
-        rendered = iter(voxels)
         for views, note in zip(draft.patches, draft.notes):
             for key, view in views.items():
                 columns.setdefault(key, []).append(finished(view, next(rendered), note, draft.resampled))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -47,8 +48,8 @@ class PerThread:
         return step_name(next(refusing, self._chain))
 
     @contextmanager
-    def borrow(self, own_copy: bool = False) -> Iterator[Compose]:
-        if (not own_copy and threading.current_thread() is threading.main_thread()) or self._pristine is None:
+    def borrow(self) -> Iterator[Compose]:
+        if threading.current_thread() is threading.main_thread() or self._pristine is None:
             with _turns[0]:
                 yield self._chain
             return
@@ -60,3 +61,15 @@ class PerThread:
             yield chain
         finally:
             self._idle.append(chain)
+
+
+def threads_for(chains: PerThread, wanted: int) -> int:
+    """`wanted`, or 1 with a warning if the chain cannot be copied."""
+    if wanted > 1 and (step := chains.uncopyable_step()):
+        warnings.warn(
+            f"{step} cannot be copied, and threads must not share it, so the work is done on one thread. Give it a "
+            "__deepcopy__ method, or have it open files and make locks when it is called.",
+            stacklevel=3,
+        )
+        return 1
+    return wanted

@@ -13,6 +13,7 @@ from ..transforms.cropper import Cropper, Cropperd
 from ..transforms.indexer import Indexer, Indexerd
 from ..transforms.to_volume import ToVolumed
 from ..transforms.weighted_crop import RandWeightedCropd
+from .filters import with_kernel
 from .folding import Policy
 from .front import Copied, Deferring, Indexing, Protected
 from .fused import Fused, FusedSamples
@@ -77,6 +78,8 @@ class Staging:
             self._end_views()
         croppers = [inner for inner in leaves(step, any_order=True) if _is_cropper(inner)]
         reason = self._policy.why_not(step) or "a pad folds only right before a crop, if its indices can be cached"
+        if (quickened := with_kernel(step)) is not None:
+            step, reason = quickened, "it needs the whole patch; float32 on the CPU goes through a Numba kernel"
         if croppers:
             reason = (
                 "it is a crop that takes no other steps in"

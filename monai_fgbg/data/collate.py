@@ -57,14 +57,18 @@ class PatchCollate:
 
     def __call__(self, batch: Sequence[Any]) -> Any:
         samples = [sample for case in batch for sample in case] if isinstance(batch[0], list) else list(batch)
+        return self._batch(samples, {})
+
+    def _batch(self, samples: list[Any], filled: Mapping[Hashable, torch.Tensor]) -> Any:
+        """`filled` has, for some keys, the memory into which their patches were cut."""
         keys = list(samples[0]) if isinstance(samples[0], Mapping) else [None]
         if unknown := [key for key in self._dtypes if key not in keys]:
             raise ValueError(f"dtype must map keys of the samples, which are {keys}, to dtypes; it has {unknown}.")
         if not isinstance(samples[0], Mapping):
-            return self._collate(samples, None)
-        return {key: self._collate([sample[key] for sample in samples], key) for key in keys}
+            return self._collate(samples, None, None)
+        return {key: self._collate([sample[key] for sample in samples], key, filled.get(key)) for key in keys}
 
-    def _collate(self, values: list[Any], key: Hashable) -> Any:
+    def _collate(self, values: list[Any], key: Hashable, filled: torch.Tensor | None) -> Any:
         if not all(map(_is_dense_array, values)):
             collated = _collate_small(values)
             if key not in self._dtypes:
@@ -76,7 +80,9 @@ class PatchCollate:
         dtype = self._dtypes.get(key) or reduce(torch.promote_types, {patch.dtype for patch in patches})
         for patch, value in zip(patches, values) if key in self._dtypes else ():
             _require_in_range(patch, dtype, value, key)
-        if any(patch.requires_grad for patch in patches):
+        if filled is not None and _are_rows_of(filled, patches):
+            collated = filled
+        elif any(patch.requires_grad for patch in patches):
             collated = torch.stack(patches).to(dtype)
         else:
             collated = self._empty((len(patches), *patches[0].shape), dtype, patches[0].device)
@@ -96,6 +102,15 @@ class PatchCollate:
             return self._pool.empty(shape, dtype)
         # Torch's own pool of pinned blocks also waits for the copies to a GPU that read them.
         return torch.empty(shape, dtype=dtype, device=device, pin_memory=self._pin)
+
+
+def _are_rows_of(batch: torch.Tensor, patches: list[torch.Tensor]) -> bool:
+    """Whether the steps after the cut have left each patch where it was."""
+    first, step = batch.data_ptr(), batch[0].nbytes
+    return (len(patches), *patches[0].shape) == batch.shape and all(
+        patch.data_ptr() == first + number * step and patch.dtype is batch.dtype and patch.is_contiguous()
+        for number, patch in enumerate(patches)
+    )
 
 
 def _in_worker_process() -> bool:

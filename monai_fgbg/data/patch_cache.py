@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from monai.utils import ensure_tuple
 from .._core.checks import whole_number
 from .._core.copies import replicate
 from .._core.naming import root_cause
+from ..chains.per_thread import threads_for
 from ..volumes.formats.blosc import blosc2_module
 from .cases import Case, Cases
 from .checking import CHECKS, Checker
@@ -104,13 +104,7 @@ class PatchCacheDataset(Dataset):
         workers = max(whole_number(num_workers, "num_workers", 0), 1)
         self._follow_edits()
         front = self._front
-        if workers > 1 and (step := front.recipe.chains.uncopyable_step()):
-            warnings.warn(
-                f"{step} cannot be copied, and threads must not share it, so the cache is prepared on one thread. "
-                "Give it a __deepcopy__ method, or have it open files and make locks when it is called.",
-                stacklevel=2,
-            )
-            workers = 1
+        workers = threads_for(front.recipe.chains, workers)
 
         def build(position: int, wait: bool) -> bool | None:
             case = front.cases.case(self.data[position])

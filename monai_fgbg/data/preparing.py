@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from .._core.naming import root_cause
+from .._core.naming import failed_step, root_cause
 from .._core.optional import progress_bar
 
 
@@ -43,6 +43,10 @@ def prepare_all(
         first = min(failures)
         raise RuntimeError(
             f"{len(failures)} of {len(items)} cases could not be prepared (positions {sorted(failures)[:20]}). "
-            f"The first, {items[first]!r:.300}, failed with: {root_cause(failures[first])}"
+            f"The first, {items[first]!r:.300}, failed{_in_step(failures[first])} with: {root_cause(failures[first])}"
         ) from failures[first]
     return built
+
+
+def _in_step(error: Exception) -> str:
+    return f" in {failed_step(error)}" if failed_step(error) else ""

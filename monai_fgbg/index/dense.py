@@ -27,6 +27,9 @@ class MappedIndices:
         self._positions = positions
         setattr(self, GRID_ATTRIBUTE, grid)
 
+    def __len__(self) -> int:
+        return len(self._positions)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self._positions
 

@@ -19,6 +19,7 @@ from .._core.threads import map_in_threads
 from ..geometry.grid import Shape
 from ..geometry.maps import as_whole_steps, extent, with_rank
 from ..geometry.plan import Note, Window, all_channels
+from ..volumes.formats.memory import MemoryReader
 from ..volumes.sources import Source, header_of, spatial_shape
 from ..volumes.volume import Volume
 from . import kernels
@@ -28,9 +29,19 @@ from .records import Record
 from .views import View, is_deferred
 
 
-def render(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
+def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = None) -> list[torch.Tensor]:
     """A tensor for each of `views`: the one in `out`, which must fit the view, or else one of its own."""
-    patches = list(out or [new_patch(view.shape, view.dtype, device_of(view.source)) for view in views])
+    patches = [
+        new_patch(view.shape, view.dtype, device_of(view.source)) if own is None else own
+        for view, own in zip(views, out or [None] * len(views))
+    ]
+    # What lies on the host is cut there, into pinned memory, and goes to its GPU without a wait.
+    targets = [
+        torch.empty(view.shape, dtype=view.dtype, pin_memory=True)
+        if patch.is_cuda and _is_on_host(view.source)
+        else patch
+        for view, patch in zip(views, patches)
+    ]
     by_source: dict[int, list[int]] = {}
     for number, view in enumerate(views):
         if not np.isfinite(view.matrix).all():
@@ -39,9 +50,19 @@ def render(views: Sequence[View], out: Sequence[torch.Tensor] | None = None) -> 
     jobs: list[Job] = []
     for numbers in by_source.values():
         own = [views[number] for number in numbers]
-        jobs += map(_job, own, _boxes(own), (patches[number] for number in numbers))
+        jobs += map(_job, own, _boxes(own), (targets[number] for number in numbers))
     kernels.run([job for job in jobs if job.out.numel()])
+    for patch, target in zip(patches, targets):
+        if target is not patch:
+            patch.copy_(target, non_blocking=True)
     return patches
+
+
+def _is_on_host(source: Source) -> bool:
+    """A Volume in a file is, whatever the device of its patches."""
+    if isinstance(source, Volume) and not isinstance(source._reader, MemoryReader):
+        return True
+    return device_of(source).type == "cpu"
 
 
 def device_of(source: Source) -> torch.device:
@@ -90,8 +111,8 @@ def _for_kernels(block: Array, dtype: torch.dtype | None, view: View) -> Array:
 
 def _job(view: View, box: tuple[Window, Array], out: torch.Tensor) -> Job:
     window, block = box
-    if not out.is_cpu and (isinstance(block, np.ndarray) or block.device != out.device):
-        block = copy_as_tensor(block, torch_dtype(block.dtype)).to(out.device)
+    if isinstance(block, torch.Tensor) or not out.is_cpu:
+        block = torch.as_tensor(block, device=out.device)
     shape, origin = spatial_shape(view.source, "input"), tuple([axis.start for axis in window])
     matrix, linear = view.matrix[:-1], bool(view.linear)
     if linear and (whole := as_whole_steps(matrix)) is not None:

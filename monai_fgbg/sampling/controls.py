@@ -19,6 +19,7 @@ class Controls:
     exact_ratio: bool = False
     uniform: float = 0.0
     on_empty: str = "raise"
+    aimed: bool = False  # the loader has chosen the group, so a case that lacks the other is no surprise
 
     def __post_init__(self) -> None:
         number(self.jitter, "jitter", 0, 1)

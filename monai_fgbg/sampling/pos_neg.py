@@ -41,7 +41,7 @@ def pos_neg_shares(
     foreground: int, background: int, pos_ratio: float, uniform_share: float, controls: Controls
 ) -> tuple[float, float]:
     """`pos_ratio` and `uniform_share` for a case with these numbers of candidates."""
-    if (foreground and background) or uniform_share >= 1:
+    if (foreground and background) or uniform_share >= 1 or controls.aimed:
         return pos_ratio, uniform_share
     if not (foreground or background):
         refuse_unless_uniform(

@@ -1,0 +1,38 @@
+"""Making batches ahead of the caller, on threads that live only as long as one pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from .._core.threads import work_alone
+
+
+class Prefetcher:
+    """Runs ``make(task)`` for a few tasks ahead. What a finished pass has made for the next is kept for it."""
+
+    def __init__(self, make: Callable[[Any], Any], threads: int) -> None:
+        self._make, self._threads = make, threads
+        self._kept: dict[Any, Future[Any]] = {}
+
+    def results(self, tasks: Iterable[Any], count: int) -> Iterator[Any]:
+        """The results of the first `count` of `tasks`, in order. The threads have ended when the last is given."""
+        kept, self._kept = self._kept, {}
+        pool = ThreadPoolExecutor(self._threads, "monai_fgbg loader", work_alone)
+        started = ((task, kept.pop(task) if task in kept else pool.submit(self._make, task)) for task in tasks)
+        try:
+            ahead = deque(itertools.islice(started, self._threads))
+            for left in reversed(range(count)):
+                _, future = ahead.popleft()
+                ahead.extend(itertools.islice(started, int(left > 0)))
+                result = future.result()
+                if not left:
+                    pool.shutdown(cancel_futures=True)
+                    self._kept = {task: own for task, own in ahead if not own.cancelled() and own.exception() is None}
+                del future
+                yield result
+        finally:
+            pool.shutdown(cancel_futures=True)

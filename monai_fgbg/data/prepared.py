@@ -1,0 +1,143 @@
+"""The front of a chain, run once for each case and kept in memory or in the patch cache."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from monai.data import MetaTensor
+from monai.transforms import Compose
+from torch import distributed
+
+from .._core.copies import replicate, with_metadata_of
+from ..chains.fused import Fused
+from ..chains.indexing import scans_at_each_call
+from ..chains.per_thread import PerThread, threads_for
+from ..volumes.compacting import compacted, with_storage
+from ..volumes.volume import Volume
+from .memory import MemoryWatch, buffers_of
+from .patch_cache import PatchCacheDataset
+from .preparing import prepare_all
+
+
+class InMemory:
+    """Under `ranks` processes, each prepares its share of the cases and receives the others."""
+
+    def __init__(
+        self, cases: Sequence[Any], front: Compose, threads: int, progress: bool, rank: int, ranks: int
+    ) -> None:
+        self._samples: dict[int, Any] = {}
+        chains = PerThread(front)
+        watch = MemoryWatch(len(cases), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+        def build(position: int, wait: bool) -> bool:
+            if position % ranks == rank and watch.refusal is None:
+                case = cases[position]
+                with chains.borrow() as chain:
+                    self._samples[position] = sample = chain(dict(case) if isinstance(case, Mapping) else case)
+                watch.add(case, sample)
+            return True
+
+        failure: Exception | None = None
+        try:
+            prepare_all(build, cases, threads_for(chains, threads), "Preparing" if progress else None)
+        except RuntimeError as error:
+            failure = error
+        failure = watch.refusal or failure
+        if ranks > 1:
+            failure = self._exchange(len(cases), failure, rank, ranks)
+        if failure is not None:
+            raise failure
+
+    def _exchange(self, count: int, failure: Exception | None, rank: int, ranks: int) -> Exception | None:
+        """Failures go first, so that no rank waits for one that has given up."""
+        gathered: list[Any] = [None] * ranks
+        distributed.all_gather_object(gathered, failure)
+        if (failure := failure or next(filter(None, gathered), None)) is not None:
+            return failure
+        for first in range(0, count, ranks):
+            distributed.all_gather_object(gathered, self._samples.get(first + rank))
+            self._samples.update(
+                {first + other: gathered[other] for other in range(min(ranks, count - first)) if other != rank}
+            )
+        return None
+
+    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+        """A sample that steps may change, except for the arrays that are `only_read`, and a handle on its place."""
+        sample = self._samples[position]
+        if not isinstance(sample, dict):
+            return replicate(sample, 1)[0], None
+        return {
+            key: _sharing_values(value) if key in only_read else replicate(value, 1)[0] for key, value in sample.items()
+        }, None
+
+    def is_at_fault(self, handle: Any, error: BaseException) -> bool:
+        return False
+
+    def __str__(self) -> str:
+        return f"in memory ({sum(buffers_of(self._samples).values()) / 1e6:,.1f} MB)"
+
+    def keep_on_device(self, position: int, sample: Any) -> None:
+        self._samples[position] = sample
+
+
+class OnDisk:
+    def __init__(self, cases: Sequence[Any], chain: Compose, cache_dir: Any, threads: int, progress: bool) -> None:
+        self._dataset = PatchCacheDataset(cases, chain, cache_dir)
+        self._dataset.prepare(threads, progress)
+        self._on_device: dict[int, Any] = {}
+
+    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+        entry, case = self._dataset._entry(position)
+        sample = self._dataset._sample(entry, case)
+        return ({**sample, **self._on_device[position]} if position in self._on_device else sample), entry
+
+    def is_at_fault(self, handle: Any, error: BaseException) -> bool:
+        return self._dataset._front.is_at_fault(handle, error)
+
+    def __str__(self) -> str:
+        return f"in the patch cache at {self._dataset.cache_dir}"
+
+    def keep_on_device(self, position: int, sample: Any) -> None:
+        self._on_device[position] = {key: value for key, value in sample.items() if isinstance(value, Volume)}
+
+
+def move_to_device(
+    prepared: InMemory | OnDisk, cases: int, stage: Any, device: torch.device, budget: float
+) -> tuple[int, int]:
+    """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Return cases and bytes."""
+    cropper = getattr(stage, "cropper", None)
+    if not isinstance(stage, Fused) or scans_at_each_call(cropper) or budget <= 0:
+        return 0, 0
+    keys = [key for key in stage.keys if key != getattr(cropper, "w_key", None)]  # a draw from the device would wait
+    used = 0
+    for position in range(cases):
+        sample, _ = prepared.open(position, stage._consumed_keys())
+        if not isinstance(sample, dict):
+            return position, used
+        volumes = {
+            key: sample[key] for key in keys if isinstance(sample.get(key), Volume) and sample[key].device.type == "cpu"
+        }
+        if used + sum(math.prod(volume.shape) for volume in volumes.values()) > budget:  # not even as bytes
+            return position, used
+        narrow = {key: _narrowest(volume) for key, volume in volumes.items()}
+        if used + (size := sum(voxels.nbytes for voxels in narrow.values())) > budget:
+            return position, used
+        used += size
+        prepared.keep_on_device(
+            position, sample | {key: with_storage(volumes[key], voxels.to(device)) for key, voxels in narrow.items()}
+        )
+    return cases, used
+
+
+def _sharing_values(value: Any) -> Any:
+    """MONAI's steps add to the trace of their input even when they do not apply."""
+    return with_metadata_of(value, value.as_tensor()) if isinstance(value, MetaTensor) else value
+
+
+def _narrowest(volume: Volume) -> torch.Tensor:
+    (voxels,) = volume._read([tuple(slice(0, length) for length in volume.shape[1:])])
+    return compacted(Volume(voxels))._reader.tensor  # type: ignore[attr-defined]

@@ -1,0 +1,426 @@
+import gc
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import monai.data as md
+import monai.transforms as mt
+import numpy as np
+import psutil
+import pytest
+import torch
+from monai.data import MetaTensor
+from monai.utils import set_determinism
+
+import monai_fgbg as ours
+from monai_fgbg.data import memory, prepared
+from tests.data.test_patch_cache import entries, preprocessing, write_cases
+from tests.helpers import KEYS, assert_distributed, assert_same, blobs, dress, warnings_are
+from tests.transforms.test_doubts import one_warning
+
+CASES = [dict(zip(KEYS, (dress(array, "meta") for array in blobs((14, 15, 12), seed))), id=seed) for seed in range(7)]
+
+
+class Jitter(mt.Randomizable, mt.Transform):
+    """A user's step with a generator of its own, and with another step inside that it does not seed."""
+
+    def __init__(self):
+        self.inner = mt.RandShiftIntensity(1, prob=1)
+
+    def set_random_state(self, seed=None, state=None):
+        self.generator = np.random.default_rng(seed)
+        return self
+
+    def __call__(self, sample):
+        return {**sample, "image": self.inner(sample["image"]) + self.generator.random()}
+
+
+def chain(*more):
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 6, num_samples=2)
+    return [crop, mt.RandFlipd(KEYS, 0.5, 0), *more, mt.RandScaleIntensityd("image", 0.5, prob=0.5)]
+
+
+def loader(cases=CASES, steps_of_chain=None, batch_size=2, **options):
+    options = {"seed": 0, "progress": False} | options
+    return ours.PatchLoader(cases, chain() if steps_of_chain is None else steps_of_chain, batch_size, **options)
+
+
+def images(batches):
+    return [batch["image"].as_tensor().tolist() for batch in batches]
+
+
+def ids(batches):
+    return [number for batch in batches for number in batch["id"].tolist()[::2]]
+
+
+def loader_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("monai_fgbg loader")]
+
+
+@pytest.mark.parametrize("tracked", [True, False])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        [],
+        [mt.GaussianSmoothd("image", 1)],
+        [mt.GaussianSharpend("image"), mt.Flipd("label")],
+        [mt.CastToTyped("label", "i2")],
+    ],
+)
+def test_batches_are_those_of_monai(tmp_path, tail, tracked):
+    """With one voxel of foreground and probabilities of one, no seed matters."""
+    cases = [{**case, "label": case["label"] * 0, "name": "a"} for case in CASES[:3]]
+    for number, case in enumerate(cases):
+        case["label"][0, 3 + number, 9, 4] = 1
+    steps = [mt.RandCropByPosNegLabeld(KEYS, "label", 6, neg=0, num_samples=2), mt.RandFlipd(KEYS, 1, 1), *tail]
+    md.set_track_meta(tracked)
+    expected = list(md.DataLoader(md.Dataset(cases, steps), batch_size=2))
+    for options in ({}, {"cache_dir": tmp_path}):
+        mine = loader(cases, steps, shuffle=False, **options)
+        assert len(mine) == 2
+        assert_same([md.decollate_batch(batch) for batch in mine], [md.decollate_batch(batch) for batch in expected])
+
+
+@pytest.mark.parametrize("steps", [[], [mt.RandSpatialCrop(4), mt.RandFlip()], mt.Compose(chain(), lazy=True)])
+def test_other_chains(steps):
+    cases = CASES if isinstance(steps, mt.Compose) else [case["image"] for case in CASES]
+    with warnings_are("ignore"):
+        found, expected = (
+            next(iter(loader(cases, steps))),
+            next(iter(md.DataLoader(md.Dataset(cases, steps), batch_size=2))),
+        )
+    shapes = [(batch["image"] if isinstance(batch, dict) else batch).shape for batch in (found, expected)]
+    assert shapes[0] == shapes[1]
+
+
+def test_threads_and_cache_do_not_change_the_batches(tmp_path):
+    def two_epochs(**options):
+        steps = [*preprocessing(), *chain(Jitter(), mt.OneOf([mt.RandGaussianNoised("image", 1), mt.Flipd(KEYS)]))]
+        steps.insert(5, mt.RandRotated(KEYS, 0.3, prob=0.5))
+        own = loader(cases, ours.accelerate(steps, resample_once=True), **options)
+        return images(own) + images(own)
+
+    cases = write_cases(tmp_path, 5)
+    expected = two_epochs(num_threads=1)
+    assert two_epochs(num_threads=4) == two_epochs(cache_dir=tmp_path / "cache") == expected
+    assert expected[:3] != expected[3:] and two_epochs(seed=1) != expected
+
+
+@pytest.mark.parametrize("seed_with", [torch.manual_seed, set_determinism])
+def test_without_a_seed_it_follows_torch(seed_with):
+    results = []
+    for seed in (1, 1, 2):
+        seed_with(seed)
+        results.append(images(loader(seed=None)))
+    set_determinism(None)
+    assert results[0] == results[1] != results[2]
+
+
+def test_order_steps_weights_and_fixed():
+    shuffled = loader()
+    first, second = ids(shuffled), ids(shuffled)
+    assert sorted(first) == sorted(second) == list(range(7)) != first != second
+    in_turn = loader(shuffle=False, steps=2)
+    assert (len(in_turn), ids(in_turn), ids(in_turn)) == (2, [0, 1, 2, 3], [4, 5, 6, 0])
+    assert set(Counter(ids(loader(steps=7))).values()) == {2}
+    weights = [0, 1, 1, 2, 0, 0, 4]
+    assert_distributed(np.bincount(ids(loader(batch_size=50, steps=6, weights=weights))), weights)
+    fixed = loader(fixed=True)
+    assert images(fixed) == images(fixed)
+
+
+@pytest.mark.parametrize("taken", [0, 1, 3, 4])
+def test_resuming(taken, monkeypatch):
+    whole = loader()
+    expected = images(whole) + images(whole) + images(whole)
+    first = loader()
+    list(first)
+    batches = iter(first)
+    for _ in range(taken):
+        next(batches)
+    time.sleep(0.05)  # so that more have been made than handed over
+    state = json.loads(json.dumps(first.state_dict()))
+    batches.close()
+
+    resumed, made = loader(seed=99, num_threads=1), []
+    make = ours.data.batching.BatchMaker.make
+    monkeypatch.setattr(ours.data.batching.BatchMaker, "make", lambda *task: made.append(task[1]) or make(*task))
+    resumed.load_state_dict(state)
+    resumed.set_epoch(state["epoch"])
+    assert images(resumed) == expected[4 + taken : 12 if taken == 4 else 8]
+    assert made[0][1:3] == (state["epoch"], state["position"] + 1)
+
+
+def test_epochs():
+    whole = loader()
+    expected = [images(whole) for _ in range(3)]
+    own = loader()
+    iter(own)  # Lightning makes one that it may never use
+    assert images([next(iter(own))]) == expected[0][:1]
+    assert images(own) == expected[1]
+    own.set_epoch(0)
+    assert images(own) == expected[0]
+    with pytest.raises(ValueError, match="batch_size was 3 and is 2"):
+        own.load_state_dict(own.state_dict() | {"position": 1, "batch_size": 3})
+    with pytest.raises(ValueError, match="lacks"):
+        own.load_state_dict({})
+
+
+def rare_cases():
+    labels = np.zeros((12, 1, 10, 10), np.float32)
+    labels[5, 0, 2:4, 2:4] = 1
+    labels[5:9, 0, 7, 7] = 2
+    return [{"image": label + 10 * number, "label": label} for number, label in enumerate(labels)]
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize(
+    ("crop", "shares"),
+    [
+        (mt.RandCropByPosNegLabeld(KEYS, "label", 1, num_samples=4), [20, 4, 16]),
+        (mt.RandCropByLabelClassesd(KEYS, "label", 1, [1, 2, 1], 3, 4), [1, 2, 1]),
+        (ours.RandCropByRegionsd(KEYS, "label", 1, 3, num_samples=4, class_weights={1: 1}), [1, 3, 0]),
+    ],
+    ids=["pos_neg", "classes", "regions"],
+)
+def test_balance(crop, shares, on_disk, tmp_path):
+    with warnings_are("error"):
+        batches = list(
+            loader(rare_cases(), [crop], 12, steps=12, balance=True, cache_dir=tmp_path if on_disk else None)
+        )
+    assert {len(batch["label"]) for batch in batches} == {48}
+    values, sources = (
+        np.concatenate([batch[key].numpy().ravel() for batch in batches]).astype(int) for key in KEYS[::-1]
+    )
+    counts = np.bincount(values, minlength=3)
+    assert_distributed(*(([each[0], each[1] + each[2]] if shares[0] == 20 else each) for each in (counts, shares)))
+    assert set(sources[values == 0] // 10) == set(range(12))
+
+
+def test_balance_says_what_it_needs():
+    with pytest.raises(ValueError, match="balance=True needs"):
+        loader(CASES, [mt.RandSpatialCropd(KEYS, 4)], balance=True)
+    with one_warning("No case has [3]"):
+        loader(rare_cases(), [mt.RandCropByLabelClassesd(KEYS, "label", 1, num_classes=4)], balance=True)
+
+
+def test_a_batch_that_is_held_is_not_overwritten():
+    cases = [dict(zip(KEYS, blobs((40, 40, 40))))]
+    own = loader(cases, [mt.RandSpatialCropSamplesd(KEYS, 32, 2)], steps=30)
+    views, copies = zip(*((batch["image"].numpy()[1], batch["image"].numpy()[1].copy()) for batch in own))
+    np.testing.assert_array_equal(views, copies)
+
+
+def test_steps_that_write_in_place_change_no_case():
+    def spoil(sample):
+        sample["image"] += 1
+        return sample
+
+    for steps in ([spoil, *chain()], chain(spoil), [mt.RandAffined(KEYS, prob=0), *chain(spoil)]):
+        with warnings_are("ignore"):
+            own = loader(CASES[:2], steps, fixed=True)
+        assert_same(*([batch["image"] for batch in own] for _ in range(2)))
+
+
+@pytest.mark.parametrize("how", ["end", "break", "error", "interrupt", "last batch"])
+def test_the_threads_stop(how):
+    gc.collect()
+    own = loader(steps=3 if how in ("end", "last batch") else 10_000, num_threads=3)
+    if how == "last batch":  # Lightning and Ignite count batches, and keep the iterator
+        batches = iter(own)
+        assert len([next(batches) for _ in range(3)]) == 3
+    else:
+        with pytest.raises(BaseException, match="left"):
+            for _ in own:
+                assert loader_threads() or how == "end"
+                if how == "break":
+                    break
+                if how != "end":
+                    raise {"error": ValueError, "interrupt": KeyboardInterrupt}[how]("left")
+            raise ValueError("left")
+    assert loader_threads() == []
+
+
+def test_it_stays_a_few_batches_ahead():
+    seen = []
+    batches = iter(
+        loader(
+            CASES, [mt.RandSpatialCropd(KEYS, 4), lambda sample: seen.append(1) or sample], 1, steps=99, num_threads=2
+        )
+    )
+    next(batches)
+    time.sleep(0.3)
+    assert len(seen) == 3
+
+
+def test_a_bad_case_names_its_file_and_the_step(tmp_path):
+    class Picky(mt.Randomizable, mt.Transform):
+        def __call__(self, sample):
+            if "image1" in sample["image"].meta["filename_or_obj"]:
+                raise ValueError("too odd")
+            return sample
+
+    cases = write_cases(tmp_path)
+    with pytest.raises(RuntimeError, match="Picky failed on case 1 .*image1.nii.gz.*too odd"):
+        list(loader(cases, [*preprocessing(), *chain(Picky())]))
+    with pytest.raises(RuntimeError, match="RandCropByPosNegLabeld.* failed on case .*nii.gz.*larger than the image"):
+        list(loader(cases, [*preprocessing(), mt.RandCropByPosNegLabeld(KEYS, "label", 99)]))
+    os.remove(cases[2]["label"])
+    for cache_dir in (None, tmp_path / "cache"):
+        with pytest.raises(RuntimeError, match="label2.nii.gz.*in LoadImaged"):
+            loader(cases, [*preprocessing(), *chain()], cache_dir=cache_dir)
+    assert loader_threads() == []
+
+
+def test_a_cache_that_is_pruned_during_training(tmp_path):
+    own = loader(cache_dir=tmp_path, steps=20)
+    found = []
+    for batch in own:
+        found += images([batch])
+        for entry in entries(tmp_path)[:2]:
+            entry.unlink(missing_ok=True)
+    assert found == images(loader(steps=20))
+
+
+def test_data_that_will_not_fit(monkeypatch):
+    prepared_cases = []
+    grow = mt.Lambda(lambda _: prepared_cases.append(1) or {"image": np.ones((1, 500, 500), np.float32)})
+    monkeypatch.setattr(memory, "available_bytes", lambda: 50e6)
+    with pytest.raises(MemoryError, match="1.0 GB.*cache_dir"):
+        loader([{}] * 1000, [grow], num_threads=1)
+    assert len(prepared_cases) == 3
+    with one_warning("cache_dir"):
+        loader([{}] * 60, [grow])
+    monkeypatch.undo()
+    assert memory.available_bytes() <= (psutil.virtual_memory().total if sys.platform == "linux" else np.inf)
+
+
+def test_volumes_move_to_a_device_in_a_narrow_dtype_within_the_budget():
+    own = loader(fixed=True)
+    expected, stage = images(own), own._chain.transforms[-1]
+    assert prepared.move_to_device(own._prepared, 7, stage, torch.device("cpu"), 30_000) == (2, 2 * 5 * 14 * 15 * 12)
+    label = own._prepared.open(0, ())[0]["label"]
+    assert (label._reader.tensor.dtype, label.dtype) == (torch.uint8, torch.float32)
+    assert images(own) == expected
+
+
+def test_other_devices_and_the_summary(tmp_path, capsys):
+    assert next(iter(loader(device="meta")))["image"].device.type == "meta"
+
+    def dawdle(sample):
+        time.sleep(0.01)
+        return sample
+
+    own = loader(CASES, chain(dawdle), cache_dir=tmp_path, progress=True)
+    assert "7/7" in capsys.readouterr().err
+    list(own)
+    *_, place, waited, longest = own.summary().splitlines()[: len(own._chain.report.lines) + 4]
+    assert (str(tmp_path) in place, "for 4 batches" in waited, longest.endswith("dawdle")) == (True, True, True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 0},
+        {"steps": 0},
+        {"weights": [1]},
+        {"weights": [-1] * 7},
+        {"num_threads": 0},
+        {"seed": -1},
+        {"gpu_memory": "a"},
+        {"cases": []},
+    ],
+)
+def test_bad_options(options):
+    with pytest.raises(ValueError, match=min(options)):
+        loader(**options)
+
+
+@pytest.mark.slow
+def test_memory_stays_flat():
+    cases = [dict(zip(KEYS, map(MetaTensor, blobs((40, 40, 40)))))]
+    sizes = []
+    for number, _ in enumerate(
+        loader(cases, [mt.RandSpatialCropd(KEYS, 32), mt.RandFlipd(KEYS, 0.5)], 1, steps=10_000)
+    ):
+        if number in (1000, 9999):
+            sizes.append(psutil.Process().memory_info().rss)
+    assert sizes[1] - sizes[0] < 5e6
+
+
+@pytest.mark.slow
+def test_in_monai_s_trainer():
+    pytest.importorskip("ignite")
+    from monai.engines import SupervisedTrainer
+
+    network, seen = torch.nn.Conv3d(1, 1, 1), []
+    network.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].tolist()))
+    optimizer = torch.optim.SGD(network.parameters(), 0.1)
+    SupervisedTrainer(torch.device("cpu"), 2, loader(), network, optimizer, torch.nn.MSELoss()).run()
+    whole = loader()
+    assert seen == images(whole) + images(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [4, 6])
+def test_lightning_resumes_from_its_checkpoint(tmp_path, stop):
+    lightning = pytest.importorskip("lightning")
+    seen = []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = torch.nn.Conv3d(1, 1, 1)
+
+        def training_step(self, batch, _):
+            seen.extend(images([batch]))
+            return self.network(batch["image"].as_tensor()).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(steps, **options):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "at{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_steps=steps, logger=False, callbacks=saving, enable_progress_bar=False
+        )
+        trainer.fit(Model(), loader(), **options)
+
+    fit(stop)
+    fit(12, ckpt_path=tmp_path / f"atstep={stop}.ckpt")
+    whole = loader()
+    assert seen == images(whole) + images(whole) + images(whole)
+
+
+RANK = """
+import json, sys, torch, monai.transforms as mt
+from tests.data.test_loader import *
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+torch.manual_seed(rank)
+prepared_here = []
+own = loader(CASES, [mt.Lambdad("id", lambda number: prepared_here.append(number) or number), *chain()], seed=None)
+twins = loader([CASES[0]] * 4)
+print(json.dumps([len(own), ids(own), prepared_here, images(twins), len(loader(shard=False))]))
+torch.distributed.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+def test_two_ranks(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    options = {"cwd": Path(__file__).parents[2], "env": environment, "stdout": subprocess.PIPE}
+    ranks = [subprocess.Popen([sys.executable, "-c", RANK, str(rank), tmp_path / "meet"], **options) for rank in (0, 1)]
+    lengths, used, made, patches, alone = zip(
+        *(json.loads(rank.communicate(timeout=200)[0].splitlines()[-1]) for rank in ranks)
+    )
+    assert (lengths, alone, [len(own) for own in used]) == ((2, 2), (4, 4), [4, 4])
+    assert set(used[0] + used[1]) == set(range(7))
+    assert sorted(made[0] + made[1]) == list(range(7))
+    assert patches[0] != patches[1]
