@@ -70,14 +70,10 @@ class Policy(NamedTuple):
                 start += 1
             return list(earlier[start:])
         # The exact fold of a pad needs indices of the padded grid, which only the cached front can make.
-        can_index = not isinstance(cropper, CenterCropperd) or (
-            hasattr(cropper, "label_key") and cached == len(earlier)
-        )
-        return (
-            run
-            if can_index and cropper.cropper._padding is None and sum(step is not indexer for step in run) == 1
-            else []
-        )
+        is_indexed_in_front = hasattr(cropper, "label_key") and cached == len(earlier)
+        can_index = is_indexed_in_front or not isinstance(cropper, CenterCropperd)
+        is_one_pad = sum(step is not indexer for step in run) == 1
+        return run if can_index and is_one_pad and cropper.cropper._padding is None else []
 
     def _folds_before(self, step: Any, cropper: Any, scanned: set[Any], cached: bool) -> bool:
         if self.why_not(step) or not set(step.keys) <= set(cropper.keys):

@@ -100,9 +100,7 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
         views = {key: view_of(with_pending_applied(sample[key])) for key in keys}
         for done, step in enumerate(self.before):
             if reason := input_obstacle(step, views):
-                sample |= {
-                    key: finished(view, voxels) for (key, view), voxels in zip(views.items(), render([*views.values()]))
-                }
+                sample |= dict(zip(views, map(finished, views.values(), render([*views.values()]))))
                 return self._run_unfolded(sample, self.steps[done:], reason)
             views = fold(step, views)
 
@@ -120,15 +118,12 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
             return [views], [()], self._warps
         aligned = on_one_grid(cropper, views) if self.resample_once else views
         resampled = self._warps or any(aligned[key] is not views[key] for key in views)
-        if (
-            placed := place(cropper, sample, aligned, self.on_source or resampled != self._warps, not self.before)
-        ) is None:
+        if (placed := place(cropper, sample, aligned, self.on_source, is_fixed=not self.before)) is None:
             return [views], [()], resampled
         plan, moves = placed
         patches: list[Views] = [{} for _ in plan.boxes]
-        trace = (
-            CropTrace(plan, cropper.cropper._trace_steps(), lazy=False) if get_track_meta() and not resampled else None
-        )
+        traced = get_track_meta() and not resampled
+        trace = CropTrace(plan, cropper.cropper._trace_steps(), lazy=False) if traced else None
         for key, view in aligned.items():
             records = trace.records() if trace and trace.enabled else [None] * len(patches)
             for own, box, move, noted in zip(patches, plan.boxes, moves, records):

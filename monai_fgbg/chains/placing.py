@@ -82,12 +82,9 @@ def on_one_grid(cropper: Any, views: Views) -> Views:
             rank = len(view.size)
             matrix = np.linalg.solve(*(with_rank(each.affine, rank) for each in (view, reference)))
             is_image = view.dtype.is_floating_point and not is_named_like_a_label(name)
-            aligned[name] = view.warped(
-                matrix, reference.size, is_image or bool(view.linear), CONSTANT if view.linear is None else view.padding
-            )
-            aligned[name] = aligned[name]._replace(
-                fill=view.fill, dtype=torch.float32 if aligned[name].linear else view.dtype
-            )
+            padding = CONSTANT if view.linear is None else view.padding
+            warped = view.warped(matrix, reference.size, is_image or bool(view.linear), padding)
+            aligned[name] = warped._replace(fill=view.fill, dtype=torch.float32 if warped.linear else view.dtype)
     return aligned
 
 
@@ -98,12 +95,12 @@ def place(cropper: Any, sample: dict[Hashable, Any], views: Views, on_source: bo
     """
     seen = {**sample, **{key: _stand_in(view) for key, view in views.items()}}
     reference = views.get(reference_key(cropper, views))
-    moves = None
-    if on_source and isinstance(cropper, CenterCropperd) and reference is not None and is_moved(reference):
+    moved, moves = reference is not None and is_moved(reference), None
+    if on_source and reference is not None and moved and isinstance(cropper, CenterCropperd):
         planned, moves = _carried(cropper, sample, reference, is_fixed)
     else:
-        scanned = {getattr(cropper, name, None) for name in ("label_key", "image_key", "w_key")}
-        drawn_on = {**seen, **{key: sample[key] for key in scanned if key in sample}} if on_source else dict(seen)
+        scanned = [getattr(cropper, name, None) for name in ("label_key", "image_key", "w_key")]
+        drawn_on = seen | {key: sample[key] for key in scanned if key in sample and (on_source or not moved)}
         planned = cropper._plan(drawn_on)
         for key in set(sample) - set(drawn_on):
             del sample[key]
@@ -161,11 +158,8 @@ def _shows(view: View, voxel: np.ndarray, point: np.ndarray, box: Box, look_arou
     if np.array_equal(np.rint(view.matrix[:-1] @ [*point, 1]), voxel):
         return True
     source = view.source
-    if (
-        not look_around
-        or device_of(source).type != "cpu"
-        or (isinstance(source, Volume) and not source._reader.seekable)
-    ):
+    is_cheap_to_read = device_of(source).type == "cpu" and (not isinstance(source, Volume) or source._reader.seekable)
+    if not (look_around and is_cheap_to_read):
         return False
     low = np.maximum(point - 1, box.start)
     size = tuple((np.minimum(point + 2, np.add(box.start, box.size)) - low).astype(int).tolist())

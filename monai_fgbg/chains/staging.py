@@ -9,8 +9,6 @@ from typing import Any
 import monai.transforms as mt
 
 from ..transforms.center_cropper import CenterCropperd
-from ..transforms.cropper import Cropper, Cropperd
-from ..transforms.indexer import Indexer, Indexerd
 from ..transforms.to_volume import ToVolumed
 from ..transforms.weighted_crop import RandWeightedCropd
 from .filters import with_kernel
@@ -22,7 +20,11 @@ from .report import AS_IT_IS, CACHED, FOLDED, Line
 from .rules import kind_of
 from .rules.rule import PAD
 from .splitting import is_cacheable, leaves, step_name
-from .swapping import OURS, is_ours, parts
+from .swapping import is_ours, parts
+from .traits import can_fuse, is_cropper, may_write, reads_whole_volume
+
+_SAME = "it is the same at every fetch"
+_SCANS = "scans the whole label at each fetch; move the steps that are not cached after the crop"
 
 
 class Staging:
@@ -34,7 +36,7 @@ class Staging:
         self._policy, self._lazy, self._cropped = policy, lazy, False
         self._views_of: list[Any] = []  # the crops whose patches may still be views of their volume
         waiting = list(steps)
-        while (at := next((at for at, step in enumerate(waiting) if _can_fuse(step)), None)) is not None:
+        while (at := next((at for at, step in enumerate(waiting) if can_fuse(step)), None)) is not None:
             waiting = self._add_crop(waiting[:at], waiting[at], waiting[at + 1 :])
         self._add_others(waiting)
         self._end_views()
@@ -53,7 +55,7 @@ class Staging:
         waiting = list(steps)
         while waiting:
             if self._in_front() and is_cacheable(waiting[0]):
-                self._add(waiting[0], (waiting.pop(0), CACHED, "it is the same at every fetch"))
+                self._add(waiting[0], (waiting.pop(0), CACHED, _SAME))
             elif run := self._policy.run_after(waiting, None):
                 self._add_run(run)
                 waiting = waiting[len(run) :]
@@ -74,19 +76,16 @@ class Staging:
         self._cropped |= crops
 
     def _add_as_it_is(self, step: Any) -> None:
-        if not (self._lazy and isinstance(step, mt.LazyTrait) and not any(map(_may_write, leaves(step, True)))):
+        if not (self._lazy and isinstance(step, mt.LazyTrait) and not any(map(may_write, leaves(step, True)))):
             self._end_views()
-        croppers = [inner for inner in leaves(step, any_order=True) if _is_cropper(inner)]
+        croppers = [inner for inner in leaves(step, any_order=True) if is_cropper(inner)]
         reason = self._policy.why_not(step) or "a pad folds only right before a crop, if its indices can be cached"
         if (quickened := with_kernel(step)) is not None:
             step, reason = quickened, "it needs the whole patch; float32 on the CPU goes through a Numba kernel"
         if croppers:
-            reason = (
-                "it is a crop that takes no other steps in"
-                if all(map(is_ours, croppers))
-                else "it is not a cropper of monai_fgbg"
-            )
-        scans = any(map(_reads_whole_volume, croppers))
+            are_ours = all(map(is_ours, croppers))
+            reason = "it is a crop that takes no other steps in" if are_ours else "it is not a cropper of monai_fgbg"
+        scans = any(map(reads_whole_volume, croppers))
         whole = not self._cropped and (scans or not croppers) and not isinstance(step, Fused)
         if whole and croppers:
             reason += ". It scans a whole volume at each fetch; give it indices from the cached front"
@@ -105,10 +104,9 @@ class Staging:
 
     def _protect(self, keys: Sequence[Hashable], weights_key: Hashable) -> None:
         if self._in_front() and not any(isinstance(stage, Protected) for stage in self.stages):
-            self._add(
-                Protected(keys, weights_key, any(isinstance(stage, mt.LoadImaged) for stage in self.stages)),
-                ("(Volumes)", CACHED, "added, so that no cache copies whole volumes"),
-            )
+            from_files = any(isinstance(stage, mt.LoadImaged) for stage in self.stages)
+            line = "(Volumes)", CACHED, "added, so that no cache copies whole volumes"
+            self._add(Protected(keys, weights_key, from_files), line)
 
     def _add_crop(self, earlier: list[Any], cropper: Any, later: list[Any]) -> list[Any]:
         """Add all up to `cropper` and what folds into it, and return the steps that remain."""
@@ -126,18 +124,15 @@ class Staging:
         for part in parts(cropper)[1:]:
             part._copy = True  # for input that the kernels cannot read
         kind = FusedSamples if isinstance(cropper, mt.MultiSampleTrait) else Fused
-        slow = not self._cropped and _reads_whole_volume(cropper)
+        slow = not self._cropped and reads_whole_volume(cropper)
         reason = "each patch is read and written once"
         if slow and isinstance(cropper, RandWeightedCropd):
             reason += ". It sums the whole weight map at each fetch; a label cropper would need only cached indices"
         elif slow:
-            reason += ". It scans the whole label at each fetch; move the steps that are not cached after the crop"
-        lines = (
-            [(step, FOLDED, "into the crop") for step in before],
-            [(step, FOLDED, "into the crop") for step in after],
-        )
+            reason += f". It {_SCANS}"
         fused = kind(before, cropper, after, on_source, self._policy.resample_once)
-        self._add(fused, *lines[0], (cropper, FOLDED, reason), *lines[1], whole_volume=cropper if slow else None)
+        lines = [(step, FOLDED, reason if step is cropper else "into the crop") for step in fused.steps]
+        self._add(fused, *lines, whole_volume=cropper if slow else None)
         self._cropped = True
         return later[len(after) :]
 
@@ -157,71 +152,15 @@ class Staging:
             if any(isinstance(stage, (Protected, ToVolumed)) for stage in self.stages):
                 self._add(Deferring(step), (step, FOLDED, "into the crop"))
             else:
-                self._add(
-                    Deferring(step),
-                    (step, CACHED, "it is the same at every fetch; on Volumes it is folded into the crop"),
-                )
+                self._add(Deferring(step), (step, CACHED, f"{_SAME}; on Volumes it is folded into the crop"))
         if indexer is not None:
-            status = (
-                (CACHED, "it is the same at every fetch")
-                if in_front
-                else (
-                    AS_IT_IS,
-                    "it scans the whole label at each fetch; move the steps that are not cached after the crop",
-                )
-            )
-            self._add(
-                Indexing(indexer, on_source) if fixed else indexer,
-                (indexer, *status),
-                whole_volume=None if in_front or self._cropped else indexer,
-            )
+            line = (indexer, CACHED, _SAME) if in_front else (indexer, AS_IT_IS, f"it {_SCANS}")
+            whole = None if in_front or self._cropped else indexer
+            self._add(Indexing(indexer, on_source) if fixed else indexer, line, whole_volume=whole)
         elif in_front and scans_at_each_call(cropper):
             added = add_indexer(cropper)
-            self._add(
-                Indexing(added, on_source),
-                (f"({step_name(added)})", CACHED, "added, so that the label is scanned once"),
-            )
+            line = f"({step_name(added)})", CACHED, "added, so that the label is scanned once"
+            self._add(Indexing(added, on_source), line)
         if self._policy.obstacle is None:
             self._protect(cropper.keys, weights_key)
         return on_source, len(fixed)
-
-
-def _may_write(step: Any) -> bool:
-    return isinstance(step, (mt.NormalizeIntensity, mt.NormalizeIntensityd)) or not (
-        isinstance(step, mt.LazyTrait) or type(step).__module__.startswith("monai.")
-    )
-
-
-def _can_fuse(step: Any) -> bool:
-    return (
-        isinstance(step, Cropperd)
-        and all(map(is_ours, parts(step)))
-        and not getattr(step.cropper, "_per_channel", False)
-    )
-
-
-def _is_cropper(step: Any) -> bool:
-    if isinstance(step, Fused):
-        return step.cropper is not None
-    if isinstance(
-        step,
-        (
-            mt.CropForeground,
-            mt.CropForegroundd,
-            *(kind for kind in OURS if "Indices" in kind.__name__),
-            Indexer,
-            Indexerd,
-        ),
-    ):
-        return False
-    return isinstance(step, (Cropper, Cropperd, mt.Crop, mt.Cropd, mt.MultiSampleTrait))
-
-
-def _reads_whole_volume(cropper: Any) -> bool:
-    if isinstance(cropper, Fused):
-        cropper = cropper.cropper
-    if hasattr(cropper, "w_key") or hasattr(cropper, "weight_map"):
-        return True
-    names = ("fg_indices_key", "indices_key", "fg_indices", "indices")
-    given = [getattr(cropper, name) for name in names if hasattr(cropper, name)]
-    return bool(given) and all(each is None for each in given)

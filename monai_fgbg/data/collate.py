@@ -16,12 +16,12 @@ from monai.data import MetaTensor, get_track_meta, list_data_collate
 from monai.utils import TraceKeys
 from torch.utils.data import get_worker_info
 
-from .._core.arrays import plain, to_numpy, torch_can_view, torch_dtype
+from .._core.arrays import plain, torch_can_view, torch_dtype
 from .._core.buffers import MIN_POOLED_BYTES, BufferPool
 from .._core.checks import whole_number
 from .._core.interop import empty_shared, meta_state, meta_tensor_like
-from .._core.naming import file_name
 from ..volumes.sources import default_header
+from .collate_checks import require_alike, require_in_range
 
 _FORM = operator.attrgetter("dtype", "shape")
 
@@ -73,13 +73,13 @@ class PatchCollate:
             collated = _collate_small(values)
             if key not in self._dtypes:
                 return collated
-            _require_in_range(collated, self._dtypes[key], None, key)
+            require_in_range(collated, self._dtypes[key], None, key)
             return collated.to(self._dtypes[key])
         patches = [_as_tensor(value) for value in values]
-        _require_alike(patches, values, key)
+        require_alike(patches, values, key)
         dtype = self._dtypes.get(key) or reduce(torch.promote_types, {patch.dtype for patch in patches})
         for patch, value in zip(patches, values) if key in self._dtypes else ():
-            _require_in_range(patch, dtype, value, key)
+            require_in_range(patch, dtype, value, key)
         if filled is not None and _are_rows_of(filled, patches):
             collated = filled
         elif any(patch.requires_grad for patch in patches):
@@ -130,55 +130,6 @@ def _as_tensor(value: Any) -> torch.Tensor:
     if value.flags.writeable and torch_can_view(value):
         return torch.from_numpy(value)
     return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))
-
-
-def _require_alike(patches: list[torch.Tensor], values: list[Any], key: Hashable) -> None:
-    first = patches[0]
-    for patch, value in zip(patches, values):
-        if patch.shape != first.shape or patch.device != first.device:
-            which = "The patches" if key is None else f"The patches of {key!r}"
-            case = f" (from {file_name(values[0])} and {file_name(value)})" if file_name(value) else ""
-            if patch.device != first.device:
-                raise ValueError(f"{which} are on different devices, {first.device} and {patch.device}{case}.")
-            raise ValueError(
-                f"{which} have unequal shapes {tuple(first.shape)} and {tuple(patch.shape)}{case}. {_way_out(value)}"
-            )
-
-
-def _way_out(value: Any) -> str:
-    pad = "give the cropper a pad_mode, so that small volumes yield full-size patches"
-    crop = "add the key to the cropper's keys, or delete it with DeleteItemsd"
-    if not isinstance(value, MetaTensor):
-        return f"If they were not cropped, {crop}; if they were, {pad}."
-    steps = [str(record.get(TraceKeys.CLASS_NAME)) for record in value.applied_operations]
-    if "patch_index" in value.meta or "RandSpatialCrop" in steps:
-        return f"To make them equal, {pad}."
-    return f"They were not cropped: {crop}."
-
-
-def _require_in_range(patch: torch.Tensor, dtype: torch.dtype, value: Any, key: Hashable) -> None:
-    """Only on the host: reading the range back from a GPU would wait for it."""
-    if (
-        not (patch.is_cpu and patch.numel())
-        or torch.bool in (dtype, patch.dtype)
-        or dtype.is_complex
-        or patch.is_complex()
-    ):
-        return
-    held, given = (torch.finfo(kind) if kind.is_floating_point else torch.iinfo(kind) for kind in (dtype, patch.dtype))
-    if held.min <= given.min and given.max <= held.max:
-        return
-    voxels = to_numpy(patch)
-    if dtype.is_floating_point and not np.isfinite([voxels.min(), voxels.max()]).all():
-        voxels = np.nan_to_num(voxels, posinf=0, neginf=0)  # these stay what they are
-    for extreme in (voxels.min().item(), voxels.max().item()):
-        if not held.min - 1 < extreme < held.max + 1:
-            whose = ("The patches" if key is None else f"The patches of {key!r}") + _of_file(value)
-            raise ValueError(f"{whose} hold {extreme:g}, which does not fit {dtype}. Give PatchCollate a wider dtype.")
-
-
-def _of_file(value: Any) -> str:
-    return f" of {file_name(value)}" if file_name(value) else ""
 
 
 def _copy_into(batch: torch.Tensor, patches: list[torch.Tensor]) -> None:

@@ -124,6 +124,7 @@ def test_a_positive_holds_even_a_single_voxel(crop, warp):
     assert all(sample["label"].any() and sample["label"].shape == (1, 6, 6, 6) for sample in samples)
 
 
+@pytest.mark.slow
 def test_patches_at_a_new_spacing_come_straight_from_the_file(tmp_path):
     files = {key: str(tmp_path / f"{key}.nii") for key in KEYS}
     for key, array in zip(KEYS, blobs((150, 140, 60))):
@@ -139,7 +140,9 @@ def test_patches_at_a_new_spacing_come_straight_from_the_file(tmp_path):
     crop = mt.RandCropByPosNegLabeld(KEYS, "label", 12, num_samples=8, **INDEX_KEYS)
     fast = once([ours.ToVolumed(KEYS), *steps, indexer, crop], strict=True)
     for dataset in (md.CacheDataset([files], fast, progress=False), ours.PatchCacheDataset([files], fast, tmp_path)):
-        dataset[0]
+        fast.set_random_state(0)
+        dataset[0]  # the same patches once before, so that no kernel is compiled during the measurement
+        fast.set_random_state(0)
         tracemalloc.start()
         samples = dataset[0]
         peak = tracemalloc.get_traced_memory()[1]
@@ -162,6 +165,19 @@ def test_keys_on_different_grids_are_cut_at_one_place(warp):
     keys = [*KEYS, "pet"]
     rotate = [mt.RandRotated(keys, 0.5, prob=1, mode=["bilinear", "nearest", "bilinear"]) for _ in warp]
     for sample in once([mt.RandCropByPosNegLabeld(keys, "label", 8, neg=0, num_samples=3), *rotate])(case):
+        assert_true_affine(sample["pet"])
+        np.testing.assert_allclose(sample["pet"], sample["image"], atol=2e-3)
+
+
+@pytest.mark.parametrize("warped", [False, True], ids=["padded", "padded and rotated"])
+def test_a_pad_before_the_crop_keeps_different_grids_together(warped):
+    coarse = np.array([[0, 0, -4.0, 55], [4, 0, 0, -60], [0, 5, 0, -45], [0, 0, 0, 1]])
+    case = world_case((20, 22, 24)) | {"pet": world_case((50, 50, 50), coarse)["image"]}
+    keys = [*KEYS, "pet"]
+    rotate = [mt.RandRotated(keys, 0.5, prob=1, mode=["bilinear", "nearest", "bilinear"])] * warped
+    crop = mt.RandCropByPosNegLabeld(keys, "label", 6, neg=0, num_samples=3)
+    for sample in once([mt.SpatialPadd(keys, 26), *rotate, crop])(case):
+        assert sample["label"].max() == 5
         assert_true_affine(sample["pet"])
         np.testing.assert_allclose(sample["pet"], sample["image"], atol=2e-3)
 
