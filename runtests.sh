@@ -10,7 +10,7 @@ usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--docs
 With no flag: ruff, mypy and all tests.
   -f, --codeformat  ruff on all code, mypy on the source
   -u, --unittests   the tests
-  -q, --quick       the tests, without the slow ones
+  -q, --quick       the tests, without the slow ones and with fewer random examples
   -c, --coverage    the tests, with a coverage report
   -d, --docs        build the manual into docs/_build, with warnings as errors
 
@@ -27,7 +27,7 @@ for flag in "$@"; do
     case "$flag" in
         -f | --codeformat) codeformat=true ;;
         -u | --unittests) unittests=true ;;
-        -q | --quick) unittests=true; pytest_flags+=(-m "not slow") ;;
+        -q | --quick) unittests=true; pytest_flags+=(-m "not slow" --hypothesis-profile quick) ;;
         -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
         -d | --docs) docs=true ;;
         -h | --help) usage; exit 0 ;;

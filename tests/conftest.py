@@ -10,6 +10,7 @@ from monai_fgbg.index import blocks, content, fgbg
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
 
 
@@ -26,7 +27,9 @@ def real_data():
     return Path(os.environ["MONAI_FGBG_DATA"])
 
 
-@pytest.fixture(params=[False, True, "compiled"], ids=["one block", "many blocks", "compiled"])
+@pytest.fixture(
+    params=[False, True, pytest.param("compiled", marks=pytest.mark.slow)], ids=["one block", "many blocks", "compiled"]
+)
 def any_block_size(request, monkeypatch):
     """Sends small inputs down the threaded, block by block path too, and through the Numba kernels."""
     monkeypatch.setattr(blocks, "COMPILED_VOXELS", 0 if request.param == "compiled" else 2**62)

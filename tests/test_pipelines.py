@@ -105,6 +105,7 @@ def test_monai_loader_keeps_monai_stream(context):
 
 @pytest.mark.parametrize("name", CROPPERS)
 @pytest.mark.parametrize("composed", [False, True])
+@pytest.mark.slow
 def test_torch_loader_workers_differ_and_repeat(name, composed):
     class Cases(torch.utils.data.Dataset):
         def __init__(self):
@@ -127,6 +128,7 @@ def test_torch_loader_workers_differ_and_repeat(name, composed):
 
 
 @pytest.mark.parametrize("name", CROPPERS)
+@pytest.mark.slow
 def test_thread_workers_cut_all_keys_at_one_place(name):
     cases = [small_case(shape=(side, side)) for side in (64, 128)] * 60
     cases = [{"image": case["image"], "label": case["label"], "twin": case["image"]} for case in cases]

@@ -84,9 +84,7 @@ def assert_close(found, expected):
     assert_same(found, expected)
 
 
-@pytest.mark.parametrize(
-    "first", [0, 30, *(pytest.param(first, marks=pytest.mark.slow) for first in range(60, 600, 180))]
-)
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (30, 60, 240, 420))])
 @pytest.mark.parametrize("kernels", ["numba", "torch"])
 def test_random_chains(first, kernels, monkeypatch):
     if kernels == "torch":

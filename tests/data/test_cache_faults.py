@@ -19,6 +19,8 @@ from monai_fgbg.data.entry_format import read_header
 from tests.data.test_patch_cache import entries, pos_neg, preprocessing, write_cases
 from tests.helpers import assert_same
 
+pytestmark = pytest.mark.slow
+
 
 class Logged(mt.Transform):
     def __init__(self, log):

@@ -59,6 +59,7 @@ def test_other_samples(batch):
         pytest.param(md.DataLoader, {"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_in_loaders(cases, loader, options):
     def batches(collate):
         torch.manual_seed(0)

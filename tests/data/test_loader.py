@@ -188,6 +188,7 @@ def rare_cases():
     ],
     ids=["pos_neg", "classes", "regions"],
 )
+@pytest.mark.slow
 def test_balance(crop, shares, on_disk, tmp_path):
     with warnings_are("error"):
         batches = list(
@@ -228,6 +229,7 @@ def test_steps_that_write_in_place_change_no_case():
 
 
 @pytest.mark.parametrize("how", ["end", "break", "error", "interrupt", "last batch"])
+@pytest.mark.slow
 def test_the_threads_stop(how):
     gc.collect()
     own = loader(steps=3 if how in ("end", "last batch") else 10_000, num_threads=3)

@@ -82,7 +82,7 @@ TAILS = {
 }
 
 
-@pytest.mark.parametrize("compression", [None, "blosc2"])
+@pytest.mark.parametrize("compression", [None, pytest.param("blosc2", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("tail", TAILS)
 def test_miss_and_hit_equal_no_cache(cases, cache, tail, compression):
     def fetch(kind, *arguments, **options):
@@ -254,7 +254,8 @@ def test_prepare_shows_progress_survives_a_bad_case_and_resumes(cases, cache, ca
 
 
 @pytest.mark.parametrize("compression", [None, "blosc2"])
-@pytest.mark.parametrize("context", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
 def test_workers(cases, cache, context, compression):
     def batches(dataset, context):
         dataset[0]

@@ -21,7 +21,7 @@ PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "sym
 MARGIN = 60
 
 
-@pytest.fixture(params=["torch", "numba", "triton"])
+@pytest.fixture(params=["torch", "numba", pytest.param("triton", marks=pytest.mark.slow)])
 def run(request):
     """Runs a job on NumPy voxels, and returns the result."""
     kernels = pytest.importorskip(f"monai_fgbg.patches.kernels.on_{request.param}", exc_type=ImportError)

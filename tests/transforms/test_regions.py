@@ -63,6 +63,7 @@ def test_the_index_lists_each_region(any_block_size, shape, connected, layout, s
         ({"class_weights": {"2": 1}, "size_power": 1}, [0, 0, 36, 1]),
     ],
 )
+@pytest.mark.slow
 def test_each_voxel_gets_its_share(options, shares):
     label = four_regions()
     centers = centers_of(ours.RandCropByRegions(1, neg=0, num_samples=40_000, **options), label)

@@ -176,6 +176,7 @@ def test_real_ome_zarr(real_data):
 
 
 @pytest.mark.parametrize("name", ["npy", "nii", "nii.gz", "zarr 2"])
+@pytest.mark.slow
 def test_forked_workers_after_the_parent_has_read(name, tmp_path):
     source, options, expected = FILES[name](tmp_path)
     volume = ours.Volume(source, **options)
