@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import statistics
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -114,6 +115,7 @@ def four_channels() -> Case:
 
 def milliseconds_per_batch(loader: Iterable[Any]) -> float:
     """The mean, since random steps make batches unequal. What was prefetched before the clock started is left out."""
+    earlier_threads = set(threading.enumerate())
     batches = (batch for _ in itertools.count() for batch in loader)
     for _ in range(3):
         next(batches)
@@ -122,6 +124,9 @@ def milliseconds_per_batch(loader: Iterable[Any]) -> float:
         next(batches)
         count += 1
     batches.close()
+    for thread in set(threading.enumerate()) - earlier_threads:  # ThreadDataLoader's may still be at work
+        if not thread.name.startswith("monai_fgbg"):  # our pool for scans stays
+            thread.join(5)
     return 1000 * taken / count
 
 
@@ -138,6 +143,8 @@ def rows_of(name: str, recipe: Recipe, case: Case) -> Iterator[Row]:
             dataset(), workers, batch_size=BATCH_SIZE, persistent_workers=True
         ),
     }
+    # The workers are forked now. Later, a thread of another loader could hold a lock that they would never get.
+    iter(peers[f"`DataLoader`, {workers} workers"])
     mine = {
         once: ours.PatchLoader(
             [case], ours.accelerate(recipe.steps(), resample_once=once), BATCH_SIZE, steps=32, progress=False
