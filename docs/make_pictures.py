@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
+from monai.transforms import Compose, Rotated, ScaleIntensityRanged
 
 import monai_fgbg as fgbg
 from monai_fgbg.cli.phantom import ct_phantom
@@ -55,7 +56,28 @@ def draw_controls() -> None:
     figure.savefig(FOLDER / "controls.png", dpi=80)
 
 
+def draw_rotation() -> None:
+    case = dict(zip(("image", "label"), (volume.as_tensor()[..., 48] for volume in ct_phantom((400, 320, 96), seed=3))))
+    chain = [
+        ScaleIntensityRanged("image", -200, 200, 0, 1, clip=True),
+        fgbg.CropByROId(list(case), [70, 60, 230, 220]),
+        Rotated(list(case), 0.6, mode=("bilinear", "nearest"), padding_mode="zeros"),
+    ]
+    pictures = {
+        "the crop": Compose(chain[:-1]),
+        "rotated by MONAI": Compose(chain),
+        "resample_once=True": fgbg.accelerate(chain, resample_once=True),
+    }
+    figure = Figure(figsize=(9, 3.3), layout="constrained")
+    for panel, (title, steps) in zip(figure.subplots(1, len(pictures)), pictures.items()):
+        panel.imshow(steps(case)[0]["image"][0].numpy().T, cmap="gray", origin="lower", vmin=0, vmax=1)
+        panel.set_title(title)
+        panel.set_axis_off()
+    figure.savefig(FOLDER / "rotation.png", dpi=80)
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     draw_ways()
     draw_controls()
+    draw_rotation()

@@ -37,8 +37,8 @@ class Seeded(Randomizable):
                 warnings.warn(
                     f"This loader does not seed the transforms in its workers. {type(self).__name__} therefore follows "
                     "torch.manual_seed and ignores set_random_state, and the chain's other random steps repeat in "
-                    "every worker and epoch. Use monai.data.DataLoader or ThreadDataLoader, which seed the chain, or "
-                    "pass worker_init_fn=monai.data.worker_init_fn.",
+                    "every worker and epoch. Use PatchLoader, monai.data.DataLoader or ThreadDataLoader, which seed "
+                    "the chain, or pass worker_init_fn=monai.data.worker_init_fn.",
                     stacklevel=2,
                 )
         return self.R
