@@ -76,19 +76,20 @@ def _rows(job: Job) -> np.ndarray:
     return rows
 
 
+# Triton evaluates the annotations of arguments when it compiles, so those must be its own types.
 @triton.jit
-def _real(row: Any, field: Any) -> Any:
+def _real(row: tl.tensor, field: tl.tensor) -> Any:
     return tl.load(row + _FIELDS + field).to(tl.float64, bitcast=True)
 
 
 @triton.jit
-def _round_to_even(values: Any) -> Any:
+def _round_to_even(values: tl.tensor) -> Any:
     up = tl.floor(values + 0.5)
     return tl.where((up - values == 0.5) & (up - 2 * tl.floor(up * 0.5) != 0), up - 1, up)
 
 
 @triton.jit
-def _axis(row: Any, axis: tl.constexpr, i: Any, j: Any, k: Any, linear: Any) -> Any:
+def _axis(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor, linear: tl.tensor) -> Any:
     """The offset of the voxel below, the step to the one above, the share of that, and the weight of the volume."""
     along = (
         _real(row, 4 * axis) * i
@@ -115,13 +116,21 @@ def _axis(row: Any, axis: tl.constexpr, i: Any, j: Any, k: Any, linear: Any) -> 
 
 
 @triton.jit
-def _between(first: Any, step: Any, share: Any, valid: Any) -> Any:
+def _between(first: tl.tensor, step: tl.tensor, share: tl.tensor, valid: tl.tensor) -> Any:
     low = tl.load(first, mask=valid).to(tl.float32)
     return low + (tl.load(first + step, mask=valid).to(tl.float32) - low) * share
 
 
 @triton.jit
-def _sample(row: Any, dtype: tl.constexpr, offsets: Any, steps: Any, shares: Any, linear: Any, valid: Any) -> Any:
+def _sample(
+    row: tl.tensor,
+    dtype: tl.constexpr,
+    offsets: tl.tensor,
+    steps: tl.tensor,
+    shares: tl.tensor,
+    linear: tl.tensor,
+    valid: tl.tensor,
+) -> Any:
     voxels = tl.load(row).to(tl.pointer_type(dtype)) + offsets
     if linear:
         first = _between(voxels, steps[2], shares[2], valid)
@@ -136,14 +145,16 @@ def _sample(row: Any, dtype: tl.constexpr, offsets: Any, steps: Any, shares: Any
 
 
 @triton.jit
-def _move_bits(row: Any, dtype: tl.constexpr, offsets: Any, positions: Any, weight: Any, valid: Any) -> None:
+def _move_bits(
+    row: tl.tensor, dtype: tl.constexpr, offsets: tl.tensor, positions: tl.tensor, weight: tl.tensor, valid: tl.tensor
+) -> None:
     bits = tl.load(tl.load(row).to(tl.pointer_type(dtype)) + offsets, mask=valid)
     bits = tl.where(weight > 0, bits, tl.load(row + 20).to(dtype))
     tl.store(tl.load(row + 1).to(tl.pointer_type(dtype)) + positions, bits, mask=valid)
 
 
 @triton.jit
-def cut_kernel(table: Any, BLOCK: tl.constexpr) -> None:
+def cut_kernel(table: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = table + tl.program_id(1).to(tl.int64) * (2 * _FIELDS)
     kind, linear = tl.load(row + 2), tl.load(row + 3) != 0
     height, width = tl.load(row + 6), tl.load(row + 7)
