@@ -83,6 +83,9 @@ def main() -> None:
 
     summary = {"rank": distributed.get_rank(), "last_loss": losses[-1], "first_centers": centers[:16]}
     print(json.dumps(summary) + "\n", end="", flush=True)  # one write, so that the ranks' lines do not mix
+    # If the network outlived the group, freeing it could deadlock with a gloo thread that waits for the GIL.
+    del network
+    distributed.barrier()
     distributed.destroy_process_group()
 
 
