@@ -165,6 +165,17 @@ def _run_start(matrix: Any, axis: int, plane: int, line: int) -> float:
 
 
 @_inlined
+def _run_starts(matrix: Any, plane: int, line: int) -> tuple[float, float, float]:
+    return _run_start(matrix, 0, plane, line), _run_start(matrix, 1, plane, line), _run_start(matrix, 2, plane, line)
+
+
+@_inlined
+def _box_axis(layout: Any, axis: int) -> tuple[float, float, float]:
+    """The stride, origin and last voxel of the part of the volume that is at hand."""
+    return float(layout[0, axis]), float(layout[1, axis]), layout[2, axis] - 1.0
+
+
+@_inlined
 def _begin(offsets: Any, inside: Any, count: int, start: int) -> None:
     for at in range(count):
         offsets[at], inside[at] = start, 1
@@ -216,11 +227,7 @@ def _nearest(
                     for first in range(0, out.shape[2], RUN):
                         row = out[plane, line][first : first + RUN]
                         count = len(row)
-                        x, y, z = (
-                            _run_start(matrix, 0, plane, line),
-                            _run_start(matrix, 1, plane, line),
-                            _run_start(matrix, 2, plane, line),
-                        )
+                        x, y, z = starts = _run_starts(matrix, plane, line)
                         interior = _is_interior(layout, matrix, x, y, z, first, count, 0.0)
                         if interior:
                             base = float(
@@ -246,18 +253,14 @@ def _nearest(
                                     places,
                                     inside,
                                     count,
-                                    _run_start(matrix, axis, plane, line),
+                                    starts[axis],
                                     matrix[axis, 2],
                                     first,
                                     layout[3, axis],
                                     padding,
                                     False,
                                 )
-                                step, origin, last = (
-                                    float(layout[0, axis]),
-                                    float(layout[1, axis]),
-                                    layout[2, axis] - 1.0,
-                                )
+                                step, origin, last = _box_axis(layout, axis)
                                 for at in range(count):
                                     offsets[at] += min(max(np.rint(places[at]) - origin, 0.0), last) * step
                         for at in range(count):
@@ -314,11 +317,7 @@ def _linear(
                     for first in range(0, out.shape[2], RUN):
                         row = out[plane, line][first : first + RUN]
                         count = len(row)
-                        x, y, z = (
-                            _run_start(matrix, 0, plane, line),
-                            _run_start(matrix, 1, plane, line),
-                            _run_start(matrix, 2, plane, line),
-                        )
+                        x, y, z = starts = _run_starts(matrix, plane, line)
                         interior = short and _is_interior(layout, matrix, x, y, z, first, count, 1e-3)
                         if interior:
                             base = start + _near_offsets(layout, matrix, x, y, z, first, count, near, shares)
@@ -331,18 +330,14 @@ def _linear(
                                     places,
                                     inside,
                                     count,
-                                    _run_start(matrix, axis, plane, line),
+                                    starts[axis],
                                     matrix[axis, 2],
                                     first,
                                     layout[3, axis],
                                     padding,
                                     True,
                                 )
-                                step, origin, last = (
-                                    float(layout[0, axis]),
-                                    float(layout[1, axis]),
-                                    layout[2, axis] - 1.0,
-                                )
+                                step, origin, last = _box_axis(layout, axis)
                                 for at in range(count):
                                     place = min(max(places[at] - origin, 0.0), last)
                                     below = min(np.floor(place), max(last - 1, 0.0))
