@@ -59,14 +59,10 @@ class Report:
         width = max([len(line.name) for line in self.lines], default=0)
         rows = []
         for line in self.lines:
-            time_taken = (
-                ""
-                if not timed
-                else f"{'same pass':>12}  "
-                if line.milliseconds is None
-                else f"{line.milliseconds:9.2f} ms  "
+            time_taken = f"{'same pass':>12}  " if line.milliseconds is None else f"{line.milliseconds:9.2f} ms  "
+            rows.append(
+                f"{line.name:{width}}  {line.status:{len(AS_IT_IS)}}  {time_taken if timed else ''}{line.reason}"
             )
-            rows.append(f"{line.name:{width}}  {line.status:{len(AS_IT_IS)}}  {time_taken}{line.reason}")
         return "\n".join(rows) or "The chain has no steps."
 
     __repr__ = __str__

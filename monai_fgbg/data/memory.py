@@ -56,16 +56,15 @@ class MemoryWatch:
 
     def __init__(self, cases: int, copies: int) -> None:
         self._cases, self._copies = cases, copies
-        self._sizes: list[int] = []
-        self._total = 0
+        self._done = self._total = 0
         self.refusal: MemoryError | None = None
 
     def add(self, case: Any, sample: Any) -> None:
         given = buffers_of(case)
         size = sum(size for address, size in buffers_of(sample).items() if address not in given)
-        self._sizes.append(size)
+        self._done += 1
         self._total += size
-        done, free = len(self._sizes), available_bytes()
+        done, free = self._done, available_bytes()
         mean = self._total / done
         needed = mean * (self._cases - done) * self._copies
         if needed <= free:
