@@ -7,11 +7,22 @@ import pytest
 import monai_fgbg as ours
 
 
+def volume_of(name, folder_itself=False):
+    def use(folder):
+        (folder / name).touch()
+        ours.Volume(folder if folder_itself else folder / name)
+
+    return use
+
+
 @pytest.mark.parametrize(
     ("module", "extra", "use"),
     [
         ("cc3d", "regions", lambda _: ours.region_table(np.ones((1, 2, 2)), connected=True)),
-        ("zarr", "zarr", ours.Volume),
+        ("zarr", "zarr", volume_of("zarr.json", folder_itself=True)),
+        ("tifffile", "tiff", volume_of("a.tif")),
+        ("h5py", "hdf5", volume_of("a.h5")),
+        ("blosc2", "blosc2", volume_of("a.b2nd")),
         ("blosc2", "blosc2", lambda folder: ours.PatchCacheDataset([], [], folder, compression="blosc2")),
         ("filelock", "cache", lambda folder: ours.PatchCacheDataset([1], [], folder)[0]),
     ],
@@ -24,6 +35,18 @@ def test_a_missing_package_names_its_extra(module, extra, use, tmp_path, monkeyp
 
 @pytest.mark.slow
 def test_the_package_imports_without_any_extra():
-    absent = "import sys; sys.modules.update(dict.fromkeys(['blosc2', 'cc3d', 'matplotlib', 'tqdm', 'zarr']))"
+    extras = [
+        "aiohttp",
+        "blosc2",
+        "cc3d",
+        "h5py",
+        "imagecodecs",
+        "indexed_gzip",
+        "matplotlib",
+        "tifffile",
+        "tqdm",
+        "zarr",
+    ]
+    absent = f"import sys; sys.modules.update(dict.fromkeys({extras}))"
     output = subprocess.check_output([sys.executable, "-c", f"{absent}; import monai_fgbg.cli; print('imported')"])
     assert output.split() == [b"imported"]

@@ -9,9 +9,6 @@ from typing import Any
 
 from monai.utils import ensure_tuple
 
-MAX_SAMPLES = MAX_CLASSES = 10**7
-MAX_PADDED_VOXELS = 2**32
-
 
 def whole_number(value: Any, name: str, minimum: int = 1, limit: float = math.inf) -> int:
     if not (_is_whole(value) and value >= minimum):
@@ -43,11 +40,6 @@ def patch_size(value: Any, name: str = "spatial_size") -> None:
     sizes: Sequence[Any] = ensure_tuple(value)
     if not sizes or not all(size is None or _is_whole(size) for size in sizes):
         raise ValueError(f"{name} must be a whole number or one per spatial axis, got {value!r}.")
-
-
-def require_paddable(size: Sequence[int]) -> None:
-    if math.prod(size) > MAX_PADDED_VOXELS:
-        raise ValueError(f"A padded patch of size {tuple(size)} is past the limit of {MAX_PADDED_VOXELS:,} voxels.")
 
 
 def _is_whole(value: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.data import MetaTensor, NibabelReader, decollate_batch
+from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necessary, decollate_batch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 # A context in which a MetaTensor acts as a plain tensor. It is cheaper than a call of `as_tensor`.
@@ -60,11 +60,16 @@ def check_first_argument(owner: type, method: str, kind: type, check: Callable[[
     setattr(owner, method, classmethod(checked) if isinstance(declared, classmethod) else checked)
 
 
-class NiftiHeaderReader(NibabelReader):
-    """Gives the metadata that `LoadImage` would, and reads no voxels."""
-
+class _NiftiHeaderReader(NibabelReader):
     def _get_array_data(self, img: Any, *_: Any) -> np.ndarray:
         return np.broadcast_to(np.uint8(0), img.shape)
+
+
+def nifti_metadata(image: Any, path: str) -> dict[Any, Any]:
+    """What `LoadImage` would give for nibabel's `image`, without reading a voxel."""
+    reader = _NiftiHeaderReader()
+    reader.filenames = [path]
+    return reader.get_data(correct_nifti_header_if_necessary(image))[1]
 
 
 class ObjectList(list):

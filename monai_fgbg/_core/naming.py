@@ -66,3 +66,8 @@ def root_cause(error: BaseException) -> BaseException:
     while isinstance(error, RuntimeError) and error.__cause__ is not None:
         error = error.__cause__
     return error
+
+
+def digits(value: Any) -> str:
+    """A number with as many digits as tell it from its neighbors in its own dtype, so that 0.99999994 is not 1."""
+    return str(int(value)) if abs(float(value)) < 1e20 and float(value).is_integer() else str(value)

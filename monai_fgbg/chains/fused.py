@@ -13,9 +13,9 @@ from monai.transforms import InvertibleTransform, MapTransform, MultiSampleTrait
 from monai.utils import MAX_SEED
 
 from .._core.arrays import plain
-from .._core.checks import require_paddable
 from .._core.copies import replicate
 from .._core.doubts import warn_once
+from .._core.limits import require_paddable
 from ..geometry.plan import Note, is_inside
 from ..patches.records import CropTrace
 from ..patches.rendering import render

@@ -12,12 +12,12 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from ..volumes.formats.zarr import is_zarr
 from .fingerprint import digest
 
 Stamps = list[list[Any]]  # pairs of a name and a stamp, as JSON has them
 
 _COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
-_ZARR_FILES = ("zarr.json", ".zarray", ".zgroup")
 
 
 class Case(NamedTuple):
@@ -79,7 +79,7 @@ class Cases:
             return True
         if self._read_keys is None and not self._cache_dir.is_relative_to(os.path.abspath(path)):
             return not os.path.samefile(path, ".")
-        return any(os.path.exists(os.path.join(path, name)) for name in _ZARR_FILES)
+        return is_zarr(path)
 
     def _below_root(self, path: str) -> str | None:
         if self.root is None or not (full := os.path.abspath(path)).startswith(os.path.join(self.root, "")):

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
 from .._core.arrays import to_numpy
-from .._core.naming import file_name
+from .._core.naming import digits, file_name
 
 
 def require_alike(patches: list[torch.Tensor], values: list[Any], key: Hashable) -> None:
@@ -52,7 +52,9 @@ def require_in_range(patch: torch.Tensor, dtype: torch.dtype, value: Any, key: H
     for extreme in (voxels.min().item(), voxels.max().item()):
         if not held.min - 1 < extreme < held.max + 1:
             whose = _patches_of(key) + (f" of {file_name(value)}" if file_name(value) else "")
-            raise ValueError(f"{whose} hold {extreme:g}, which does not fit {dtype}. Give PatchCollate a wider dtype.")
+            raise ValueError(
+                f"{whose} hold {digits(extreme)}, which does not fit {dtype}. Give PatchCollate a wider dtype."
+            )
 
 
 def _patches_of(key: Hashable) -> str:

@@ -22,7 +22,7 @@ class Store:
     """Entries by key. The subfolder ``notes`` has what is known of them, and ``work`` locks and unfinished files."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder).expanduser().absolute()
+        self.folder = Path(os.path.expanduser(folder)).absolute()
         if self.folder.exists() and not self.folder.is_dir():
             raise ValueError(f"cache_dir must be a folder, but {self.folder} is a file.")
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -51,6 +51,18 @@ def all_channels(window: Iterable[slice]) -> Window:
     return (slice(None), *window)
 
 
+def hull_of(windows: Sequence[Window]) -> Window:
+    return tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
+
+
+def slabs_around(windows: Sequence[Window]) -> list[Window]:
+    """Hulls of `windows` that do not overlap on the last axis, in its order."""
+    hulls: list[Window] = []
+    for window in sorted(windows, key=lambda window: window[-1].start):
+        hulls.append(hull_of([hulls.pop(), window]) if hulls and window[-1].start < hulls[-1][-1].stop else window)
+    return hulls
+
+
 def is_inside(box: Box, shape: Shape) -> bool:
     return all(start >= 0 and start + size <= length for start, size, length in zip(*box, shape))
 

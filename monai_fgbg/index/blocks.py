@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from .._core.arrays import Array, numpy_if_on_host, to_numpy, torch_dtype
+from .._core.arrays import Array, copy_as_tensor, numpy_if_on_host, to_numpy, torch_dtype
 from .._core.compiled import has_numba, is_compilable
 from .._core.interop import as_plain_tensors
+from .._core.limits import require_scannable
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
@@ -85,6 +86,7 @@ def map_blocks(
     present = [source for source in sources if source is not None]
     region = region or tuple(slice(0, length) for length in present[0].shape[1:])
     shape = tuple(axis.stop - axis.start for axis in region)
+    require_scannable(shape, present[0] if isinstance(present[0], Volume) else "an array")
     on_host = all(isinstance(source, np.ndarray) or source.device.type == "cpu" for source in present)
     voxels = voxels or (BLOCK_VOXELS if on_host else MAX_BLOCK_VOXELS)
 
@@ -144,9 +146,13 @@ def is_on_device(data: Source) -> bool:
         )
 
 
-def beside(mask: Array, other: Array) -> Any:
-    """`mask` on the backend and device of `other`."""
-    return to_numpy(mask) if isinstance(other, np.ndarray) else torch.as_tensor(mask, device=other.device)
+def beside(values: Array, other: Array) -> Any:
+    """`values` on the backend and device of `other`."""
+    if isinstance(other, np.ndarray):
+        return to_numpy(values)
+    return (copy_as_tensor(values, torch_dtype(values.dtype)) if isinstance(values, np.ndarray) else values).to(
+        other.device
+    )
 
 
 def compiled_scans(voxels: int, *inputs: Source | None) -> Any:

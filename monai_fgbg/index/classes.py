@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from .._core.checks import MAX_CLASSES, whole_number
-from .._core.naming import describe
+from .._core.checks import whole_number
+from .._core.limits import MAX_CLASSES, require_loadable
+from .._core.naming import describe, digits
 from .._core.threads import map_in_threads
 from ..volumes.sources import Source
-from .blocks import beside, flatten, is_on_device, map_blocks, pack
+from .blocks import beside, is_on_device, map_blocks, pack
+from .class_runs import class_runs, only_pieces, segments_by_class
 from .dense import like_label
-from .device import class_keys, class_pieces, class_positions, mask_pieces, on_host
+from .device import class_keys, class_positions, device_class_runs, mask_pieces, on_host
 from .masks import LabelRule, above, nan_error, scan_grid, threshold_for
-from .runs import find_runs
-from .segments import BITS_PER_RUN, Piece, piece_from_bits, piece_from_runs
-from .voxel_index import VoxelIndex, index_from_pieces
-
-BlockResult = tuple[dict[int, Any], np.ndarray]  # a part per class present, and the values that are no class
+from .segments import BITS_PER_RUN, piece_from_bits, piece_from_runs
+from .voxel_index import VoxelIndex, index_from_pieces, voxel_index
 
 _SHOWN = 8
 
@@ -66,8 +65,8 @@ def compact_classes(
 ) -> list[VoxelIndex]:
     check_class_options(num_classes, cap)
     grid = scan_grid(label, image)
-    pieces = _scan(label, image, threshold, rule, num_classes, as_positions=False)
-    return [_capped(index_from_pieces(own, grid), cap) for own in pieces]
+    blocks, count = _scan(label, image, threshold, rule, num_classes, as_positions=False)
+    return [_capped(voxel_index(own, grid), cap) for own in segments_by_class(blocks, count, math.prod(grid.shape))]
 
 
 def dense_classes(
@@ -75,18 +74,21 @@ def dense_classes(
 ) -> list[Any]:
     check_class_options(num_classes, cap)
     grid = scan_grid(label, image)
+    require_loadable(grid.shape, "dense indices")
     if is_on_device(label) and not cap:
-        found = list(map(on_host, _scan(label, image, threshold, rule, num_classes, as_positions=True)))
+        found = list(map(on_host, zip(*_scan(label, image, threshold, rule, num_classes, as_positions=True)[0])))
     else:
         indices = compact_classes(label, image, threshold, rule, num_classes, cap)
-        found = map_in_threads(np.asarray, indices, 1 + sum(map(len, indices)) // (1 << 20))
+        entries = sum(map(len, indices))
+        threads = 1 + entries // (1 << 20) if entries > len(indices) << 13 else 1  # short calls queue for the GIL
+        found = map_in_threads(np.asarray, indices, threads)
     return [like_label(flat, label, grid, with_metadata=False) for flat in found]
 
 
 def _scan(
     label: Source, image: Source | None, threshold: float, rule: LabelRule, num_classes: int | None, as_positions: bool
-) -> list[list[Any]]:
-    """For each class, what the blocks hold of it: pieces, or tensors of positions on the label's device."""
+) -> tuple[Sequence[Any], int]:
+    """The `ClassRuns` of each block, or each class's positions in it on the label's device; and the class count."""
     threshold = threshold_for(image, threshold)
     channels = rule.chosen_channels(label.shape[0])
     if len(channels) == 1 and num_classes is None:
@@ -98,62 +100,25 @@ def _scan(
             return mask.reshape(-1).nonzero()[:, 0] + start
         return piece_from_bits(start, pack(mask)) if isinstance(mask, np.ndarray) else mask_pieces(start, [mask])[0]
 
-    def scan(start: int, block: Any, image_block: Any) -> BlockResult:
+    def scan(start: int, block: Any, image_block: Any) -> tuple[Any, np.ndarray]:
         valid = None if image_block is None else beside(above(image_block, threshold), block)
         if len(channels) > 1:
             masks = (rule.marked(block[channel], label) for channel in channels)
-            return dict(enumerate(encode(start, mask if valid is None else mask & valid) for mask in masks)), np.empty(
-                0
-            )
+            parts = [encode(start, mask if valid is None else mask & valid) for mask in masks]
+            return parts if as_positions else only_pieces(start, dict(enumerate(parts))), np.empty(0)
         if isinstance(block, np.ndarray):
-            return _scan_numbers(start, block[channels[0]], valid, count, rule)
+            found, strays = class_runs(start, block[channels[0]], valid, count, rule)
+            return found, _few(strays)
         keys, strays = class_keys(block[channels[0]], valid, count, rule)
-        return (class_positions if as_positions else class_pieces)(start, keys, count), _few(strays)
+        return (class_positions if as_positions else device_class_runs)(start, keys, count), _few(strays)
 
     blocks, strays = zip(*map_blocks(scan, (label, image)))
     _warn_of_strays(np.unique(np.concatenate(strays)), count, label)
-    found: list[list[Any]] = [[] for _ in range(count)]
-    for block in blocks:
-        for number, part in block.items():
-            found[number].append(part)
-    return found
+    return blocks, count
 
 
 def _few(strays: np.ndarray) -> np.ndarray:
     return strays if len(strays) <= _SHOWN else np.append(strays[:_SHOWN], strays[-1])
-
-
-def _scan_numbers(start: int, channel: Any, valid: Any, count: int, rule: LabelRule) -> BlockResult:
-    """One block of a label that holds class numbers."""
-    flat = flatten(channel)
-    valid = None if valid is None else flatten(valid)
-    starts, lengths, values = find_runs(flat, valid)
-    values = values.astype(np.result_type(values.dtype, np.uint8 if values.dtype.kind != "f" else np.float32))
-    known = (values >= 0) & (values < count)
-    if values.dtype.kind == "f":
-        known &= values == np.floor(values)
-    strays = values[:0]
-    if rule.ignored or not known.all():
-        heeded = ~rule.is_ignored(values) if rule.ignored else True
-        strays = np.unique(values[~known & heeded])
-        known &= heeded
-        starts, lengths, values = starts[known], lengths[known], values[known]
-
-    numbers = values.astype(np.min_scalar_type(count))  # narrow keys get NumPy's radix sort
-    order = numbers.argsort(kind="stable")
-    starts, lengths = starts[order] + start, lengths[order]
-    solid = piece_from_runs(starts, lengths)
-    runs = np.bincount(numbers.astype(np.intp))
-    pieces, low = {}, 0
-    for number in runs.nonzero()[0].tolist():
-        high = low + int(runs[number])
-        if (high - low) * BITS_PER_RUN > len(flat):
-            mask = flat == number
-            pieces[number] = piece_from_bits(start, pack(mask if valid is None else mask & valid))
-        else:
-            pieces[number] = Piece(starts[low:high], lengths[low:high], solid.mixed[low:high], solid.rows)
-        low = high
-    return pieces, _few(strays)
 
 
 def _warn_of_strays(values: np.ndarray, count: int, label: Source) -> None:
@@ -168,7 +133,7 @@ def _warn_of_strays(values: np.ndarray, count: int, label: Source) -> None:
         causes.append("num_classes may be too small; it counts the background too.")
     if values[0] < 0 or not causes:
         causes.append("If they mark voxels that are not annotated, pass them as ignore_values.")
-    shown = ", ".join(f"{value:g}" for value in values[:_SHOWN]) + (", ..." if len(values) > _SHOWN else "")
+    shown = ", ".join(map(digits, values[:_SHOWN])) + (", ..." if len(values) > _SHOWN else "")
     warnings.warn(
         f"The {describe('label', label)} holds values that are no class from 0 to {count - 1} and are never drawn: "
         f"{shown}. {' '.join(causes)}",

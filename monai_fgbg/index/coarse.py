@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import to_numpy
+from .._core.limits import require_loadable
 from .._core.naming import describe
+from ..geometry.grid import Shape
 from ..volumes.sources import Source, grid_of
 from .blocks import map_blocks, pack
 from .fgbg import block_masks
@@ -31,6 +34,9 @@ def coarse_fgbg(
             f"The {describe('label', label)} has spatial shape {coarse}, which is not a coarser form of the "
             f"{describe('reference', reference)} with {grid.shape}."
         )
+
+    require_loadable(coarse, f"the {describe('label', label)}")
+    _warn_if_transposed(label, coarse, grid.shape)
 
     def scan(_: int, label_block: Any, image_block: Any) -> list[np.ndarray]:
         return [to_numpy(mask).ravel() for mask in block_masks(label_block, image_block, label, image, threshold, rule)]
@@ -56,3 +62,16 @@ def _stretch(rows: np.ndarray, first_row: int, edges: np.ndarray) -> tuple[Piece
     if len(row) * BITS_PER_RUN > len(rows) * width:
         return piece_from_bits(first_row * width, pack(np.repeat(rows, np.diff(edges), axis=1))), counts
     return piece_from_runs((first_row + row) * width + edges[column], lengths), counts
+
+
+def _warn_if_transposed(label: Source, coarse: Shape, fine: Shape) -> None:
+    """MONAI loads a PNG with its columns first, and slides have their rows first."""
+    if len(coarse) != 2 or min(coarse) < 16:
+        return
+    as_it_is, turned = (abs(math.log(fine[0] * b / (fine[1] * a))) for a, b in (coarse, coarse[::-1]))
+    if turned < 0.02 and as_it_is > 0.05 + 2 * turned:
+        warnings.warn(
+            f"The {describe('label', label)} has shape {coarse}, which fits the shape {fine} of its reference only "
+            "when it is transposed. If it is a picture, load it with LoadImaged(..., reverse_indexing=False).",
+            stacklevel=3,
+        )

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from typing import Any
 
 import numpy as np
 
+from .._core.arrays import to_numpy, torch_dtype
 from .._core.checks import whole_number
-from .._core.naming import describe
+from .._core.limits import require_loadable
+from .._core.naming import describe, digits
 from .._core.optional import require
 from ..geometry.grid import Shape
+from ..volumes.exactness import EXACT_UP_TO
 from ..volumes.sources import Source
+from ..volumes.volume import Volume
 from .blocks import flatten, map_blocks
-from .masks import PLAIN_RULE, LabelRule
+from .masks import PLAIN_RULE, LabelRule, is_float
+from .reducing import converted
 from .runs import find_runs
 
 _NEIGHBORS = {2: (4, 8), 3: (6, 18, 26)}
@@ -26,21 +33,28 @@ def check_connectivity(connected: bool, connectivity: int | None) -> None:
             raise ValueError("connectivity has no meaning unless connected=True.")
 
 
-def id_runs(
-    channel: Any, label: Source, rule: LabelRule = PLAIN_RULE, row_length: int = 0
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The start, length and int64 id of all runs in one channel of a block. Ignored values get the id 0."""
+def id_runs(channel: Any, label: Source, rule: LabelRule = PLAIN_RULE, row_length: int = 0) -> tuple[Any, Any, Any]:
+    """The start, length and int64 id of all runs in one channel of a block, on its device. Ignored values get 0."""
     starts, lengths, values = find_runs(flatten(channel), row_length=row_length)
+    on_host = isinstance(values, np.ndarray)
     if rule.ignored:
-        values = np.where(rule.is_ignored(values), 0, values)
+        values = (
+            np.where(rule.is_ignored(values), 0, values) if on_host else values.masked_fill(rule.is_ignored(values), 0)
+        )
     with np.errstate(invalid="ignore"):
-        ids = values.astype(np.int64)
-    wrong = ids < 0 if values.dtype.kind != "f" else (ids < 0) | (ids != values)
+        ids = converted(values, "int64")
+    wrong = (ids < 0) | (ids != values) | (values == math.inf) if is_float(values) else ids < 0
     if wrong.any():
         raise ValueError(
             f"The {describe('label', label)} must hold whole, nonnegative region ids, but has "
-            f"{', '.join(f'{value:g}' for value in np.unique(values[wrong])[:5])}. Resample labels with "
+            f"{', '.join(map(digits, np.unique(to_numpy(values[wrong]))[:5]))}. Resample labels with "
             "mode='nearest', and set voxels that are not annotated to 0 or list their value in ignore_values."
+        )
+    if is_float(values) and (limit := EXACT_UP_TO.get(torch_dtype(values.dtype))) and (ids >= limit).any():
+        warnings.warn(
+            f"The {describe('label', label)} has the dtype {values.dtype} and ids from {limit:,} up, which that does "
+            "not tell apart, so regions may have merged. Load it with dtype=None, and store it as integers.",
+            stacklevel=2,
         )
     return starts, lengths, ids
 
@@ -49,7 +63,7 @@ def foreground_runs(ids: Source, channel: int, label: Source, rule: LabelRule = 
     """The start, length and id of the runs of one channel whose id is not 0."""
 
     def scan(start: int, block: Any) -> tuple[np.ndarray, ...]:
-        starts, lengths, values = id_runs(block[channel], label, rule)
+        starts, lengths, values = map(to_numpy, id_runs(block[channel], label, rule))
         kept = values.nonzero()[0]
         return starts[kept] + start, lengths[kept], values[kept]
 
@@ -66,12 +80,17 @@ def connected_components(
             f"{describe('label', label)} has spatial shape {shape} and connectivity is {connectivity}. "
             "If it lacks its channel axis, apply EnsureChannelFirstd."
         )
+    require_loadable(shape, f"the {describe('label', label)}")
     cc3d = require("cc3d", "regions", "Finding connected components")
 
     def narrow_ids(_: int, block: Any) -> np.ndarray:
-        lengths, ids = id_runs(block[channel], label, rule)[1:]
+        lengths, ids = map(to_numpy, id_runs(block[channel], label, rule)[1:])
         return np.repeat(ids.astype(np.min_scalar_type(ids.max(initial=0))), lengths)
 
     values = np.concatenate(map_blocks(narrow_ids, (label,)))
     neighbors = _NEIGHBORS[len(shape)][(connectivity or len(shape)) - 1]
     return cc3d.connected_components(values.reshape(shape), connectivity=neighbors), values
+
+
+def with_exact_ids(label: Source) -> Source:
+    return label._with_exact_ids() if isinstance(label, Volume) else label

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import to_numpy
+from .._core.limits import require_loadable
 from .._core.naming import describe
 from ..geometry.grid import Shape, resolve_size
 from ..volumes.sources import Source
@@ -31,6 +32,7 @@ def content_indices(
 ) -> tuple[VoxelIndex, VoxelIndex]:
     """The centers of positive and of negative patches, one for each place where a patch fits."""
     grid = scan_grid(label, image)
+    require_loadable(grid.shape, f"the {describe('label', label)}")
     size = resolve_size(spatial_size, grid.shape)
     window = tuple(map(min, size, grid.shape))
     voxels = math.prod(window)

@@ -10,8 +10,10 @@ import torch
 
 from .._core.arrays import to_numpy
 from .blocks import pack_words
+from .class_runs import ClassRuns
 from .masks import LabelRule
-from .segments import BITS_PER_RUN, ROW_BITS, ROW_BYTES, Piece, piece_from_runs
+from .runs import find_runs
+from .segments import BITS_PER_RUN, ROW_BITS, ROW_BYTES, Piece
 
 MaskWalk = Callable[[Callable[..., Any]], list[Any]]  # calls work(flat_start, foreground, background) on each block
 
@@ -76,32 +78,20 @@ def class_keys(values: torch.Tensor, valid: Any, count: int, rule: LabelRule) ->
     return keys.reshape(-1), np.unique(to_numpy(values[stray]))
 
 
-def class_positions(start: int, keys: torch.Tensor, count: int) -> dict[int, torch.Tensor]:
+def class_positions(start: int, keys: torch.Tensor, count: int) -> Sequence[torch.Tensor]:
     """The positions of each class, from one stable sort."""
     ordered, positions = keys.sort(stable=True)
-    return dict(enumerate((positions.add_(start) if start else positions).split(_sizes(ordered, count))[:count]))
+    return (positions.add_(start) if start else positions).split(_sizes(ordered, count))[:count]
 
 
-def class_pieces(start: int, keys: torch.Tensor, count: int) -> dict[int, Piece]:
-    """A piece for each class that is present: its runs, or its bits where those are smaller."""
-    opens = torch.ones(len(keys) + 1, dtype=torch.bool, device=keys.device)
-    torch.ne(keys[1:], keys[:-1], out=opens[1:-1])
-    edges = opens.nonzero()[:, 0]
-    ordered, order = keys[edges[:-1]].sort(stable=True)
-    sizes = _sizes(ordered, count)
+def device_class_runs(start: int, keys: torch.Tensor, count: int) -> ClassRuns:
+    starts, lengths, numbers = find_runs(keys)
+    sizes = _sizes(numbers.sort().values, count)
     noisy = [number for number in range(count) if sizes[number] * BITS_PER_RUN > len(keys)]
     pieces = dict(zip(noisy, mask_pieces(start, [keys == number for number in noisy]))) if noisy else {}
-
-    solid = [number for number in range(count) if sizes[number] and number not in pieces]
-    if solid:
-        parts = order.split(sizes)
-        order = torch.cat([parts[number] for number in solid]) if noisy else order[: len(order) - sizes[count]]
-        starts, ends = to_numpy(torch.stack([edges[order], edges[order + 1]]).int())
-        whole, low = piece_from_runs(starts.astype(np.int64) + start, ends - starts), 0
-        for number in solid:
-            own = slice(low, low := low + sizes[number])
-            pieces[number] = Piece(whole.starts[own], whole.counts[own], whole.mixed[own], whole.rows)
-    return pieces
+    listed = ~torch.isin(numbers, numbers.new_tensor([*noisy, count]))
+    numbers, starts, lengths = to_numpy(torch.stack([numbers.int(), starts.int(), lengths.int()])[:, listed])
+    return ClassRuns(start, numbers.astype(np.min_scalar_type(count)), starts.astype(np.int64) + start, lengths, pieces)
 
 
 def _sizes(ordered: torch.Tensor, count: int) -> list[int]:

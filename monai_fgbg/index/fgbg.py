@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._core.arrays import Array, plain
+from .._core.limits import require_loadable
 from .._core.threads import map_in_threads
 from ..geometry.grid import Grid
 from ..volumes.sources import Source
@@ -61,6 +62,7 @@ def compact_fgbg(
 
 def dense_fgbg(label: Source, image: Source | None, threshold: float, rule: LabelRule) -> tuple[Array, Array]:
     grid = scan_grid(label, image)
+    require_loadable(grid.shape, "dense indices")
     voxels = readable(label)
     if math.prod(grid.shape) <= SMALL_VOXELS and isinstance(voxels, np.ndarray) and _is_in_memory(image):
         valid = None if image is None else readable(image)

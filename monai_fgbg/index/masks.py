@@ -64,7 +64,7 @@ class LabelRule:
         if self.ignored:
             mask &= ~self.is_ignored(values)
         # NaN is not zero, so only blocks with foreground can hold one. On a GPU, asking that would be one more wait.
-        suspect = _is_float(values) and (mask.any() if isinstance(mask, np.ndarray) else mask.numel())
+        suspect = is_float(values) and (mask.any() if isinstance(mask, np.ndarray) else mask.numel())
         if suspect and not any(map(math.isnan, self.ignored)):
             peak = values.max()
             if peak != peak:
@@ -144,7 +144,7 @@ def _any(masks: Iterable[Any]) -> Any:
     return reduce(operator.ior, masks)
 
 
-def _is_float(values: Any) -> bool:
+def is_float(values: Any) -> bool:
     return values.dtype.kind == "f" if isinstance(values, np.ndarray) else values.is_floating_point()
 
 

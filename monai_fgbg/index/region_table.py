@@ -3,105 +3,154 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from monai.utils import ensure_tuple
 
-from .._core.arrays import to_numpy
+from .._core.arrays import plain, to_numpy
 from .._core.naming import describe
 from ..geometry.grid import Shape
 from ..volumes.sources import Source
-from .blocks import BLOCK_VOXELS, flatten, map_blocks
-from .components import check_connectivity, connected_components, id_runs
+from .blocks import BLOCK_VOXELS, beside, flatten, is_on_device, map_blocks
+from .components import check_connectivity, connected_components, id_runs, with_exact_ids
 from .masks import scan_grid
+from .reducing import MAX, MIN, SUM, Runs, by_row, converted, distinct, joined
 
-Columns = dict[str, np.ndarray]
+Columns = dict[str, Any]
+
+STATISTICS = ("mean", "min", "max", "std")
+DEVICE_BLOCK_VOXELS = 1 << 24
 
 
 def region_table(
-    label: Source, image: Source | None = None, *, connected: bool = False, connectivity: int | None = None
-) -> Columns:
+    label: Source,
+    image: Source | None = None,
+    *,
+    connected: bool = False,
+    connectivity: int | None = None,
+    intensity: Sequence[str] | str = "mean",
+) -> dict[str, np.ndarray]:
     """One row per region of `label`, as NumPy columns named and valued like scikit-image's `regionprops_table`.
 
     The columns are ``label``, ``area``, ``centroid-*`` and ``bbox-*``; with `image` also ``intensity_mean``, or
-    ``intensity_mean-*`` for several channels.
+    ``intensity_mean-*`` for several channels. A label on a GPU is reduced there, and only the table comes back.
 
     Args:
         label: channel-first with one channel of whole ids; 0 is background.
         image: channel-first, on the same grid.
         connected: first split each value into connected components, numbered in raster order.
         connectivity: on how many axes two neighbors may differ; by default on all.
+        intensity: any of ``"mean"``, ``"min"``, ``"max"`` and ``"std"``. Each gives ``intensity_*`` columns.
     """
     check_connectivity(connected, connectivity)
+    statistics = checked_statistics(intensity)
+    if image is None and statistics != ("mean",):
+        raise ValueError(f"intensity={intensity!r} needs an image.")
     shape = scan_grid(label, image).shape
     if label.shape[0] != 1:
         raise ValueError(
             f"The {describe('label', label)} has shape {tuple(label.shape)}, but region ids come in one channel. "
             "Add the channel axis with EnsureChannelFirstd, or turn a one-hot label into ids with argmax."
         )
-    ids = connected_components(label, shape, 0, connectivity)[0][None] if connected else label
+    ids = with_exact_ids(label)
+    if connected:
+        ids = connected_components(ids, shape, 0, connectivity)[0][None]
+    device = plain(label).device if is_on_device(label) else None
+    device = None if device is None or device.type == "mps" else device  # it has no float64
 
     def scan(start: int, block: Any, image_block: Any) -> Columns:
-        return _reduce_by_label([_run_columns(start, block[0], image_block, shape, label)])
+        if device is None:
+            block = to_numpy(block)
+        elif isinstance(block, np.ndarray):  # components, which are found on the host
+            block = torch.from_numpy(block.astype(np.int64)).to(device)
+        return _merged([_run_columns(start, block[0], image_block, shape, label, statistics)])
 
     # A run needs far more scratch than a voxel, so blocks stay a small part of the label.
-    voxels = min(max(math.prod(shape) // 32, 1 << 14), BLOCK_VOXELS)
-    table = _reduce_by_label(map_blocks(scan, (ids, image), voxels=voxels))
-    for name in table:
-        if name.startswith(("centroid", "intensity")):
-            table[name] /= table["area"]
-        elif name.startswith("bbox"):
-            table[name] = table[name].astype(np.int64)
-    return table
+    voxels = DEVICE_BLOCK_VOXELS if device else min(max(math.prod(shape) // 32, 1 << 14), BLOCK_VOXELS)
+    tables = map_blocks(scan, (ids, image), voxels=voxels)
+    return _finished(tables[0] if len(tables) == 1 else _merged(tables), statistics)
 
 
-def _run_columns(start: int, channel: Any, image_block: Any, shape: Shape, label: Source) -> Columns:
-    """A row for each run, with sums in place of means."""
-    all_starts, lengths, ids = id_runs(channel, label, row_length=channel.shape[-1])
-    kept = ids.nonzero()[0]
-    lengths = lengths[kept]
-    coordinate = np.int32 if max(shape) < 2**31 else np.int64
-    lows = [axis.astype(coordinate) for axis in np.unravel_index(all_starts[kept] + start, shape)] if len(kept) else []
-    lows = lows or [np.empty(0, coordinate)] * len(shape)
-    area = lengths.astype(np.float64)
+def checked_statistics(intensity: Any) -> tuple[str, ...]:
+    statistics = tuple(dict.fromkeys(ensure_tuple(intensity)))
+    if not set(statistics) <= set(STATISTICS):
+        raise ValueError(f"intensity takes any of {STATISTICS}, got {intensity!r}.")
+    return statistics
+
+
+def _run_columns(
+    start: int, channel: Any, image_block: Any, shape: Shape, label: Source, statistics: Sequence[str]
+) -> Columns:
+    """A row for each run, with sums in place of means, and sums of squared deviations in place of ``std``."""
+    starts, all_lengths, ids = id_runs(channel, label, row_length=channel.shape[-1])
+    kept = ids.nonzero()[0] if isinstance(ids, np.ndarray) else ids.nonzero()[:, 0]
+    coordinate = "int32" if max(shape) < 2**31 else "int64"
+    lengths, rest = all_lengths[kept], starts[kept] + start
+    lows: list[Any] = []
+    for length in reversed(shape):
+        outer = rest // length
+        lows.insert(0, converted(rest - outer * length, coordinate))
+        rest = outer
+    area = converted(lengths, "float64")
 
     columns = {"label": ids[kept], "area": area}
     columns |= {f"centroid-{axis}": low * area for axis, low in enumerate(lows)}
     columns[f"centroid-{len(shape) - 1}"] += area * (area - 1) / 2
-    highs = [*(low + 1 for low in lows[:-1]), lows[-1] + lengths.astype(coordinate)]
+    highs = [*(low + 1 for low in lows[:-1]), lows[-1] + converted(lengths, coordinate)]
     columns |= {f"bbox-{number}": edge for number, edge in enumerate(lows + highs)}
-    for number in range(0 if image_block is None else len(image_block)):
-        name = "intensity_mean" if len(image_block) == 1 else f"intensity_mean-{number}"
-        columns[name] = np.add.reduceat(flatten(to_numpy(image_block[number])), all_starts, dtype=np.float64)[kept]
+    if image_block is None:
+        return columns
+    runs = Runs(starts, all_lengths, math.prod(channel.shape))
+    for number in range(len(image_block)):
+        values, suffix = flatten(beside(image_block[number], channel)), f"-{number}" * (len(image_block) > 1)
+        sums = runs.reduce(SUM, values)
+        columns[f"intensity_mean{suffix}"] = sums[kept]
+        for name, how in (("min", MIN), ("max", MAX)):
+            if name in statistics:
+                columns[f"intensity_{name}{suffix}"] = runs.reduce(how, values)[kept]
+        if "std" in statistics:
+            columns[f"intensity_std{suffix}"] = runs.reduce(SUM, (values - runs.spread(sums / all_lengths)) ** 2)[kept]
     return columns
 
 
-def _reduce_by_label(tables: list[Columns]) -> Columns:
+def _merged(tables: list[Columns]) -> Columns:
     """Merge rows of equal label. It consumes `tables` column by column, so that they and the result never coexist."""
 
-    def pop(name: str) -> np.ndarray:
-        parts = [table.pop(name) for table in tables]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    def pop(name: str) -> Any:
+        return joined([table.pop(name) for table in tables])
 
-    labels, rows = _distinct(pop("label"))
-    rank = sum(name.startswith("centroid") for name in tables[0])
-    merged = {"label": labels}
-    for name in list(tables[0]):
+    labels, rows = distinct(pop("label"))
+    rank, areas = sum(name.startswith("centroid") for name in tables[0]), pop("area")
+    merged = {"label": labels, "area": by_row(SUM, areas, rows, len(labels))}
+    while tables[0]:
+        name = next(iter(tables[0]))
         values = pop(name)
-        if name.startswith("bbox"):
-            merged[name] = np.empty(len(labels), values.dtype)
-            merged[name][rows] = values
-            (np.minimum if int(name[5:]) < rank else np.maximum).at(merged[name], rows, values)
-        else:
-            merged[name] = np.bincount(rows, values, len(labels)).astype(np.float64, copy=False)
+        merged[name] = by_row(_reduction(name, rank), values, rows, len(labels))
+        if name.startswith("intensity_mean") and (spread := name.replace("mean", "std")) in tables[0]:
+            # Deviations from each part's own mean are moved to the common one; plain sums of squares would cancel.
+            apart = values / areas - (merged[name] / merged["area"])[rows]
+            merged[spread] = by_row(SUM, pop(spread) + areas * apart**2, rows, len(labels))
     return merged
 
 
-def _distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """``np.unique(ids, return_inverse=True)``, without sorting where the ids are close together."""
-    if not len(ids) or (span := int(ids.max() - (lowest := ids.min())) + 1) > 4 * len(ids):
-        return np.unique(ids, return_inverse=True)
-    ids -= lowest
-    present = np.zeros(span, bool)
-    present[ids] = True
-    return present.nonzero()[0] + lowest, (present.cumsum() - 1)[ids]
+def _reduction(name: str, rank: int) -> str:
+    if name.startswith("bbox"):
+        return MIN if int(name[5:]) < rank else MAX
+    return MIN if name.startswith("intensity_min") else MAX if name.startswith("intensity_max") else SUM
+
+
+def _finished(sums: Columns, statistics: Sequence[str]) -> dict[str, np.ndarray]:
+    names = [name for name in sums if not name.startswith("intensity")]
+    names += [name for statistic in statistics for name in sums if name.startswith(f"intensity_{statistic}")]
+    table, area = {}, sums["area"]
+    for name in names:
+        column = sums.pop(name)
+        if name.startswith(("centroid", "intensity_mean", "intensity_std")):
+            column /= area
+        if name.startswith("intensity_std"):
+            column **= 0.5
+        table[name] = to_numpy(converted(column, "int64") if name.startswith("bbox") else column)
+    return table

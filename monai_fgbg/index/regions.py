@@ -6,7 +6,7 @@ import numpy as np
 
 from .._core.naming import describe
 from ..volumes.sources import Source
-from .components import connected_components, foreground_runs
+from .components import connected_components, foreground_runs, with_exact_ids
 from .fgbg import compact_fgbg
 from .masks import LabelRule
 from .region_index import RegionIndex, region_index
@@ -17,6 +17,7 @@ def region_indices(
     label: Source, image: Source | None, threshold: float, rule: LabelRule, connected: bool, connectivity: int | None
 ) -> tuple[RegionIndex, VoxelIndex]:
     """The regions of `label`, and its background as `compact_fgbg` finds it."""
+    label = with_exact_ids(label)
     _, background = compact_fgbg(label, image, threshold, rule)
     grid, channels = background._grid, rule.foreground_channels(label.shape[0])
     if len(channels) > 1 and not connected:

@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.arrays import to_numpy
 
-
-def find_runs(values: Any, mask: Any = None, row_length: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The start, length and value of each run in flat `values`, on the host.
+def find_runs(values: Any, mask: Any = None, row_length: int = 0) -> tuple[Any, Any, Any]:
+    """The start, length and value of each run in flat `values`, on their device.
 
     With `mask`, only what lies inside it. With `row_length`, no run crosses the end of a row.
     """
@@ -30,4 +28,4 @@ def find_runs(values: Any, mask: Any = None, row_length: int = 0) -> tuple[np.nd
     if mask is not None:
         inside = mask[starts]
         starts, lengths = starts[inside], lengths[inside]
-    return to_numpy(starts), to_numpy(lengths), to_numpy(values[starts])
+    return starts, lengths, values[starts]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.checks import require_paddable
+from .._core.limits import require_paddable
 from .._core.naming import describe
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, all_channels, is_inside, window_of

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.checks import MAX_SAMPLES, whole_number
+from .._core.checks import whole_number
+from .._core.limits import MAX_SAMPLES
 from ..geometry.grid import Grid, resolve_size
 from .candidates import candidates_of
 from .classes import draw_classes

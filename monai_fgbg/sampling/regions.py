@@ -61,13 +61,15 @@ class RegionChoice:
 
     def _weigh(self, index: RegionIndex) -> Eligible:
         sizes = index.region_sizes
-        large_enough = sizes >= self.min_size
+        large_enough = (sizes >= self.min_size).nonzero()[0]
         groups = [(large_enough, 1.0)]
         if self.class_weights is not None:
-            groups = [(large_enough & (index.region_classes == c), w) for c, w in self.class_weights if w]
+            by_class = large_enough[index.region_classes[large_enough].argsort(kind="stable")]
+            wanted = [number for number, _ in self.class_weights]
+            ends = (index.region_classes[by_class].searchsorted(wanted, side).tolist() for side in ("left", "right"))
+            groups = [(by_class[low:high], w) for (_, w), low, high in zip(self.class_weights, *ends) if w]
         all_rows, all_weights = [np.empty(0, np.int64)], [np.empty(0)]
-        for members, share in groups:
-            rows = members.nonzero()[0]
+        for rows, share in groups:
             if self.k_largest is not None:
                 rows = rows[np.argsort(-sizes[rows], kind="stable")[: self.k_largest]]
             if len(rows):

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from monai.transforms import MapTransform, MultiSampleTrait
 
-from .._core.checks import MAX_SAMPLES, patch_size, whole_number
+from .._core.checks import patch_size, whole_number
 from .._core.copies import replicate
+from .._core.limits import MAX_SAMPLES
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Plan
 from ..sampling.controls import Request

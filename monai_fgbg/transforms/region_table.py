@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from monai.config import KeysCollection
 from monai.transforms import Transform
 
 from ..index.components import check_connectivity
-from ..index.region_table import region_table
+from ..index.region_table import checked_statistics, region_table
 from ..volumes.sources import Source
 from .indexer import BACKENDS, Indexerd, warn_of_suspect_inputs
 from .options import Sample
@@ -25,15 +26,22 @@ class RegionTable(Transform):
     """
 
     backend = BACKENDS
+    intensity: Sequence[str] = ("mean",)
 
-    def __init__(self, *, connected: bool = False, connectivity: int | None = None) -> None:
+    def __init__(
+        self, *, connected: bool = False, connectivity: int | None = None, intensity: Sequence[str] | str = "mean"
+    ) -> None:
         check_connectivity(connected, connectivity)
+        if checked_statistics(intensity) != self.intensity:  # cache keys hash the attributes of the instance
+            self.intensity = checked_statistics(intensity)
         self.connected = connected
         self.connectivity = connectivity
 
     def __call__(self, label: Source, image: Source | None = None) -> dict[str, np.ndarray]:
         warn_of_suspect_inputs(self, label, image)
-        return region_table(label, image, connected=self.connected, connectivity=self.connectivity)
+        return region_table(
+            label, image, connected=self.connected, connectivity=self.connectivity, intensity=self.intensity
+        )
 
 
 class RegionTabled(Indexerd):
@@ -53,11 +61,12 @@ class RegionTabled(Indexerd):
         table_postfix: str = "_region_table",
         connected: bool = False,
         connectivity: int | None = None,
+        intensity: Sequence[str] | str = "mean",
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, image_key, allow_missing_keys)
         self.table_postfix = table_postfix
-        self.converter = RegionTable(connected=connected, connectivity=connectivity)
+        self.converter = RegionTable(connected=connected, connectivity=connectivity, intensity=intensity)
 
     def _results(self, label: Any, image: Any, sample: Sample) -> dict[str, Any]:
         return {self.table_postfix: self.converter(label, image)}

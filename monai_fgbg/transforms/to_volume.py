@@ -31,6 +31,7 @@ class ToVolume(Transform):
         axes: str | None = None,
         level: int = 0,
         time: int | None = None,
+        dataset: str | int | None = None,
     ) -> None:
         self._options: dict[str, Any] = {
             "channel_dim": channel_dim,
@@ -39,6 +40,8 @@ class ToVolume(Transform):
             "level": level,
             "time": time,
         }
+        if dataset is not None:  # cache keys hash the options
+            self._options["dataset"] = dataset
         check_options(**self._options)
 
     def __call__(self, data: Any) -> Volume:
@@ -63,6 +66,7 @@ class ToVolumed(MapTransform):
         axes: PerKey[str | None] = None,
         level: PerKey[int] = 0,
         time: PerKey[int | None] = None,
+        dataset: PerKey[str | int | None] = None,
         allow_missing_keys: bool = False,
     ) -> None:
         super().__init__(keys, allow_missing_keys)
@@ -72,8 +76,9 @@ class ToVolumed(MapTransform):
             per_key(axes, self.keys, "axes", None),
             per_key(level, self.keys, "level", 0),
             per_key(time, self.keys, "time", None),
+            per_key(dataset, self.keys, "dataset", None),
         )
-        self._converters = [ToVolume(c, dtype=d, axes=a, level=n, time=t) for c, d, a, n, t in options]
+        self._converters = [ToVolume(c, dtype=d, axes=a, level=n, time=t, dataset=s) for c, d, a, n, t, s in options]
 
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
         return {**data, **{key: convert(data[key]) for key, convert in self.key_iterator(data, self._converters)}}

@@ -11,7 +11,8 @@ from monai.config import KeysCollection
 from monai.transforms import MultiSampleTrait
 from monai.utils import MAX_SEED
 
-from .._core.checks import MAX_SAMPLES, patch_size, whole_number
+from .._core.checks import patch_size, whole_number
+from .._core.limits import MAX_SAMPLES
 from .._core.naming import Naming
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Box, Plan, numbered_plan

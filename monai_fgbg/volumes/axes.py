@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from .._core.arrays import Array
 from ..geometry.plan import Window
-from .formats.reader import Opened
+from .formats.reader import OTHER_AXIS, Opened
+
+Value = TypeVar("Value")
 
 
 class AxisOrder(NamedTuple):
@@ -20,7 +22,7 @@ class AxisOrder(NamedTuple):
     time: int | None = None
     time_point: int = 0
 
-    def spatial(self, per_axis: Sequence[int]) -> tuple[int, ...]:
+    def spatial(self, per_axis: Sequence[Value]) -> tuple[Value, ...]:
         """The entries of `per_axis` that belong to spatial axes."""
         return tuple(value for axis, value in enumerate(per_axis) if axis not in (self.channel, self.time))
 
@@ -55,7 +57,7 @@ def find_axis_order(
     """Combine what the user said about the axes with what the source says."""
     shape = opened.reader.shape
     if axes is None and channel_dim is None:
-        axes = opened.axes
+        axes = _own_axes(opened, name)
     time_axis = None
     channel: int | None = opened.channel_axis
     if axes is not None:
@@ -81,3 +83,16 @@ def find_axis_order(
     if not order.spatial(shape):
         raise ValueError(f"{name} with shape {shape} has no spatial axis.")
     return order
+
+
+def _own_axes(opened: Opened, name: str) -> str | None:
+    """One axis of another kind, such as angles or wavelengths, can stand for channels."""
+    if opened.axes is None:
+        return None
+    axes = opened.axes.replace(OTHER_AXIS, "C")
+    if not axes or axes.count("C") > 1 or axes.count("T") > 1:
+        raise ValueError(
+            f"{name} has the shape {opened.reader.shape}, and does not tell which one axis has its channels or its "
+            "time. Name them with axes, as in 'TCZYX'."
+        )
+    return axes

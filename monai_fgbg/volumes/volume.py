@@ -17,14 +17,18 @@ from .._core.buffers import new_patch
 from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
 from .._core.copies import replicate, with_metadata_of
 from .._core.interop import meta_state, with_meta_state
+from .._core.limits import require_loadable
 from .._core.naming import file_name
 from .._core.sample_object import SampleObject
 from .._core.threads import can_use_torch_threads, map_in_threads
-from ..geometry.plan import Window, all_channels
+from ..geometry.plan import Window, all_channels, hull_of, slabs_around
 from .axes import AxisOrder, find_axis_order
+from .exactness import warn_if_inexact
+from .formats.calibration import placement
+from .formats.gzipped import has_seek_index
 from .formats.mapped import MappedReader
 from .formats.memory import MemoryReader
-from .formats.reader import Opened, Reader, restore_reader
+from .formats.reader import Opened, Reader, errors_naming, restore_reader
 from .opening import check_options, open_source
 from .pending import with_pending_applied
 from .refusal import NotAnArray, guard_monai_transforms
@@ -36,14 +40,16 @@ class Volume(SampleObject, NotAnArray):
     Making one reads no voxels. Indexers scan it block by block, and croppers read only their windows.
 
     Args:
-        source: a .npy, NIfTI or Zarr path, a list of paths to stack as channels, or an array or tensor.
+        source: a path, the URL of a Zarr, a list of those to stack as channels, an open h5py or Zarr object, or an
+            array or tensor. :doc:`volumes` lists the formats.
         channel_dim: the channel axis, or ``"no_channel"``. By default a file is taken as `LoadImage` and
             `EnsureChannelFirst` take it, and an array as channel-first.
         dtype: the dtype of what is read. ``"auto"`` is float32 for files, like `LoadImage`, and an array's own.
             None keeps the stored dtype.
         axes: one letter of ``"TCZYX"`` per stored axis, where the file does not name them.
-        level: the level of an OME-Zarr pyramid.
+        level: the level of an OME-Zarr or TIFF pyramid.
         time: the time point, where there is a time axis.
+        dataset: which array to take from an HDF5 file or a Zarr group, or which image from a TIFF of several.
 
     Example:
         >>> np.save("scan.npy", np.eye(8))
@@ -71,14 +77,21 @@ class Volume(SampleObject, NotAnArray):
         axes: str | None = None,
         level: int = 0,
         time: int | None = None,
+        dataset: str | int | None = None,
     ) -> None:
-        check_options(channel_dim, dtype, axes, level, time)
+        check_options(channel_dim, dtype, axes, level, time, dataset)
         source = with_pending_applied(source)
-        opened = open_source(source, level)
+        opened = open_source(source, level, dataset)
         reader = opened.reader
-        order = find_axis_order(opened, channel_dim, axes, time, file_name(opened.meta, source) or "the array")
+        order = find_axis_order(
+            opened,
+            channel_dim,
+            axes,
+            time,
+            file_name(opened.meta, source if isinstance(source, MetaTensor) else None) or "the array",
+        )
         if isinstance(dtype, str) and dtype == "auto":
-            dtype = None if isinstance(reader, MemoryReader) else torch.float32
+            dtype = None if isinstance(source, Array) else torch.float32
         device = reader.tensor.device if isinstance(reader, MemoryReader) else torch.device("cpu")
         header = _make_header(source, opened, order, channel_dim)
         self._set(reader, order, torch_dtype(opened.dtype if dtype is None else dtype), device, header)
@@ -142,7 +155,19 @@ class Volume(SampleObject, NotAnArray):
         return self._order.spatial(self._reader.grain)
 
     def _stored(self, window: Window) -> Array:
-        return self._order.channel_first(self._reader.read(self._order.stored_window(window, self._reader.shape)))
+        require_loadable((self._shape[0], *[axis.stop - axis.start for axis in window]), self)
+        block = self._reader.read(self._order.stored_window(window, self._reader.shape))
+        warn_if_inexact(block, self._dtype, self._reader, self._header)
+        return self._order.channel_first(block)
+
+    def _with_exact_ids(self) -> Volume:
+        """The same voxels as integers, if they are stored as such and the dtype could merge two of them."""
+        if not self._dtype.is_floating_point or not math.prod(self._shape):
+            return self
+        stored = torch_dtype(self._reader.read((slice(0, 1),) * len(self._reader.shape)).dtype)
+        if stored.is_floating_point or stored.itemsize < self._dtype.itemsize:
+            return self
+        return object.__new__(Volume)._set(self._reader, self._order, stored, self._device, self._header)
 
     def _view(self, window: Window) -> Array:
         """The voxels of a spatial window, in any layout and only for reading."""
@@ -152,14 +177,17 @@ class Volume(SampleObject, NotAnArray):
         return numpy_if_on_host(copy_as_tensor(block, self._dtype))
 
     def _reading(self, windows: Sequence[Window]) -> Callable[[Window], Array]:
-        """`_stored` for any of `windows`. A file that cannot seek is read once for all of them."""
+        """`_stored` for any of `windows`. No slice of a gzip file is inflated twice for them."""
         if self._reader.seekable:
             return self._stored
-        hull = tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
-        block = self._stored(hull)
-        return lambda window: block[
-            all_channels(slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull))
-        ]
+        hulls = slabs_around(windows) if has_seek_index() else [hull_of(windows)]
+        blocks = map_in_threads(self._stored, hulls)
+
+        def stored_at(window: Window) -> Array:
+            hull, block = next(pair for pair in zip(hulls, blocks) if window[-1].stop <= pair[0][-1].stop)
+            return block[all_channels(slice(s.start - h.start, s.stop - h.start) for s, h in zip(window, hull))]
+
+        return stored_at
 
     def _read(self, windows: Sequence[Window], out: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
         """The voxels of each spatial window, in `out` or else in tensors of their own."""
@@ -223,6 +251,9 @@ def _make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int
     if isinstance(source, MetaTensor):
         return with_metadata_of(source, no_voxels(len(shape)))
     header = MetaTensor(no_voxels(len(shape)))
+    if opened.calibration is not None:
+        with errors_naming(file_name(opened.meta) or "the array"):
+            opened.meta.update(placement(order.spatial(opened.calibration)))
     if opened.meta:
         affine = opened.meta.get(MetaKeys.AFFINE, header.affine)
         header.meta = opened.meta

@@ -83,3 +83,13 @@ def test_bad_labels():
 def test_real_ct(real_data):
     label = mt.LoadImage(ensure_channel_first=True)(real_data / "abdomen_ct/label.nii.gz")
     assert_same(ours.map_classes_to_indices(label, 118), mt.utils.map_classes_to_indices(label, 118))
+
+
+def test_many_scattered_classes_beside_a_noisy_one(any_block_size):
+    random = np.random.default_rng(0)
+    label = np.repeat(random.integers(0, 70_000, (1, 30, 40)), 3, axis=2)
+    label[0, 10:20, ::2] = label[0, 25, 7:9] = label[0, 2, :50] = 5
+    found = ours.map_classes_to_indices(label, 70_000, compact=True)
+    assert sum(map(len, found)) == label.size
+    for value in np.unique(label):
+        np.testing.assert_array_equal(found[value], np.flatnonzero(label == value))

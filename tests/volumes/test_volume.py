@@ -9,7 +9,6 @@ import torch
 from monai.data import CacheDataset
 
 import monai_fgbg as ours
-from monai_fgbg.volumes.formats import nifti
 from tests.helpers import KEYS, raises_inside_compose, small_case, warnings_are
 
 
@@ -90,15 +89,6 @@ def test_npy_is_never_unpickled(tmp_path):
             ours.Volume(tmp_path / name)
 
 
-def test_gzip_is_said_to_be_slow_once(tmp_path):
-    nibabel.save(nibabel.Nifti1Image(np.ones((4, 4, 4), np.int16), np.eye(4)), tmp_path / "a.nii.gz")
-    nifti._say_once_that_gzip_is_slow.cache_clear()
-    with pytest.warns(UserWarning, match="PatchCacheDataset"):
-        ours.Volume(tmp_path / "a.nii.gz").load()
-    with warnings_are("error"):
-        ours.Volume(tmp_path / "a.nii.gz").load()
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -110,6 +100,8 @@ def test_gzip_is_said_to_be_slow_once(tmp_path):
         ({"time": 0}, "no time axis"),
         ({"axes": "TX", "time": 3}, "3 time points"),
         ({"level": 1}, "no level 1"),
+        ({"dataset": "a"}, "no dataset 'a'"),
+        ({"dataset": 1.5}, "a name or a number"),
     ],
 )
 def test_bad_options(tmp_path, options, message):
@@ -119,9 +111,51 @@ def test_bad_options(tmp_path, options, message):
 
 
 def test_only_files_of_one_grid_are_stacked(tmp_path):
-    for name, shape, spacing in (("a", (4, 4, 4), 1), ("b", (4, 4, 4), 2), ("c", (4, 4, 5), 1), ("d", (4, 4, 4, 2), 1)):
+    for name, shape, spacing in (("a", (4, 4, 4), 1), ("b", (4, 4, 4), 2), ("c", (4, 4, 5), 1), ("d", (4, 4, 3, 2), 1)):
         image = nibabel.Nifti1Image(np.ones(shape, np.uint8), np.diag([spacing, 1, 1, 1]))
         nibabel.save(image, tmp_path / f"{name}.nii")
     for name in "bcd":
         with pytest.raises(ValueError, match=f"{name}.nii"):
             ours.Volume([tmp_path / "a.nii", tmp_path / f"{name}.nii"])
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.int64])
+def test_ids_that_float32_would_merge(tmp_path, dtype):
+    ids = np.array([[0, 2**24, 2**24 + 1]], dtype)
+    np.save(tmp_path / "ids.npy", ids)
+    volume = ours.Volume(tmp_path / "ids.npy")
+    with warnings_are("error"):
+        assert ours.region_table(volume)["label"].tolist() == ids[0, 1:].tolist()
+        assert len(ours.region_table(volume, connected=True)["label"]) == 2
+        assert ours.RegionsToIndices(connected=False)(volume)[0].region_ids.tolist() == ids[0, 1:].tolist()
+        assert ours.Volume(tmp_path / "ids.npy", dtype=None).load().tolist() == [ids.tolist()]
+    with pytest.warns(UserWarning, match="ids.npy.*16,777,216.*dtype=None"):
+        volume.load()
+    with pytest.warns(UserWarning, match="float32.*16,777,216"):
+        ours.region_table(mt.LoadImage(ensure_channel_first=True)(tmp_path / "ids.npy"))
+
+
+def test_a_narrow_dtype_does_not_wrap_in_silence():
+    with pytest.warns(UserWarning, match="0 to 255"):
+        ours.Volume(np.array([[1, 300]]), dtype=np.uint8).load()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("series", "DICOM series with LoadImaged"), ("mask.png", "reverse_indexing=False"), ("a.nii", "NIfTI header")],
+)
+def test_other_sources_get_the_real_cause(tmp_path, name, message):
+    (tmp_path / "series").mkdir()
+    for file in ("series/1.dcm", "mask.png", "a.nii"):
+        (tmp_path / file).write_bytes(bytes(1000))
+    with pytest.raises(OSError, match=f"{name}.*{message}"):
+        ours.Volume(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["A.Nii.gz", "A.NII.GZ", "A.nIi", "~scan.nii"])
+def test_any_spelling_of_a_name(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    plain = tmp_path / ("a.nii.gz" if name.lower().endswith("gz") else "a.nii")
+    nibabel.save(nibabel.Nifti1Image(np.eye(3, dtype=np.uint8), np.eye(4)), plain)
+    plain.rename(name)
+    assert ours.Volume(name).load().tolist() == [np.eye(3).tolist()]

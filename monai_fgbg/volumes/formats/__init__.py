@@ -5,42 +5,78 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import blosc as _blosc  # noqa: F401  (registers the reader of compressed cache entries)
+from . import nifti, tiff
+from .blosc import open_b2nd
+from .hdf5 import open_hdf5, open_hdf5_object
 from .mapped import open_npy
-from .nifti import SUFFIXES, open_nifti
-from .reader import Opened, errors_naming
-from .zarr import open_zarr
+from .reader import Opened, errors_naming, require_level, require_numeric
+from .zarr import is_url, is_zarr, open_zarr, open_zarr_object
 
 
 class Format(NamedTuple):
     name: str
     matches: Callable[[str], bool]
     open: Callable[..., Opened]
-    has_levels: bool = False
+    has_parts: bool = False  # if so, `open` also takes the level and the dataset
 
 
 def _ends_with(*suffixes: str) -> Callable[[str], bool]:
-    return lambda path: path.lower().endswith(suffixes)
+    return lambda path: path.lower().endswith(suffixes) and not os.path.isdir(path)
 
 
 FORMATS = (
-    Format("Zarr", os.path.isdir, open_zarr, has_levels=True),
+    Format("Zarr", is_zarr, open_zarr, has_parts=True),
     Format(".npy", _ends_with(".npy"), open_npy),
-    Format("NIfTI", _ends_with(*SUFFIXES), open_nifti),
+    Format("NIfTI", _ends_with(*nifti.SUFFIXES), nifti.open_nifti),
+    Format("TIFF", _ends_with(*tiff.SUFFIXES), tiff.open_tiff, has_parts=True),
+    Format("HDF5", _ends_with(".h5", ".hdf5", ".hdf", ".he5"), open_hdf5, has_parts=True),
+    Format(".b2nd", _ends_with(".b2nd"), open_b2nd),
 )
+OBJECTS = {"h5py": open_hdf5_object, "zarr": open_zarr_object}  # by the package of what the user has opened
 
 
-def open_file(name: str, level: int) -> Opened:
-    path = os.path.abspath(name)
-    if not os.path.exists(path):
+def format_of(path: str) -> Format | None:
+    return next((each for each in FORMATS if each.matches(path)), None)
+
+
+def open_file(name: str, level: int, dataset: str | int | None) -> Opened:
+    path = name if is_url(name) else os.path.abspath(name)
+    if not (is_url(path) or os.path.exists(path)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
     with errors_naming(path):
-        chosen = next((each for each in FORMATS if each.matches(path)), None)
-        if chosen is None:
-            known = ", ".join(each.name for each in FORMATS)
-            raise ValueError(f"a Volume reads {known}; for other formats use LoadImaged in a PatchCacheDataset")
-        if level and not chosen.has_levels:
-            raise ValueError(f"it has no level {level}; {chosen.name} has no levels")
-        return chosen.open(path, level) if chosen.has_levels else chosen.open(path)
+        if (chosen := format_of(path)) is None:
+            raise ValueError(_no_format(path))
+        if chosen.has_parts:
+            return _checked(chosen.open(path, level, dataset))
+        require_level(level, 1)
+        if dataset is not None:
+            raise ValueError(f"it has no dataset {dataset!r}; a {chosen.name} file holds one array")
+        return _checked(chosen.open(path))
+
+
+def is_open_object(source: Any) -> bool:
+    return type(source).__module__.partition(".")[0] in OBJECTS
+
+
+def open_object(source: Any, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
+    """Also the path behind `source`, if there is one."""
+    with errors_naming(repr(source)):
+        opened, path = OBJECTS[type(source).__module__.partition(".")[0]](source, level, dataset)
+        return _checked(opened), path
+
+
+def _checked(opened: Opened) -> Opened:
+    require_numeric(opened.dtype)
+    return opened
+
+
+def _no_format(path: str) -> str:
+    if os.path.isdir(path):
+        return "it is a folder with no Zarr metadata; load a DICOM series with LoadImaged, in a PatchLoader"
+    advice = ", with reverse_indexing=False to have rows first as in TIFF" if _is_picture(path) else ""
+    return f"a Volume reads {', '.join(each.name for each in FORMATS)}; load other formats with LoadImaged{advice}"
+
+
+_is_picture = _ends_with(".png", ".jpg", ".jpeg", ".bmp")

@@ -1,7 +1,8 @@
-"""A Blosc2 array inside a file, as the patch cache stores it when asked to compress."""
+"""Blosc2 arrays: nnU-Net's .b2nd files, and those inside the entries of a compressed patch cache."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from ..._core.optional import require
 from ...geometry.plan import Window, all_channels
-from .reader import Reader, Stamp, errors_naming, require_unchanged
+from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_unchanged, stamp_of
 
 
 def block_edge(rank: int) -> int:
@@ -18,8 +19,13 @@ def block_edge(rank: int) -> int:
     return {1: 1 << 13, 2: 64, 3: 16}.get(rank, 8)
 
 
+def blosc1_length(header: bytes) -> int:
+    """Blosc trusts this length in a buffer's header, so a truncated Zarr chunk would decode to wrong voxels."""
+    return max(int.from_bytes(header[12:16], "little"), 16)
+
+
 def blosc2_module() -> Any:
-    return require("blosc2", "blosc2", "A compressed patch cache")
+    return require("blosc2", "blosc2", "A .b2nd file or a compressed patch cache")
 
 
 def compress(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[tuple[Window, np.ndarray]]) -> bytes:
@@ -58,7 +64,30 @@ class BloscReader(Reader):
     def read(self, window: Window) -> np.ndarray:
         with errors_naming(self.path):
             require_unchanged(self.path, self.stamp)
-            array = blosc2_module().open(self.path, mode="r", offset=self.offset, dparams={"nthreads": 1})
-            values = array[window]
+            values = _array(self.path, self.offset)[window]
             require_unchanged(self.path, self.stamp)  # Blosc2 opens the file by name as it goes
         return values
+
+
+@dataclass(frozen=True, eq=False)
+class B2ndReader(BloscReader):
+    blocks: tuple[int, ...]
+
+    kind = "b2nd"
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return self.blocks
+
+
+def _array(path: str, offset: int) -> Any:
+    return blosc2_module().open(path, mode="r", offset=offset, dparams={"nthreads": 1})
+
+
+def open_b2nd(path: str) -> Opened:
+    """nnU-Net stores images and labels with four axes, channels first, even if they are 2D."""
+    stamp, array = stamp_of(os.stat(path)), _array(path, 0)
+    if not isinstance(array, blosc2_module().NDArray):
+        raise ValueError(f"it holds a {type(array).__name__}, not an array")
+    reader = B2ndReader(tuple(array.shape), path, stamp, 0, tuple(array.blocks))
+    return Opened(reader, array.dtype, bare_meta(), channel_axis=0 if array.ndim == 4 else None)

@@ -13,7 +13,7 @@ import numpy as np
 from monai.utils import MetaKeys, SpaceKeys
 
 from ...geometry.plan import Window
-from .reader import FORTRAN_GRAIN, Opened, Reader, Stamp, require_numeric, require_unchanged, stamp_of
+from .reader import FORTRAN_GRAIN, Opened, Reader, Stamp, require_unchanged, stamp_of
 
 MAX_OPEN_FILES = 64  # each map holds a file descriptor
 MAX_GAP_BYTES = 1 << 13  # rows that lie closer than this are requested as one range
@@ -99,7 +99,6 @@ def _request_pages(buffer: mmap.mmap, first: int, view: np.ndarray) -> None:
 def open_npy(path: str) -> Opened:
     stamp = stamp_of(os.stat(path))
     array = np.lib.format.open_memmap(path, mode="r")  # refuses object arrays, so nothing is unpickled
-    require_numeric(array.dtype)
     reader = MappedReader(array.shape, path, stamp, array.offset, array.dtype.str, not array.flags.c_contiguous)
     meta: dict[Any, Any] = {MetaKeys.SPATIAL_SHAPE: np.asarray(array.shape), MetaKeys.SPACE: SpaceKeys.RAS}
     return Opened(reader, array.dtype, meta)

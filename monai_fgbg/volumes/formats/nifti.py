@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import gzip
 import os
-import warnings
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
+import nibabel
 import numpy as np
 from monai.transforms.io.array import switch_endianness
 from monai.utils import MetaKeys
-from nibabel.fileslice import fileslice
+from nibabel.openers import ImageOpener
 from nibabel.volumeutils import apply_read_scaling
 
-from ..._core.interop import NiftiHeaderReader
+from ..._core.interop import nifti_metadata
 from ...geometry.plan import Window
+from .gzipped import read_window, require_plausible
 from .mapped import MappedReader
 from .reader import Opened, Reader, Stamp, errors_naming, require_numeric, require_unchanged, stamp_of
 
@@ -56,29 +55,27 @@ class NiftiReader(Reader):
         return apply_read_scaling(raw, np.float64(self.slope), np.float64(self.intercept))
 
     def _inflate(self, window: Window) -> np.ndarray:
-        _say_once_that_gzip_is_slow()
-        with errors_naming(self.path), gzip.open(self.path) as file:
-            require_unchanged(self.path, self.stamp, os.fstat(file.fileno()))
-            raw = fileslice(file, window, self.shape, np.dtype(self.dtype), self.offset, order="F")
-            while file.read(1 << 20):  # only the checksum at the end shows that the voxels are right
-                pass
-        return raw
+        with errors_naming(self.path):
+            return read_window(self.path, self.stamp, window, self.shape, np.dtype(self.dtype), self.offset)
 
 
-@cache
-def _say_once_that_gzip_is_slow() -> None:
-    warnings.warn(
-        "Gzip cannot seek, so each read from a .nii.gz Volume inflates the whole file. "
-        "PatchCacheDataset stores it once in a form that is fast to crop.",
-        stacklevel=2,
-    )
+def _image(path: str) -> Any:
+    """nibabel's own `load` would look for ``A.nii.gz`` when it is given ``A.Nii.gz``."""
+    if not path.lower().endswith((".nii", ".nii.gz")):
+        return nibabel.load(path)
+    with ImageOpener(path) as file:
+        start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+    for kind in (nibabel.Nifti1Image, nibabel.Nifti2Image):
+        if kind.header_class.may_contain_header(start):
+            return kind.from_file_map({"image": nibabel.FileHolder(path)})
+    hint = "; it is gzipped, so its name must end in .gz" if start.startswith(b"\x1f\x8b") else ""
+    raise ValueError(f"it does not start with a NIfTI header{hint}")
 
 
 def open_nifti(path: str) -> Opened:
     stamps = {path: stamp_of(os.stat(path))}  # taken first, so that a file replaced meanwhile is noticed
-    header_reader = NiftiHeaderReader()
-    image: Any = header_reader.read(path)
-    meta = switch_endianness(header_reader.get_data(image)[1], "<")
+    image = _image(path)
+    meta = switch_endianness(nifti_metadata(image, path), "<")
     proxy = image.dataobj
     require_numeric(proxy.dtype)
 
@@ -98,5 +95,7 @@ def open_nifti(path: str) -> Opened:
     )
     if reader.seekable:
         reader.mapped()  # refuses a truncated file
+    else:
+        require_plausible(data_path, reader.stamp, reader.shape, proxy.dtype)
     channel_axis = -1 if meta[MetaKeys.ORIGINAL_CHANNEL_DIM] == -1 else None
     return Opened(reader, reader.scaled(np.zeros(1, proxy.dtype)).dtype, meta, channel_axis)

@@ -9,12 +9,16 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from monai.utils import MetaKeys, SpaceKeys
 
 from ..._core.arrays import Array
+from ..._core.limits import TOO_DEEP
 from ...geometry.plan import Window
+from .calibration import Axis
 
 Stamp = tuple[int, int, int]
 
+OTHER_AXIS = "?"  # neither space, time nor channels
 FORTRAN_GRAIN = 32  # rows to take at once from a Fortran-ordered array, so that whole cache lines are used
 
 
@@ -78,7 +82,13 @@ class Opened(NamedTuple):
     dtype: Any
     meta: dict[Any, Any]
     channel_axis: int | None = None
-    axes: str | None = None
+    axes: str | None = None  # letters of "TCZYX" or OTHER_AXIS; empty if the source cannot tell what its axes are
+    calibration: tuple[Axis, ...] | None = None
+
+
+def bare_meta() -> dict[Any, Any]:
+    """The metadata of a format that MONAI has no reader for."""
+    return {MetaKeys.SPACE: SpaceKeys.RAS}
 
 
 def stamp_of(status: os.stat_result) -> Stamp:
@@ -101,7 +111,13 @@ def errors_naming(path: str) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and path in str(error):
             raise
-        raise OSError(f"Cannot read {path}: {error}") from error
+        reason = TOO_DEEP if isinstance(error, RecursionError) else str(error) or type(error).__name__
+        raise OSError(f"Cannot read {path}: {reason}") from error
+
+
+def require_level(level: int, levels: int) -> None:
+    if level >= levels:
+        raise ValueError(f"it has no level {level}" + (f", only levels 0 to {levels - 1}" if levels > 1 else ""))
 
 
 def require_numeric(dtype: np.dtype) -> None:

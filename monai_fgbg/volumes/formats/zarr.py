@@ -1,31 +1,49 @@
-"""Zarr 2 and 3 arrays, and the pyramids of OME-Zarr 0.4 and 0.5."""
+"""Zarr 2 and 3 arrays and OME-Zarr pyramids: in a folder, at a URL, or already open."""
 
 from __future__ import annotations
 
+import importlib
 import itertools
-import json
 import os
+import pickle
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from monai.utils import MetaKeys, SpaceKeys
 
+from ..._core.limits import parsed_json, require_loadable
 from ..._core.optional import require
 from ...geometry.plan import Window
-from .reader import Opened, Reader, Stamp, errors_naming, require_numeric, require_unchanged, stamp_of
+from .blosc import blosc1_length
+from .ome_zarr import level_of
+from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
 
-_AXIS_LETTERS = {"time": "T", "channel": "C"}
+METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
+_BLOSC = ("blosc", "numcodecs.blosc")
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def is_zarr(path: str) -> bool:
+    return is_url(path) or any(os.path.isfile(os.path.join(path, name)) for name in METADATA_FILES)
 
 
 def _open(path: str) -> Any:
-    return require("zarr", "zarr", "Reading Zarr").open(path, mode="r")
+    zarr = require("zarr", "zarr", "Reading Zarr")
+    if not is_url(path):
+        return zarr.open(path, mode="r")
+    if zarr.__version__.startswith("2."):  # it reads a failed request as an empty chunk
+        raise ImportError("Reading Zarr from a URL needs zarr 3, and so Python 3.11.")
+    require("fsspec", "remote", "Reading Zarr from a URL")
+    return zarr.open(importlib.import_module(".remote", __package__).store_at(path), mode="r")
 
 
-@lru_cache(maxsize=64)
-def _array(path: str, stamp: Stamp, process: int) -> Any:
+@lru_cache(maxsize=256)
+def _array(path: str, stamp: Any, process: int) -> Any:
     """The opened array. `stamp` and `process` only key the cache: nothing opened before a fork is reused."""
     return _open(path)
 
@@ -60,78 +78,126 @@ class ZarrReader(Reader):
             return _array(self.path, self.stamp, os.getpid())[window]
 
 
+@dataclass(frozen=True, eq=False)
+class RemoteZarrReader(Reader):
+    url: str
+    chunks: tuple[int, ...]
+    description: str  # of the array as it was opened
+
+    kind = "zarr url"
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return self.chunks
+
+    def read(self, window: Window) -> np.ndarray:
+        with errors_naming(self.url):
+            array = self._unchanged(_array(self.url, self.description, os.getpid()))
+            array.store.holds_blosc, misses = _last_codec(array.metadata.to_dict()) in _BLOSC, array.store.misses
+            values = array[window]
+            if array.store.misses != misses:  # empty chunks, unless the whole array is gone
+                self._unchanged(_open(self.url))
+        return values
+
+    def _unchanged(self, array: Any) -> Any:
+        if _description(array) != self.description:
+            raise OSError(f"{self.url} was replaced after it was opened. Open it again.")
+        return array
+
+
+def _description(array: Any) -> str:
+    return f"{array.shape} {array.chunks} {array.dtype}"
+
+
+@dataclass(frozen=True, eq=False)
+class OpenZarrReader(Reader):
+    """An array in any other store, such as memory or a zip file. It is pickled with that store."""
+
+    array: Any
+    copies: dict[int, Any] = field(default_factory=dict)  # by process
+
+    kind = "zarr object"
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return tuple(self.array.chunks)
+
+    def read(self, window: Window) -> np.ndarray:
+        with errors_naming(repr(self.array)):
+            self.copies.setdefault(os.getpid(), None if self.copies else self.array)
+            if self.copies[os.getpid()] is None:
+                # A forked worker must not share file positions or connections. Reopening a writable zip empties it.
+                reopens = getattr(self.array, "read_only", False)
+                self.copies[os.getpid()] = pickle.loads(pickle.dumps(self.array)) if reopens else self.array
+            return self.copies[os.getpid()][window]
+
+    def state(self) -> dict[str, Any]:
+        return {**super().state(), "copies": {}}
+
+
 def _require_whole_blosc(path: str) -> None:
-    """Blosc trusts the length in a buffer's header, so a truncated chunk would decode to wrong voxels."""
     with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size < max(int.from_bytes(file.read(16)[12:], "little"), 16):
+        if os.fstat(file.fileno()).st_size < blosc1_length(file.read(16)):
             raise OSError(f"{path} is truncated.")
+
+
+def _last_codec(metadata: dict[str, Any]) -> str | None:
+    if metadata["zarr_format"] == 2:
+        return (metadata["compressor"] or {}).get("id")
+    return metadata["codecs"][-1]["name"]
 
 
 def _blosc_names(metadata_file: str) -> str | None:
     with open(metadata_file, "rb") as file:
-        metadata = json.load(file)
+        metadata = parsed_json(file.read())
     fields = ["{}"] * len(metadata["shape"])
     if metadata["zarr_format"] == 2:
-        codec, separator = (metadata["compressor"] or {}).get("id"), metadata.get("dimension_separator") or "."
+        separator = metadata.get("dimension_separator") or "."
     else:
-        codec, encoding = metadata["codecs"][-1]["name"], metadata["chunk_key_encoding"]
+        encoding = metadata["chunk_key_encoding"]
         prefixed = encoding["name"] == "default"
         separator = encoding.get("configuration", {}).get("separator", "/" if prefixed else ".")
         fields = ["c"] * prefixed + fields
-    return separator.join(fields) if codec in ("blosc", "numcodecs.blosc") else None
+    return separator.join(fields) if _last_codec(metadata) in _BLOSC else None
 
 
-def open_zarr(path: str, level: int) -> Opened:
-    node = _open(path)
-    meta: dict[Any, Any] = {MetaKeys.SPACE: SpaceKeys.RAS}
-    axes = None
-    if not hasattr(node, "shape"):
-        pyramid = _pyramid(dict(node.attrs))
-        datasets = pyramid["datasets"]
-        if level >= len(datasets):
-            raise ValueError(f"it has levels 0 to {len(datasets) - 1}, not level {level}")
-        if "axes" in pyramid:
-            axes = "".join(map(_axis_letter, pyramid["axes"]))
-            meta[MetaKeys.AFFINE] = _affine(axes, datasets[level], pyramid)
-        path = os.path.join(path, datasets[level]["path"])
-        node = _open(path)
-    elif level:
-        raise ValueError(f"it is a single array, with no level {level}")
-    require_numeric(node.dtype)
-    metadata = _metadata_file(path)
-    reader = ZarrReader(
-        tuple(node.shape), path, stamp_of(os.stat(metadata)), tuple(node.chunks), _blosc_names(metadata)
-    )
-    return Opened(reader, node.dtype, meta, axes=axes)
+def open_zarr(path: str, level: int, dataset: str | int | None) -> Opened:
+    path = path.rstrip("/") if dataset is None else f"{path.rstrip('/')}/{dataset}"
+    return _opened(_open(path), path, level)
 
 
-def _pyramid(attributes: dict[str, Any]) -> dict[str, Any]:
-    attributes = attributes.get("ome", attributes)  # 0.5 nests what 0.4 keeps at the top
-    if attributes.get("multiscales"):
-        return attributes["multiscales"][0]
-    if attributes.get("labels"):
-        raise ValueError(f"it is a group of labels; add one of {attributes['labels']} to the path")
-    raise ValueError("it is a group with no OME-Zarr 'multiscales'; give the path of an array inside it")
+def open_zarr_object(node: Any, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
+    """An open array or group, and its folder if it has one."""
+    node = node if dataset is None else node[str(dataset)]
+    is_local = type(node.store).__name__ in ("LocalStore", "DirectoryStore", "NestedDirectoryStore")
+    if not is_local:
+        return _opened(node, None, level), None
+    path = os.path.abspath(os.path.join(getattr(node.store, "root", None) or node.store.path, node.path))
+    return _opened(node, path, level), path
 
 
-def _axis_letter(axis: dict[str, str] | str) -> str:
-    name, kind = (axis, "") if isinstance(axis, str) else (axis["name"], axis.get("type", ""))
-    if kind == "space":
-        return "X"
-    return _AXIS_LETTERS.get(kind) or (name.upper() if name.upper() in tuple("TCZYX") else "C")
-
-
-def _affine(axes: str, *owners: dict[str, Any]) -> np.ndarray:
-    """Voxel to world, with world axes in the array's order."""
-    scale, shift = np.ones(len(axes)), np.zeros(len(axes))
-    for owner in owners:
-        for step in owner.get("coordinateTransformations", ()):
-            if step["type"] == "scale":
-                scale, shift = scale * step["scale"], shift * step["scale"]
-            elif step["type"] == "translation":
-                shift = shift + step["translation"]
-    spatial = [position for position, letter in enumerate(axes) if letter not in "TC"][:3]
-    affine = np.eye(4)
-    for row, position in enumerate(spatial):
-        affine[row, row], affine[row, 3] = scale[position], shift[position]
-    return affine
+def _opened(node: Any, path: str | None, level: int) -> Opened:
+    axes = calibration = None
+    if hasattr(node, "shape"):
+        require_level(level, 1)
+    else:
+        inner, axes, calibration = level_of(dict(node.attrs), level)
+        path = path and f"{path}/{inner}"
+        node = _open(path) if path else node[inner]
+        if not hasattr(node, "shape"):
+            raise ValueError(f"its level {level}, at {inner!r}, is not an array")
+        if axes is None and node.ndim == 5:  # as all are in 0.1 and 0.2
+            axes = "TCZYX"
+        if axes is not None and len(axes) != node.ndim:
+            raise ValueError(f"it names {len(axes)} axes, but its level {level} has the shape {node.shape}")
+    shape, chunks = tuple(node.shape), tuple(node.chunks)
+    require_loadable(chunks, "a chunk")
+    reader: Reader
+    if path is None:
+        reader = OpenZarrReader(shape, node, {os.getpid(): node})
+    elif is_url(path):
+        reader = RemoteZarrReader(shape, path, chunks, _description(node))
+    else:
+        metadata = _metadata_file(path)
+        reader = ZarrReader(shape, path, stamp_of(os.stat(metadata)), chunks, _blosc_names(metadata))
+    return Opened(reader, node.dtype, bare_meta(), axes=axes, calibration=calibration)

@@ -5,11 +5,15 @@ import io
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
+import blosc2
+import h5py
 import monai.transforms as mt
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 import torch
 import zarr
 from monai.data import DataLoader, Dataset, MetaTensor
@@ -18,10 +22,10 @@ from numcodecs import Blosc
 import monai_fgbg as ours
 from tests.helpers import AFFINE, KEYS, assert_same, blobs, dress
 
-pytestmark = pytest.mark.filterwarnings("ignore:Gzip cannot seek")
-
 VALUES = blobs((13, 18, 11), classes=4)[1][0].astype(np.int16)
 CHANNELS = np.stack([VALUES, VALUES[::-1]], axis=-1)
+CHANNELS_FIRST = np.moveaxis(CHANNELS, -1, 0)
+COLORS = blobs((40, 35, 3), classes=4)[1][0].astype(np.uint8)
 ZARR_FORMATS = (2, 3) if int(zarr.__version__.split(".")[0]) > 2 else (2,)
 
 
@@ -53,6 +57,55 @@ def nifti(name, array=VALUES, kind=nibabel.Nifti1Image, endianness="<", scaling=
 def stacked(folder):
     paths = [nifti(name, array)(folder)[0] for name, array in (("a.nii", VALUES), ("b.nii.gz", VALUES[::-1]))]
     return paths, {}, loaded(paths)
+
+
+def joined(*arrays):
+    def make(folder):
+        paths = [nifti(f"{name}.nii", array)(folder)[0] for name, array in zip("abc", arrays)]
+        return paths, {}, loaded(paths)
+
+    return make
+
+
+def bare(voxels, *spacing):
+    affine = torch.diag(torch.tensor([*spacing, *[1.0] * (4 - len(spacing))], dtype=torch.float64))
+    return MetaTensor(voxels.astype(np.float32), affine=affine)
+
+
+def tiff(array, expected, **how):
+    def make(folder):
+        tifffile.imwrite(folder / "a.tif", array, **how)
+        return folder / "a.tif", {}, expected.clone()
+
+    return make
+
+
+def hdf5(**how):
+    def make(folder):
+        with h5py.File(folder / "a.h5", "w") as file:
+            file["other"] = VALUES
+            file.create_dataset("scans/raw", data=CHANNELS, **how)
+        return folder / "a.h5", {"dataset": "scans/raw", "channel_dim": -1}, bare(CHANNELS_FIRST)
+
+    return make
+
+
+def b2nd(folder):
+    """As nnU-Net saves a case."""
+    cparams = {"codec": blosc2.Codec.LZ4HC, "clevel": 5}
+    layout = {"chunks": (1, 8, 8, 8), "blocks": (1, 4, 4, 4)}
+    blosc2.asarray(CHANNELS_FIRST.copy(), urlpath=str(folder / "a.b2nd"), cparams=cparams, **layout)
+    return folder / "a.b2nd", {}, bare(CHANNELS_FIRST)
+
+
+def open_zarr_array(folder):
+    write_zarr(folder / "a.zarr", VALUES, ZARR_FORMATS[-1])
+    return zarr.open(str(folder / "a.zarr"), mode="r"), {}, bare(VALUES[None])
+
+
+def open_hdf5_dataset(folder):
+    path, options, expected = hdf5(chunks=True)(folder)
+    return h5py.File(path)[options.pop("dataset")], options, expected
 
 
 def write_zarr(path, array, version):
@@ -103,10 +156,33 @@ FILES = {
     "nifti-2": nifti("a.nii", kind=nibabel.Nifti2Image),
     "pair": nifti("a.hdr", kind=nibabel.Nifti1Pair),
     "stack": stacked,
+    "stack of 4d": joined(CHANNELS, VALUES[..., None], CHANNELS[::-1]),
+    "tiff stack": tiff(VALUES, bare(VALUES[None])),
+    "tiff strips": tiff(VALUES, bare(VALUES[None]), compression="lzw", rowsperstrip=5, byteorder=">", metadata=None),
+    "bigtiff rgb tiles": tiff(COLORS, bare(np.moveaxis(COLORS, -1, 0)), tile=(16, 16), bigtiff=True),
+    "ome-tiff": tiff(
+        CHANNELS_FIRST,
+        bare(CHANNELS_FIRST, 2, 1, 0.25),
+        ome=True,
+        compression="zlib",
+        metadata={"axes": "CZYX", "PhysicalSizeZ": 2, "PhysicalSizeX": 250, "PhysicalSizeXUnit": "nm"},
+    ),
+    "imagej": tiff(
+        np.moveaxis(CHANNELS, -1, 1),
+        bare(CHANNELS_FIRST, 3, 0.25, 0.5),
+        imagej=True,
+        resolution=(2, 4),
+        metadata={"axes": "ZCYX", "spacing": 3, "unit": "um"},
+    ),
+    "hdf5": hdf5(),
+    "hdf5 chunks": hdf5(chunks=(5, 5, 5, 1), compression="gzip"),
+    "b2nd": b2nd,
     **{f"zarr {version}": plain_zarr(version) for version in ZARR_FORMATS},
     **{f"ome-zarr on {version}": ome_zarr(version) for version in ZARR_FORMATS},
 }
-MEMORY = {
+OBJECTS = {
+    "open zarr": open_zarr_array,
+    "open hdf5": open_hdf5_dataset,
     "array": lambda _: (VALUES[None, ::-1], {}, MetaTensor(VALUES[None, ::-1].copy())),
     "metatensor": lambda _: (dress(VALUES[None], "meta", "fortran"), {}, dress(VALUES[None], "meta")),
     "tensor channels": lambda _: (torch.tensor(CHANNELS), {"channel_dim": 3}, MetaTensor(CHANNELS).permute(3, 0, 1, 2)),
@@ -137,9 +213,9 @@ def assert_conforms(source, options, expected):
     return volume
 
 
-@pytest.mark.parametrize("name", [*FILES, *MEMORY])
+@pytest.mark.parametrize("name", [*FILES, *OBJECTS])
 def test_reader(name, tmp_path, any_block_size):
-    source, options, expected = (FILES | MEMORY)[name](tmp_path)
+    source, options, expected = (FILES | OBJECTS)[name](tmp_path)
     volume = assert_conforms(source, options, expected)
     assert_same(ours.map_binary_to_indices(volume), mt.utils.map_binary_to_indices(expected))
     assert_same(ours.map_classes_to_indices(volume, 8), mt.utils.map_classes_to_indices(expected, 8))
@@ -175,16 +251,26 @@ def test_real_ome_zarr(real_data):
         ours.Volume(root / "labels")
 
 
-@pytest.mark.parametrize("name", ["npy", "nii", "nii.gz", "zarr 2"])
+@pytest.mark.parametrize("name", ["npy", "nii", "nii.gz", "zarr 2", "tiff strips", "hdf5 chunks", "b2nd", "open hdf5"])
 @pytest.mark.slow
 def test_forked_workers_after_the_parent_has_read(name, tmp_path):
-    source, options, expected = FILES[name](tmp_path)
+    source, options, expected = (FILES | OBJECTS)[name](tmp_path)
     volume = ours.Volume(source, **options)
-    volume.load()
+    ours.CropByROI([0, 0, 0, 4, 4, 4])(volume)
     items = [{"image": volume, "roi": [at % 9, at % 7, 0, at % 9 + 4, at % 7 + 4, 4]} for at in range(60)]
     loader = DataLoader(Dataset(items, ours.CropByROId("image", roi_key="roi")), num_workers=2, timeout=60)
     for batch, item in zip(loader, items, strict=True):
         assert torch.equal(batch["image"][0], expected[(slice(None), *map(slice, item["roi"][:3], item["roi"][3:]))])
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_threads_share_a_volume(name, tmp_path):
+    source, options, expected = FILES[name](tmp_path)
+    volume = ours.Volume(source, **options)
+    windows = [[slice(at % 7, at % 7 + 4)] * (volume.ndim - 1) for at in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        for window, (patch,) in zip(windows, pool.map(lambda window: ours.CropByROI(window)(volume), windows)):
+            assert torch.equal(patch, expected[(slice(None), *window)])
 
 
 def data_file(source):
@@ -202,16 +288,17 @@ def test_faults_name_the_file(name, fault, tmp_path):
     volume = ours.Volume(source, **options)
     volume.load()
     if fault == "truncated":
-        os.truncate(data_file(source), data_file(source).stat().st_size - 9)
+        lost = 200 if "tif" in name or name == "imagej" else 9  # the last bytes of a TIFF can be unused
+        os.truncate(data_file(source), data_file(source).stat().st_size - lost)
     else:
         shutil.move(tmp_path, f"{tmp_path}.old")
         tmp_path.mkdir()
         if fault == "replaced":
             FILES[name](tmp_path)
-    with pytest.raises(OSError, match=r"a\.(npy|nii|hdr|img|zarr)"):
+    with pytest.raises(OSError, match=r"a\.(npy|nii|hdr|img|zarr|tif|h5|b2nd)"):
         volume.load()
     if fault != "replaced":
-        with pytest.raises(OSError, match=r"a\.(npy|nii|hdr|img|zarr)"):
+        with pytest.raises(OSError, match=r"a\.(npy|nii|hdr|img|zarr|tif|h5|b2nd)"):
             ours.Volume(source, **options).load()
 
 
@@ -237,12 +324,3 @@ def test_a_truncated_blosc_chunk_is_found(layout, tmp_path):
     os.truncate(data_file(path), data_file(path).stat().st_size - 5)
     with pytest.raises(OSError, match="a.zarr"):
         ours.Volume(path).load()
-
-
-def test_a_flipped_bit_in_gzip_is_found(tmp_path):
-    path = nifti("a.nii.gz", np.random.default_rng(0).integers(0, 255, (40, 40, 40), np.uint8))(tmp_path)[0]
-    data = bytearray(path.read_bytes())
-    data[2000] ^= 1
-    path.write_bytes(data)
-    with pytest.raises(OSError, match="a.nii.gz"):
-        ours.CropByROI([0, 0, 0, 4, 4, 4])(ours.Volume(path))

@@ -1,0 +1,79 @@
+"""A dataset in an HDF5 file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..._core.limits import require_loadable
+from ..._core.optional import require
+from ...geometry.plan import Window
+from .memory import open_array
+from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
+
+_NAMES_SHOWN = 20
+
+
+def _h5py() -> Any:
+    return require("h5py", "hdf5", "Reading HDF5")
+
+
+@dataclass(frozen=True, eq=False)
+class Hdf5Reader(Reader):
+    path: str
+    stamp: Stamp
+    dataset: str
+    chunks: tuple[int, ...]
+
+    kind = "hdf5"
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return self.chunks
+
+    def read(self, window: Window) -> np.ndarray:
+        # A file that stayed open would keep its lock against writers, and share its state with forked workers.
+        with errors_naming(self.path):
+            require_unchanged(self.path, self.stamp)
+            with _h5py().File(self.path, "r") as file:
+                return file[self.dataset][window]
+
+
+def open_hdf5(path: str, level: int, dataset: str | int | None) -> Opened:
+    with _h5py().File(path, "r") as file:
+        return open_hdf5_object(file, level, dataset)[0]
+
+
+def open_hdf5_object(node: Any, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
+    """An open dataset, group or file, and its path if it has one."""
+    require_level(level, 1)
+    node = _dataset_in(node, dataset)
+    path = None if node.file.driver in ("core", "fileobj") else os.path.abspath(node.file.filename)
+    reader: Reader
+    if path is None:  # it cannot be opened again, and h5py's objects cannot be pickled
+        require_loadable(node.shape, node.name)
+        reader = open_array(node[...]).reader
+    else:
+        if node.file.mode != "r":
+            node.file.flush()
+        reader = Hdf5Reader(node.shape, path, stamp_of(os.stat(path)), node.name, node.chunks or (1,) * node.ndim)
+    return Opened(reader, node.dtype, bare_meta()), path
+
+
+def _dataset_in(node: Any, name: str | int | None) -> Any:
+    kind = _h5py().Dataset
+    if isinstance(node, kind):
+        if name is not None:
+            raise ValueError(f"it is a dataset itself, and holds no {name!r}")
+        return node
+    if name is not None and isinstance(found := node.get(str(name)), kind):
+        return found
+    names: list[str] = []
+    node.visititems(lambda inner, item: names.append(inner) if isinstance(item, kind) else None)
+    if name is None and len(names) == 1:
+        return node[names[0]]
+    problem = "it does not have exactly one dataset" if name is None else f"it has no dataset {name!r}"
+    raise ValueError(f"{problem}; set dataset to one of {names[:_NAMES_SHOWN]}")

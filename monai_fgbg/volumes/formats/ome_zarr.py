@@ -1,0 +1,118 @@
+"""The attributes of an OME-Zarr image, in versions 0.1 to 0.6."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ..._core.limits import require_shallow
+from .calibration import Axis
+from .reader import OTHER_AXIS, require_level
+
+NEWEST = 6  # of the versions 0.x
+_LETTERS = {"time": "T", "channel": "C", "space": "X"}
+
+
+class Level(NamedTuple):
+    """One array of a pyramid. `axes` is None if the file does not name them."""
+
+    path: str
+    axes: str | None
+    calibration: tuple[Axis, ...] | None
+
+
+def level_of(attributes: dict[str, Any], level: int) -> Level:
+    attributes = require_shallow(attributes)
+    attributes = _field(attributes, "ome", dict, attributes)  # since 0.5, all is nested there
+    pyramids = _objects(attributes, "multiscales")
+    if not pyramids:
+        raise ValueError(_what_it_is(attributes))
+    pyramid = pyramids[0]
+    version = _version(attributes.get("version", pyramid.get("version")))
+    datasets = _objects(pyramid, "datasets")
+    require_level(level, len(datasets))
+    path = _field(datasets[level], "path", str)
+    steps = _objects(datasets[level], "coordinateTransformations")
+
+    if systems := _objects(pyramid, "coordinateSystems"):
+        # All levels lead to one system. Steps of the pyramid lead on to others, of which none is the default.
+        target = steps[0].get("output") if steps else None
+        target = target.get("name") if isinstance(target, dict) else target
+        named = [system for system in systems if system.get("name") == target or len(systems) == 1]
+        if not named:
+            raise ValueError(f"its level {level} leads to the coordinate system {target!r}, which it does not define")
+        axes = _field(named[0], "axes", list)
+    elif "axes" in pyramid:
+        axes = _field(pyramid, "axes", list)
+        steps += _objects(pyramid, "coordinateTransformations")
+    elif version in (1, 2) or (version is None and not steps):
+        return Level(path, None, None)
+    else:
+        raise ValueError("its OME-Zarr attributes do not name the axes")
+    axes = [{"name": axis} if isinstance(axis, str) else axis for axis in axes]  # 0.3 has only names
+    axes = _objects({"axes": axes}, "axes")
+    return Level(path, "".join(map(_letter, axes)), _calibration(axes, steps))
+
+
+def _what_it_is(attributes: dict[str, Any]) -> str:
+    if labels := attributes.get("labels"):
+        return f"it is a group of labels; add one of {labels} to the path"
+    if "plate" in attributes or "well" in attributes:
+        return "it is a plate or a well with many images; give the path of one, such as plate.zarr/A/1/0"
+    if "bioformats2raw.layout" in attributes:
+        return "it is a collection of images from bioformats2raw; add /0 to the path for the first"
+    return "it is a group with no OME-Zarr 'multiscales'; give the path of an array inside it"
+
+
+def _version(stated: Any) -> int | None:
+    if stated is None:
+        return None
+    found = re.match(r"0\.(\d{1,9})", str(stated))
+    if not found or not 1 <= int(found[1]) <= NEWEST:
+        raise ValueError(f"it has the OME-Zarr version {stated!r}, and this release reads 0.1 to 0.{NEWEST}")
+    return int(found[1])
+
+
+def _letter(axis: dict[str, Any]) -> str:
+    name, kind = _field(axis, "name", str).upper(), _field(axis, "type", str, "")
+    return _LETTERS.get(kind) or (name if name in tuple("TCZYX") else OTHER_AXIS)
+
+
+def _calibration(axes: list[dict[str, Any]], steps: list[dict[str, Any]]) -> tuple[Axis, ...]:
+    found = [Axis(unit=_field(axis, "unit", str, "") or None) for axis in axes]
+    for kind, values in _flat_steps(steps):
+        if len(values) != len(axes) or not {int, float}.issuperset(map(type, values)):
+            raise ValueError(f"its {kind} {values!r:.100} is not one number for each of its {len(axes)} axes")
+        found = [
+            axis._replace(scale=axis.scale * value, shift=axis.shift * value)
+            if kind == "scale"
+            else axis._replace(shift=axis.shift + value)
+            for axis, value in zip(found, values)
+        ]
+    return tuple(found)
+
+
+def _flat_steps(steps: list[dict[str, Any]]) -> Iterator[tuple[str, list[Any]]]:
+    for step in steps:
+        kind = _field(step, "type", str)
+        if kind == "sequence":
+            yield from _flat_steps(_objects(step, "transformations"))
+        elif kind in ("scale", "translation"):
+            yield kind, _field(step, kind, list)
+        elif kind != "identity":
+            raise ValueError(f"a level has a transformation of type {kind!r}; only scales and translations are read")
+
+
+def _field(owner: dict[str, Any], name: str, kind: type, default: Any = None) -> Any:
+    value = default if owner.get(name) is None else owner[name]
+    if not isinstance(value, kind):
+        raise ValueError(f"its OME-Zarr attribute {name!r} must be a {kind.__name__}, but is {value!r:.100}")
+    return value
+
+
+def _objects(owner: dict[str, Any], name: str) -> list[dict[str, Any]]:
+    items = _field(owner, name, list, [])
+    if not all(isinstance(item, dict) for item in items):
+        raise ValueError(f"its OME-Zarr attribute {name!r} must be a list of objects, but is {items!r:.100}")
+    return list(items)

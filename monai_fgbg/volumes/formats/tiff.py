@@ -1,0 +1,191 @@
+"""TIFF and its kin. tifffile parses and decodes; this picks the tiles or strips that a window touches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._core.limits import require_loadable
+from ..._core.optional import require
+from ...geometry.plan import Window
+from .mapped import MappedReader
+from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
+from .tiff_tags import axes_of, calibration_of, series_number
+
+SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".tf2", ".svs")
+_JPEG = (6, 7, 33007, 34892)
+_YCBCR = 6
+
+
+class _Page(NamedTuple):
+    path: str
+    stamp: Stamp
+    offsets: np.ndarray
+    lengths: np.ndarray
+    decode: Callable[[bytes, int], Any]
+
+
+class _Layout(NamedTuple):
+    """Where the segments of one level are. Shapes have tifffile's axes: samples, depth, height, width, samples."""
+
+    pages: Sequence[_Page]
+    page_shape: tuple[int, ...]
+    segment_shape: tuple[int, ...]
+    page_axes: tuple[int | None, ...]  # the axis of the level that each is, unless its length is 1
+    dtype: np.dtype
+    fill: Any
+
+
+@dataclass(frozen=True, eq=False)
+class TiffReader(Reader):
+    path: str
+    stamp: Stamp
+    series: int
+    level: int
+    segments: tuple[int, ...]
+
+    kind = "tiff"
+
+    @property
+    def grain(self) -> tuple[int, ...]:
+        return self.segments
+
+    def read(self, window: Window) -> np.ndarray:
+        with errors_naming(self.path):
+            require_unchanged(self.path, self.stamp)
+            layout = _layout(self.path, self.stamp, self.series, self.level)
+            inside = [slice(0, 1) if axis is None else window[axis] for axis in layout.page_axes]
+            outer = [axis for axis in range(len(window)) if axis not in layout.page_axes]
+            pages = _flat_numbers([window[axis] for axis in outer], [self.shape[axis] for axis in outer])
+            voxels = np.empty((len(pages), *(axis.stop - axis.start for axis in inside)), layout.dtype)
+            for number, out in zip(pages, voxels):
+                _read_page(layout, layout.pages[number], inside, out)
+        return voxels.reshape([axis.stop - axis.start for axis in window])
+
+
+def _flat_numbers(window: Sequence[slice], shape: Sequence[int]) -> list[int]:
+    numbers = [0]
+    for axis, length in zip(window, shape):
+        numbers = [number * length + at for number in numbers for at in range(axis.start, axis.stop)]
+    return numbers
+
+
+def _read_page(layout: _Layout, page: _Page, window: Sequence[slice], out: np.ndarray) -> None:
+    sizes = layout.segment_shape
+    touched = [slice(axis.start // size, -(-axis.stop // size)) for axis, size in zip(window, sizes)]
+    numbers = _flat_numbers(touched, [-(-length // size) for length, size in zip(layout.page_shape, sizes)])
+    corners = itertools.product(*(range(axis.start * n, axis.stop * n, n) for axis, n in zip(touched, sizes)))
+    with open(page.path, "rb", buffering=0) as file:
+        require_unchanged(page.path, page.stamp, os.fstat(file.fileno()))
+        for number, corner in zip(numbers, corners):
+            spans = [(max(axis.start, at), min(axis.stop, at + n)) for axis, at, n in zip(window, corner, sizes)]
+            target = out[
+                tuple([slice(low - axis.start, high - axis.start) for (low, high), axis in zip(spans, window)])
+            ]
+            offset, length = page.offsets.item(number), page.lengths.item(number)
+            if not (offset and length):  # sparse files leave out empty tiles
+                target[...] = layout.fill
+                continue
+            file.seek(offset)
+            segment = page.decode(file.read(length), number)[0][None]
+            target[...] = segment[tuple([slice(low - at, high - at) for (low, high), at in zip(spans, corner)])]
+
+
+@contextmanager
+def _tiff_file(path: str) -> Iterator[Any]:
+    tifffile = require("tifffile", "tiff", "Reading TIFF")
+    with tifffile.TiffFile(path) as file:
+        _require_all_pages(file)
+        # A stack that was written page by page describes each page as an image of its own.
+        forms = {(each.kind, each.shape, each.dtype) for each in file.series}
+        if len(file.series) == 1 or len(forms) > 1 or file.series[0].kind != "shaped" or len(file.series[0]) > 1:
+            yield file
+            return
+    with tifffile.TiffFile(path, is_shaped=False) as file:
+        yield file
+
+
+def _require_all_pages(file: Any) -> None:
+    """tifffile only logs a lost tag or page, and then gives other axes or a shorter stack."""
+    if not len(file.pages):
+        raise ValueError("it has no pages, so it is truncated or damaged")
+    file.filehandle.seek(file.pages.first.offset)
+    if struct.unpack(file.tiff.tagnoformat, file.filehandle.read(file.tiff.tagnosize))[0] > len(file.pages.first.tags):
+        raise ValueError("some tags of its first page cannot be read, so it is truncated or damaged")
+    file.filehandle.seek(file.pages.next_page_offset)
+    if file.filehandle.read(file.tiff.offsetsize) != bytes(file.tiff.offsetsize):
+        raise ValueError(f"its pages break off after {len(file.pages)}, so it is truncated or damaged")
+    if file.is_imagej and not file.is_ome and file.series[0].kind != "imagej":
+        raise ValueError("its pages do not match its ImageJ description, so it is truncated or damaged")
+
+
+@lru_cache(maxsize=1024)
+def _layout(path: str, stamp: Stamp, series: int, level: int) -> _Layout:
+    """It holds no open file, so threads and forked workers share it."""
+    with _tiff_file(path) as file:
+        image = file.series[series].levels[level]
+        first = image.keyframe
+        if first.compression != 1:
+            require("imagecodecs", "tiff", "Reading compressed TIFF")
+        if first.photometric == _YCBCR and first.compression in (1, 5, 8):
+            raise ValueError("its colors are YCbCr without JPEG compression; convert it to RGB")
+        rows = (first.tiledepth, first.tilelength, first.tilewidth)
+        segment_shape = (1, *(rows if first.is_tiled else (1, first.rowsperstrip, first.imagewidth)), first.shaped[-1])
+        require_loadable(segment_shape, "a tile or strip")
+        count = math.prod(-(-length // size) for length, size in zip(first.shaped, segment_shape))
+        pages = [_page(page, number, count) for number, page in enumerate(image)]
+        if len(pages) * first.size != image.size:
+            raise ValueError(f"its {len(pages)} pages do not fill the shape {image.shape}")
+        return _Layout(pages, first.shaped, segment_shape, _page_axes(image), first.dtype, first.nodata)
+
+
+def _page(page: Any, number: int, segments: int) -> _Page:
+    if page is None:
+        raise ValueError(f"its page {number} is missing; an OME-TIFF needs all its files in one folder")
+    path, first = page.parent.filehandle.path, page.keyframe
+    stamp = stamp_of(os.stat(path))
+    offsets, lengths = np.array(page.dataoffsets, np.int64), np.array(page.databytecounts, np.int64)
+    if min(len(offsets), len(lengths)) < segments or (offsets + lengths).max() > stamp[0]:
+        raise OSError(f"{path} is truncated: some of its tiles or strips are missing.")
+    tables = {"jpegtables": page.jpegtables, "jpegheader": first.jpegheader} if first.compression in _JPEG else {}
+    return _Page(path, stamp, offsets, lengths, partial(first.decode, **tables))
+
+
+def _page_axes(image: Any) -> tuple[int | None, ...]:
+    """The axes of a page are the last of its series, apart from those of length 1."""
+    longer = [axis for axis, length in enumerate(image.shape) if length > 1]
+    found = [longer.pop() if length > 1 and longer else None for length in reversed(image.keyframe.shaped)][::-1]
+    if tuple(1 if axis is None else image.shape[axis] for axis in found) != image.keyframe.shaped:
+        raise ValueError(f"its pages of shape {image.keyframe.shape} are not slices of its shape {image.shape}")
+    return tuple(found)
+
+
+def open_tiff(path: str, level: int, dataset: str | int | None) -> Opened:
+    return _described(path, stamp_of(os.stat(path)), level, dataset)._replace(meta=bare_meta())
+
+
+@lru_cache(maxsize=1024)
+def _described(path: str, stamp: Stamp, level: int, dataset: str | int | None) -> Opened:
+    with _tiff_file(path) as file:
+        series = series_number(file.series, dataset)
+        require_level(level, len(file.series[series].levels))
+        image = file.series[series].levels[level]
+        reader: Reader
+        if image.dataoffset is not None and not image.is_multifile and image.keyframe.photometric != _YCBCR:
+            dtype = image.dtype.newbyteorder(file.byteorder).str
+            reader = MappedReader(image.shape, path, stamp, image.dataoffset, dtype, fortran=False)
+        else:
+            layout = _layout(path, stamp, series, level)
+            sizes = dict(zip(layout.page_axes, layout.segment_shape))
+            segments = tuple(sizes.get(axis, 1) for axis in range(image.ndim))
+            reader = TiffReader(image.shape, path, stamp, series, level, segments)
+        return Opened(reader, image.dtype, {}, axes=axes_of(image), calibration=calibration_of(file, series, level))

@@ -1,0 +1,91 @@
+"""What a TIFF file says of its images: which is the main one, its axes, and the size of its pixels."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+from xml.etree import ElementTree
+
+from .calibration import MICROMETER, Axis
+from .reader import OTHER_AXIS
+
+_RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: MICROMETER}
+_SCREEN_DPI = (72, 96)  # what programs write when they know no size
+_THUMBNAIL_SHARE = 0.25
+
+
+def series_number(series: list[Any], wanted: str | int | None) -> int:
+    """Slides have a thumbnail, a label and a photograph beside their image. Between equals, the user must choose."""
+    names = [each.name for each in series]
+    if isinstance(wanted, str) and wanted in names:
+        return names.index(wanted)
+    if wanted is not None and str(wanted).isdecimal() and int(wanted) < len(series):
+        return int(wanted)
+    if wanted is None and all(each.size <= _THUMBNAIL_SHARE * series[0].size for each in series[1:]):
+        return 0
+    listed = ", ".join(f"{number} {each.name or ''}{each.shape}" for number, each in enumerate(series[:20]))
+    problem = f"it holds {len(series)} images" if wanted is None else f"it has no image {wanted!r}"
+    raise ValueError(f"{problem}; set dataset to the number or the name of one: {listed}")
+
+
+def axes_of(series: Any) -> str:
+    """Samples, such as red, green and blue, are channels. Pages with no stated meaning are slices."""
+    axes = series.axes.replace("S", "C")
+    if "Z" not in axes and len(unnamed := re.findall("[IQ]", axes)) == 1:
+        return re.sub("[^TCZYX]", OTHER_AXIS, axes.replace(unnamed[0], "Z"))
+    return re.sub("[^TCZYX]", OTHER_AXIS, axes) if "I" not in axes and "Q" not in axes else ""
+
+
+def calibration_of(file: Any, number: int, level: int) -> tuple[Axis, ...] | None:
+    """For each axis of a level. All levels cover the same extent, so their outer edges coincide."""
+    series = file.series[number]
+    if series.kind == "ome":
+        sizes = _ome_sizes(file.ome_metadata, number)
+    elif series.kind == "imagej":
+        sizes = _imagej_sizes(file.imagej_metadata, series.keyframe)
+    elif found := re.search(r"\|\s*MPP\s*=\s*([\d.]+)", series.keyframe.description if file.is_svs else ""):
+        sizes = dict.fromkeys("YX", Axis(float(found[1]), unit=MICROMETER)) if number == 0 else {}
+    else:
+        sizes = _tagged_sizes(series.keyframe)
+    sizes = {letter: axis.in_micrometers() for letter, axis in sizes.items() if 0 < axis.scale < math.inf}
+    if not (sizes or level):
+        return None
+    full, axes = dict(zip(series.axes, series.shape)), []
+    for letter, length in zip(series.levels[level].axes, series.levels[level].shape):
+        axis, ratio = sizes.get(letter, Axis()), full[letter] / length if letter in "ZYX" else 1
+        axes.append(Axis(axis.scale * ratio, axis.scale * (ratio - 1) / 2, axis.unit))
+    return tuple(axes)
+
+
+def _ome_sizes(xml: str, number: int) -> dict[str, Axis]:
+    stored = [each for each in ElementTree.fromstring(xml).findall(".//{*}Pixels") if each.findall("{*}TiffData")]
+    stated = stored[number].attrib
+    return {
+        letter: Axis(float(stated[name]), unit=stated.get(f"{name}Unit", MICROMETER))
+        for letter in "ZYX"
+        if (name := f"PhysicalSize{letter}") in stated
+    }
+
+
+def _imagej_sizes(stated: dict[str, Any], page: Any) -> dict[str, Axis]:
+    def unit(name: str) -> str | None:
+        text = str(stated.get(name) or stated.get("unit") or "pixel")
+        text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), text)  # as ImageJ spells µ
+        return None if text.startswith("pixel") else text
+
+    across, down = _pixel_size(page)
+    sizes = {"X": Axis(across, unit=unit("unit")), "Y": Axis(down, unit=unit("yunit"))}
+    sizes["Z"] = Axis(abs(float(stated.get("spacing", 1))), unit=unit("zunit"))
+    return sizes if any(axis != Axis() for axis in sizes.values()) else {}
+
+
+def _tagged_sizes(page: Any) -> dict[str, Axis]:
+    unit = _RESOLUTION_UNITS.get(page.resolutionunit)
+    if page.resolution == (1, 1) or (unit == "inch" and round(page.resolution[0]) in _SCREEN_DPI):
+        return {}
+    return {letter: Axis(size, unit=unit) for letter, size in zip("XY", _pixel_size(page))} if unit else {}
+
+
+def _pixel_size(page: Any) -> list[float]:
+    return [1 / per_unit if per_unit else 1.0 for per_unit in page.resolution]

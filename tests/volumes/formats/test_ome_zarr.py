@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import zarr
+
+import monai_fgbg as ours
+from tests.volumes.formats.test_conformance import ZARR_FORMATS, write_zarr
+
+COLORS = np.arange(3 * 6 * 8, dtype=np.uint8).reshape(3, 6, 8)
+CYX = [{"name": "c", "type": "channel"}, *({"name": name, "type": "space", "unit": "micrometer"} for name in "yx")]
+
+
+def scale(*values):
+    return {"type": "scale", "scale": list(values)}
+
+
+def pyramid(axes, *steps, **more):
+    return {
+        "multiscales": [{"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": list(steps)}], **more}]
+    }
+
+
+def version_6():
+    steps = [scale(1, 2, 3), {"type": "translation", "translation": [0, 4, 5]}]
+    level = {"type": "sequence", "transformations": steps, "input": {"path": "0"}, "output": {"name": "own"}}
+    image = {
+        "coordinateSystems": [{"name": "sheared", "axes": CYX[1:]}, {"name": "own", "axes": CYX}],
+        "datasets": [{"path": "0", "coordinateTransformations": [level]}],
+        "coordinateTransformations": [{"type": "affine", "input": {"name": "own"}, "output": {"name": "sheared"}}],
+    }
+    return {"ome": {"version": "0.6", "multiscales": [image]}}
+
+
+def volume(folder, attributes, array=COLORS, **options):
+    zarr.open_group(str(folder), mode="w", **{"zarr_format": 2} if 3 in ZARR_FORMATS else {}).attrs.update(attributes)
+    write_zarr(folder / "0", array, 2)
+    return ours.Volume(folder, **options)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "stored"),
+    [
+        ({"multiscales": [{"datasets": [{"path": "0"}]}]}, COLORS[None, :, None]),
+        ({"multiscales": [{"version": "0.1", "datasets": [{"path": "0"}]}]}, COLORS[None, :, None]),
+        ({"multiscales": [{"version": "0.2", "datasets": [{"path": "0"}]}]}, COLORS[None, :, None]),
+        ({"multiscales": [{"version": "0.3", "axes": list("czyx"), "datasets": [{"path": "0"}]}]}, COLORS[:, None]),
+    ],
+)
+def test_early_versions(tmp_path, attributes, stored):
+    np.testing.assert_array_equal(volume(tmp_path, attributes, stored).load(), COLORS[:, None])
+
+
+def test_version_6(tmp_path):
+    opened = volume(tmp_path, version_6())
+    np.testing.assert_array_equal(opened.load(), COLORS)
+    assert (opened.affine[:2].tolist(), opened.meta["spatial_unit"]) == ([[2, 0, 0, 4], [0, 3, 0, 5]], "micrometer")
+
+
+@pytest.mark.parametrize(
+    ("units", "expected"),
+    [
+        (["micrometer", "nanometer", "nanometer"], ([0.5, 0.25, 0.25], "micrometer")),
+        (["nanometer"] * 3, ([0.5, 250, 250], "nanometer")),
+        ([None] * 3, ([0.5, 250, 250], None)),
+    ],
+)
+def test_one_unit(tmp_path, units, expected):
+    axes = [{"name": name, "type": "space", "unit": unit} for name, unit in zip("zyx", units)]
+    opened = volume(tmp_path, pyramid(axes, scale(0.5, 250, 250)))
+    assert (opened.affine.diagonal()[:3].tolist(), opened.meta.get("spatial_unit")) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [5, 2, 3]),
+        ({"axes": "TYX", "time": 0}, [2, 3, 1]),
+        ({"channel_dim": 0}, [2, 3, 1]),
+        ({"axes": "YXC"}, [5, 2, 1]),
+    ],
+)
+def test_the_spacing_follows_the_axes_that_the_user_names(tmp_path, options, expected):
+    assert volume(tmp_path, pyramid(list("zyx"), scale(5, 2, 3)), **options).affine.diagonal()[:3].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("attributes", "message"),
+    [
+        (pyramid(CYX, version="1.0"), "version '1.0'"),
+        (pyramid(CYX, scale(1, 2)), "each of its 3 axes"),
+        (pyramid(CYX, scale(1, 0, 1)), "zero"),
+        (pyramid(CYX, {"type": "rotation"}), "rotation"),
+        (pyramid(CYX, {"type": "scale", "path": "scales"}), "'scale' must be a list"),
+        (pyramid(CYX[1:]), "names 2 axes"),
+        (pyramid([CYX[0], {"name": "angle", "type": "angle"}, CYX[2]]), "Name them with axes"),
+        (pyramid([*CYX[:2], CYX[2] | {"unit": "cubit"}]), "cubit"),
+        ({"multiscales": [{"version": "0.4", "datasets": [{"path": "0"}]}]}, "do not name the axes"),
+        ({"plate": {}}, "plate.zarr/A/1/0"),
+        ({"bioformats2raw.layout": 3}, "add /0"),
+    ],
+)
+def test_what_cannot_be_read_rightly_is_refused(tmp_path, attributes, message):
+    with pytest.raises((OSError, ValueError), match=message):
+        volume(tmp_path, attributes)
