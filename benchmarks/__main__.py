@@ -14,7 +14,7 @@ import torch
 
 from .measure import HEADER
 
-GROUPS = ("recipes", "chains", "scans", "crops", "batches", "regions", "disk", "zarr_masks", "peers", "gpu")
+GROUPS = ("recipes", "chains", "scans", "crops", "batches", "regions", "disk", "zarr_masks", "slides", "peers", "gpu")
 
 
 def main() -> None:

@@ -152,6 +152,10 @@ def _copy(source: Any, start: int, steps: Any, out: Any, tone: Any, low: int, hi
                 values = source[first - length + 1 :]
                 for at in range(length):
                     row[at] = values[np.uint64(length - 1 - at)]
+            elif steps[2] == 3:  # one color of RGB; with the step as a constant, the loop is vectorized
+                values = source[first:]
+                for at in range(length):
+                    row[at] = values[np.uint64(3 * at)]
             else:
                 for at in range(length):
                     row[at] = source[np.uint64(first + at * steps[2])]

@@ -17,13 +17,15 @@ import numpy as np
 from ..._core.limits import require_loadable
 from ..._core.optional import require
 from ...geometry.plan import Window
+from .jpeg import shortened
 from .mapped import MappedReader
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
 from .tiff_tags import axes_of, calibration_of, series_number
 
 SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".tf2", ".svs")
 _JPEG = (6, 7, 33007, 34892)
-_YCBCR = 6
+_NEW_JPEG = 7
+_RGB, _YCBCR = 2, 6
 
 
 class _Page(NamedTuple):
@@ -32,6 +34,7 @@ class _Page(NamedTuple):
     offsets: np.ndarray
     lengths: np.ndarray
     decode: Callable[[bytes, int], Any]
+    decode_colors: Callable[[bytes], np.ndarray] | None  # for plain color JPEG, of any height
 
 
 class _Layout(NamedTuple):
@@ -96,7 +99,11 @@ def _read_page(layout: _Layout, page: _Page, window: Sequence[slice], out: np.nd
                 target[...] = layout.fill
                 continue
             file.seek(offset)
-            segment = page.decode(file.read(length), number)[0][None]
+            data = file.read(length)
+            if page.decode_colors and (top := shortened(data, spans[2][1] - corner[2])):
+                segment = page.decode_colors(top)[None, None]
+            else:
+                segment = page.decode(data, number)[0][None]
             target[...] = segment[tuple([slice(low - at, high - at) for (low, high), at in zip(spans, corner)])]
 
 
@@ -157,7 +164,18 @@ def _page(page: Any, number: int, segments: int) -> _Page:
     if min(len(offsets), len(lengths)) < segments or (offsets + lengths).max() > stamp[0]:
         raise OSError(f"{path} is truncated: some of its tiles or strips are missing.")
     tables = {"jpegtables": page.jpegtables, "jpegheader": first.jpegheader} if first.compression in _JPEG else {}
-    return _Page(path, stamp, offsets, lengths, partial(first.decode, **tables))
+    return _Page(path, stamp, offsets, lengths, partial(first.decode, **tables), _color_decoder(page))
+
+
+def _color_decoder(page: Any) -> Callable[[bytes], np.ndarray] | None:
+    """Aperio stores RGB in streams that do not say so, and that a decoder would take for YCbCr."""
+    first = page.keyframe
+    is_plain = first.compression == _NEW_JPEG and first.jpegheader is None and first.shaped[-1] == 3
+    if not is_plain or first.photometric not in (_RGB, _YCBCR):
+        return None
+    stored = "RGB" if first.photometric == _RGB and not first.is_jfif else None
+    decode = require("imagecodecs", "tiff", "Reading compressed TIFF").jpeg8_decode
+    return partial(decode, tables=page.jpegtables, colorspace=stored, outcolorspace="RGB")
 
 
 def _page_axes(image: Any) -> tuple[int | None, ...]:

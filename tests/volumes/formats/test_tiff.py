@@ -91,6 +91,20 @@ def test_svs(tmp_path):
         ours.Volume(path, level=2)
 
 
+@pytest.mark.parametrize("how", ["420", "444", "rgb", "strips", "pillow"])
+def test_a_jpeg_that_is_decoded_in_part_gives_the_same_pixels(tmp_path, how):
+    path, noise = tmp_path / "a.tif", np.random.default_rng(0).integers(0, 255, (70, 50, 3), np.uint8)
+    options = {"rowsperstrip": 32} if how == "strips" else {"tile": (32, 32)}
+    options |= {"444": {"subsampling": (1, 1)}, "rgb": {"compressionargs": {"outcolorspace": "rgb"}}}.get(how, {})
+    if how == "pillow":  # with tables that all strips share
+        Image.fromarray(noise).save(path, compression="jpeg")
+    else:
+        tifffile.imwrite(path, noise, compression="jpeg", **options)
+    expected = np.moveaxis(tifffile.imread(path), -1, 0)
+    for rows, patch in enumerate(ours.CropByROI([[0, 0, rows, 50] for rows in range(1, 71)])(ours.Volume(path)), 1):
+        np.testing.assert_array_equal(patch, expected[:, :rows])
+
+
 def test_only_the_tiles_of_a_patch_are_read(tmp_path):
     write_svs(path := tmp_path / "a.svs")
     expected = tifffile.imread(path)[70:130, 10:60]
