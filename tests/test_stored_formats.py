@@ -1,11 +1,13 @@
 """What an earlier release stored must keep opening."""
 
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import zarr
 from monai.transforms import Flipd
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -29,6 +31,9 @@ def test_it_opens_whole(path):
         if path.parent.name != "format1":
             assert_same(stored["header"], file_header())
             open_entry(str(path)).require_intact()
+        if path.parent.name not in ("format1", "format2") and sys.version_info >= (3, 11):
+            zarr.create_array("memory://slide.zarr", data=case["image"].numpy(), chunks=(1, *SHAPE), overwrite=True)
+            assert_same(stored["slide"].load(), case["image"])
 
     full = np.argwhere(sliding_window_view(label > 0, (3, 3, 3)).all(axis=(3, 4, 5))) + 1
     expected = {

@@ -104,7 +104,8 @@ class Checker:
         """None if the chain cannot run here."""
         with ExitStack() as stack:
             try:
-                fresh = stack.enter_context(as_entry(self._recipe.run(case.item), self._scratch()))
+                links = entry.header["version"] > 2
+                fresh = stack.enter_context(as_entry(self._recipe.run(case.item), self._scratch(), links))
             except Exception as error:
                 self._ledger.warn_once(
                     "unchecked",

@@ -26,12 +26,12 @@ _OBJECT_ID = ["enum", "TraceKeys", "ID"]
 
 
 @contextmanager
-def as_entry(sample: Any, folder: Path) -> Iterator[Entry]:
+def as_entry(sample: Any, folder: Path, links: bool = True) -> Iterator[Entry]:
     """`sample` as it would be stored, in a file that lasts as long as the context."""
     with tempfile.TemporaryDirectory(prefix="check-", dir=folder, ignore_cleanup_errors=True) as scratch:
         path = os.path.join(scratch, "sample")
         with open(path, "xb+") as file:
-            write_entry(file, sample, [], compressed=False)
+            write_entry(file, sample, [], compressed=False, links=links)
         try:
             yield open_entry(path)
         finally:

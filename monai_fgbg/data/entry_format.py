@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 MAGIC = b"FGBGPTCH"
-VERSION = 2
+VERSION = 3
 ALIGNMENT = 64
 FRAME_END_BYTES = 4096
 PREFIX = struct.Struct("<8sIQQI")  # magic, version, offset and length of the header, CRC-32 of the header

@@ -120,6 +120,8 @@ class Entry(Decoder):
                 }
             case "volume":
                 return self._volume(node).load()
+            case "link":
+                return from_state(Volume, self.decode(node[1]))
             case "index":
                 return self._index(node, self.decode(node[2]))
             case "index_list":

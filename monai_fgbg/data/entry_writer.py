@@ -16,6 +16,7 @@ from monai.utils import TraceKeys
 
 from .._core.arrays import numpy_dtype, plain, to_numpy
 from .._core.codec import Encoder
+from .._core.limits import require_scannable
 from .._core.sample_object import stored_state
 from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
@@ -26,14 +27,18 @@ from ..volumes.formats.blosc import compress
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
 from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION, checksum_of, frame_checksum, record_dtype, stored_arrays
+from .slides import is_slide
 
 INLINE_BYTES = 256
 
 
-def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, **facts: Any) -> None:
-    """`file` must be open for reading too. `facts` are further fields of the header."""
+def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, links: bool = True, **facts: Any) -> None:
+    """`file` must be open for reading too. With `links`, slides stay in their files. `facts` go in the header."""
     file.write(bytes(PREFIX.size))
-    tree = _EntryEncoder(file, compressed).sample(sample)
+    encoder = _EntryEncoder(file, compressed, links)
+    tree = encoder.sample(sample)
+    if encoder.has_links and "contents" in facts:
+        facts["contents"] = {}  # a link does not follow a copy of its file
     offset = file.tell()
     file.flush()
     # The channels of a volume are written in turns, so their checksum is taken from the file.
@@ -49,7 +54,8 @@ def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, **f
 class _EntryEncoder(Encoder):
     """Puts large arrays in the file, and only their place in the tree."""
 
-    def __init__(self, file: BinaryIO, compressed: bool) -> None:
+    def __init__(self, file: BinaryIO, compressed: bool, links: bool) -> None:
+        self._links, self.has_links = links, False
         self._file = file
         self._compressed = compressed
 
@@ -59,13 +65,19 @@ class _EntryEncoder(Encoder):
         items = []
         for key, value in sample.items():
             try:
-                items.append([self.encode(key), self._top_level(value)])
+                is_linked = self._links and is_slide(value, sample)
+                items.append([self.encode(key), self._link(value) if is_linked else self._top_level(value)])
             except TypeError as error:
                 raise TypeError(
                     f"Cannot cache the key {key!r}: {error}. Turn it into arrays, numbers, strings, lists or dicts, "
                     "or add it after the first random transform."
                 ) from error
         return ["dict", *items]
+
+    def _link(self, slide: Volume) -> list[Any]:
+        self.has_links = True
+        state = stored_state(slide) | {"reader": _without_inodes(slide._reader.state())}
+        return ["link", Encoder().encode(state)]
 
     def _top_level(self, value: Any) -> Any:
         """Only these can be cropped, so only these are worth narrowing and compressing."""
@@ -122,6 +134,7 @@ class _EntryEncoder(Encoder):
         dtype = source.dtype if isinstance(source, np.ndarray) else numpy_dtype(plain(source).dtype)
         if not math.prod(shape):
             return self.array(np.empty(shape, dtype))
+        require_scannable(shape, source if isinstance(source, Volume) else "an array")
         grain = source._grain() if isinstance(source, Volume) else None
         blocks = plan_blocks(shape[1:], 8 * BLOCK_VOXELS, grain)
         dtype = smallest_dtype((to_numpy(read_block(source, window)) for _, window in blocks), dtype)
@@ -140,3 +153,9 @@ class _EntryEncoder(Encoder):
 
 def _is_small_array(value: Any) -> bool:
     return type(value) is np.ndarray and value.dtype.kind in "biuf" and 0 < value.nbytes <= INLINE_BYTES
+
+
+def _without_inodes(reader: dict[str, Any]) -> dict[str, Any]:
+    """They differ between the machines that mount a file."""
+    parts = {"parts": list(map(_without_inodes, reader["parts"]))} if "parts" in reader else {}
+    return reader | parts | {name: (*reader[name][:2], 0) for name in reader if name.endswith("stamp")}

@@ -21,6 +21,7 @@ from ..volumes.volume import Volume
 from .memory import MemoryWatch, buffers_of
 from .patch_cache import PatchCacheDataset
 from .preparing import prepare_all
+from .slides import is_slide
 
 
 class InMemory:
@@ -119,7 +120,11 @@ def move_to_device(
         if not isinstance(sample, dict):
             return position, used
         volumes = {
-            key: sample[key] for key in keys if isinstance(sample.get(key), Volume) and sample[key].device.type == "cpu"
+            key: volume
+            for key in keys
+            if isinstance(volume := sample.get(key), Volume)
+            and volume.device.type == "cpu"
+            and not is_slide(volume, sample)
         }
         if used + sum(math.prod(volume.shape) for volume in volumes.values()) > budget:  # not even as bytes
             return position, used
