@@ -11,6 +11,7 @@ import numpy as np
 from monai.transforms import Compose
 
 from ..patches import kernels
+from .box_paths import box_paths
 from .folding import Policy
 from .fused import Fused
 from .report import Report
@@ -54,6 +55,8 @@ def accelerate(chain: Any, *, resample_once: bool = False, strict: bool = False)
         raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
     if fast._crops and any("weight map" not in line.reason for line in slow):
         warnings.warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=2)
+    if astray := [f"{line.name}: {line.reason}." for line in fast.report.lines if line.leaves_boxes]:
+        warnings.warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=2)
     if any(isinstance(stage, Fused) for stage in fast.transforms):
         kernels.numba_kernels()  # imported now, so that forked workers inherit it
     return fast
@@ -79,7 +82,7 @@ class Accelerated(Compose):
         obstacle = "MONAI's lazy mode runs it; pass resample_once=True, or lazy=False to Compose" if lazy else None
         if self.unpack_items or not self.map_items:
             obstacle = "the chain has unpack_items or no map_items"
-        staging = Staging(steps, Policy(resample_once, obstacle), lazy)
+        staging = Staging(steps, Policy(resample_once, obstacle, box_paths(steps)), lazy)
         self.transforms = tuple(staging.stages)
         self._lines, self._crops = staging.lines, staging._cropped
 

@@ -13,6 +13,7 @@ from ..patches.views import view_of
 from ..transforms.center_cropper import CenterCropperd
 from ..transforms.content_indices import PatchContentToIndicesd
 from ..transforms.to_volume import ToVolumed
+from .box_paths import BoxPaths
 from .indexing import serves
 from .rules import RULES, fold, kind_of
 from .rules.rule import PAD, TONE, WARP
@@ -24,6 +25,7 @@ class Policy(NamedTuple):
 
     resample_once: bool
     obstacle: str | None
+    boxes: BoxPaths
 
     def why_not(self, step: Any) -> str | None:
         """Why `step` cannot be folded anywhere, with the way out if there is one."""
@@ -32,7 +34,7 @@ class Policy(NamedTuple):
             return f"it is a subclass of {bases[0]}, which may do anything" if bases else "no rule folds it"
         if kind == WARP and not self.resample_once:
             return "folding it changes its values, so pass resample_once=True to allow that"
-        return self.obstacle or RULES[type(step)].obstacle(step)
+        return self.obstacle or self.boxes.obstacles.get(id(step)) or RULES[type(step)].obstacle(step)
 
     def run_after(self, steps: Sequence[Any], keys: Collection[Hashable] | None) -> list[Any]:
         """The first of `steps` that fold into a copy of `keys`. A pad would show the voxels around a patch."""

@@ -17,6 +17,7 @@ from .._core.copies import replicate
 from .._core.doubts import warn_once
 from .._core.limits import require_paddable
 from ..geometry.plan import Note, is_inside
+from ..patches.boxes import BoxKeys
 from ..patches.records import CropTrace
 from ..patches.rendering import render
 from ..patches.views import View, view_of
@@ -26,7 +27,7 @@ from ..volumes.volume import Volume
 from .placing import is_moved, on_one_grid, place
 from .results import finished, inverse_of, loaded, resampled_back, was_resampled
 from .rules import fold, input_obstacle, kind_of, source_obstacle
-from .rules.rule import WARP, Views
+from .rules.rule import TONE, WARP, Views
 from .splitting import step_name
 
 
@@ -44,12 +45,19 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
     """The random steps `before` a `cropper`, the cropper, and the steps `after` it. The cropper may be None.
 
     With `on_source`, the cropper's indices count in the voxels of the source. With `resample_once`, keys on different
-    grids are brought to one.
+    grids are brought to one. The `boxes` follow all steps.
     """
 
     def __init__(
-        self, before: Sequence[Any], cropper: Any, after: Sequence[Any], on_source: bool, resample_once: bool
+        self,
+        before: Sequence[Any],
+        cropper: Any,
+        after: Sequence[Any],
+        on_source: bool,
+        resample_once: bool,
+        boxes: BoxKeys | None = None,
     ) -> None:
+        self.boxes = boxes if cropper is None else cropper._boxes or boxes
         self.before, self.cropper, self.after = tuple(before), cropper, tuple(after)
         self.on_source, self.resample_once = on_source, resample_once
         keys = dict.fromkeys(key for step in self.steps for key in step.keys)
@@ -59,6 +67,11 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
     @property
     def steps(self) -> tuple[Any, ...]:
         return (*self.before, *([] if self.cropper is None else [self.cropper]), *self.after)
+
+    @property
+    def _left(self) -> str:
+        is_lone_move = self.boxes is not None and len(self.steps) == 1 and kind_of(self.steps[0]) not in (None, TONE)
+        return " The detection boxes do not follow it." if is_lone_move else ""
 
     def __repr__(self) -> str:
         return f"Fused({', '.join(map(step_name, self.steps))})"
@@ -93,13 +106,14 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
 
     def draft(self, data: Sample) -> Draft | Any:
         """A Draft; or, for input that the kernels cannot read, the result of running the steps as they are."""
-        sample = dict(data)
+        sample = dict(data) if self.cropper is None else self.cropper._prepared(data)
         keys = [key for key in self.keys if key in sample]
         if reason := source_obstacle(sample[key] for key in keys):
             return self._run_unfolded(sample, self.steps, reason)
         views = {key: view_of(with_pending_applied(sample[key])) for key in keys}
         for done, step in enumerate(self.before):
             if reason := input_obstacle(step, views):
+                sample |= {key: own[0] for key, own in self._moved_boxes(sample, [views], self._warps).items()}
                 sample |= dict(zip(views, map(finished, views.values(), render([*views.values()]))))
                 return self._run_unfolded(sample, self.steps[done:], reason)
             views = fold(step, views)
@@ -107,7 +121,8 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
         patches, notes, resampled = self._crop(sample, views)
         for done, step in enumerate(self.after):
             if reason := input_obstacle(step, patches[0]):
-                warn_once(self, reason, f"{step_name(step)} runs as it is, and is not folded, because {reason}.")
+                problem = f"{step_name(step)} runs as it is, and is not folded, because {reason}."
+                warn_once(self, reason, problem + self._left)
                 return Draft(sample, patches, notes, resampled, self.after[done:])
             patches = [fold(step, views) for views in patches]
         return Draft(sample, patches, notes, resampled, ())
@@ -143,25 +158,44 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
         for views, note in zip(draft.patches, draft.notes):
             for key, view in views.items():
                 columns.setdefault(key, []).append(finished(view, next(rendered), note, draft.resampled))
+        columns |= self._moved_boxes(draft.sample, draft.patches, draft.resampled)
         if self.cropper is None:
             result = {**draft.sample, **{key: patches[0] for key, patches in columns.items()}}
         else:
             result = self.cropper._assemble(draft.sample, columns, len(draft.patches))
-        return _apply(draft.unfolded, result)
+        return self._apply(draft.unfolded, result)
+
+    def _moved_boxes(self, sample: Sample, patches: Sequence[Views], resampled: bool) -> dict[Hashable, list[Any]]:
+        if self.boxes is None or (image := self.boxes.image_in(patches[0])) is None:
+            return {}
+        return self.boxes.columns(sample, [(views[image].matrix, views[image].size) for views in patches], resampled)
+
+    def _apply(self, steps: Sequence[Any], data: Any) -> Any:
+        """Run `steps` one by one. Those that move voxels are still folded if there are boxes to follow them."""
+        for step in steps:
+            if self.boxes is not None and len(self.steps) > 1 and kind_of(step) not in (None, TONE):
+                step = Fused((), None, [step], False, self.resample_once, self.boxes)
+            data = apply_transform(step, data, lazy=False)
+        return data
 
     def _run_unfolded(self, sample: dict[Hashable, Any], steps: Sequence[Any], reason: str) -> Any:
         if len(self.steps) > 1 or self.cropper is None:
-            warn_once(self, reason, f"{', '.join(map(step_name, steps))} run as they are, because {reason}.")
+            warn_once(
+                self, reason, f"{', '.join(map(step_name, steps))} run as they are, because {reason}.{self._left}"
+            )
         if steps[0] is not self.cropper or self.on_source:
             sample |= {key: loaded(sample[key]) for key in self.keys if isinstance(sample.get(key), Volume)}
             sample = {key: value for key, value in sample.items() if key not in self._consumed_keys()}
-        return _apply(steps, sample)
+        return self._apply(steps, sample)
 
     def inverse(self, data: Any) -> Any:
         """Return the patches of a sample, or of each of a list, to their place in volumes of zeros."""
         if isinstance(data, (list, tuple)):
             return [self.inverse(sample) for sample in data]
-        sample = dict(data)
+        restored = self._inverted(dict(data))
+        return restored if self.boxes is None else self.boxes.moved_back(data, restored)
+
+    def _inverted(self, sample: dict[Hashable, Any]) -> dict[Hashable, Any]:
         for step in reversed(self.steps):
             if resampled := [key for key in self.keys if was_resampled(sample.get(key))]:
                 return sample | {key: resampled_back(sample[key]) for key in resampled}
@@ -177,9 +211,3 @@ class FusedSamples(Fused, MultiSampleTrait):
 def _is_untouched(view: View) -> bool:
     in_memory = isinstance(view.source, torch.Tensor) and plain(view.source).dtype is view.dtype
     return in_memory and view.tone is None and not is_moved(view)
-
-
-def _apply(steps: Sequence[Any], data: Any) -> Any:
-    for step in steps:
-        data = apply_transform(step, data, lazy=False)
-    return data

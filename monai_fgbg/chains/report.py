@@ -25,6 +25,7 @@ class Line(NamedTuple):
     stage: int
     whole_volume: bool = False  # it passes over a whole volume at each fetch
     milliseconds: float | None = None
+    leaves_boxes: bool = False  # it moves the image, and the detection boxes do not follow
 
 
 class Report:

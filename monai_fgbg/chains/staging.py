@@ -45,7 +45,13 @@ class Staging:
         """`whole_volume` is the step of `lines`, if any, that passes over a whole volume at each fetch."""
         for step, status, reason in lines:
             name = step if isinstance(step, str) else step_name(step)
-            self.lines.append(Line(name, status, reason, len(self.stages), step is whole_volume))
+            left = self._policy.boxes.left_behind.get(id(step)) if status == AS_IT_IS else None
+            if left is not None:
+                reason += f". It moves the image but not the boxes {left.key!r}; use MONAI's box transforms instead"
+            elif status == CACHED and id(step) in self._policy.boxes.obstacles:
+                reason += f"; {self._policy.boxes.obstacles[id(step)]}"
+            line = Line(name, status, reason, len(self.stages), step is whole_volume, leaves_boxes=left is not None)
+            self.lines.append(line)
         self.stages.append(stage)
 
     def _in_front(self) -> bool:
@@ -65,7 +71,7 @@ class Staging:
     def _add_run(self, run: list[Any]) -> None:
         """Steps that fold into one copy, with no crop among them."""
         self._end_views()
-        fused = Fused((), None, run, False, self._policy.resample_once)
+        fused = Fused((), None, run, False, self._policy.resample_once, self._policy.boxes.of(run))
         crops = any(getattr(getattr(step, "rand_affine", None), "spatial_size", None) for step in run)
         if self._cropped or crops:
             reason, whole = "into one copy of the patch", None
@@ -130,7 +136,7 @@ class Staging:
             reason += ". It sums the whole weight map at each fetch; a label cropper would need only cached indices"
         elif slow:
             reason += f". It {_SCANS}"
-        fused = kind(before, cropper, after, on_source, self._policy.resample_once)
+        fused = kind(before, cropper, after, on_source, self._policy.resample_once, self._policy.boxes.of([cropper]))
         lines = [(step, FOLDED, reason if step is cropper else "into the crop") for step in fused.steps]
         self._add(fused, *lines, whole_volume=cropper if slow else None)
         self._cropped = True

@@ -17,6 +17,7 @@ from .._core.arrays import plain
 from .._core.buffers import BufferPool, new_patch
 from .._core.interop import meta_state, with_meta_state
 from .._core.naming import failed_step, file_name, root_cause
+from ..chains.box_paths import boxes_in
 from ..chains.fused import Draft, Fused
 from ..chains.per_thread import PerThread
 from ..chains.reseeding import Reseeder
@@ -57,7 +58,8 @@ class BatchMaker:
         self._reseeder = Reseeder(rest)
         self._on_cuda = device is not None and device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if self._on_cuda else None
-        self._collate = PatchCollate(pin_memory=self._on_cuda)
+        listed = [key for boxes in boxes_in(rest) for key in boxes.names]  # also if a step drops the cropper's note
+        self._collate = PatchCollate(pin_memory=self._on_cuda, list_keys=listed)
         self._collate._pool = pool
         # A lazy chain carries pending operations from step to step, so it runs as a whole.
         self._stages = (
@@ -149,7 +151,10 @@ class BatchMaker:
 
     def _on_device(self, values: Any) -> Any:
         if isinstance(values, dict):
-            return {key: self._on_device(value) for key, value in values.items()}
+            return {
+                key: list(map(self._on_device, value)) if key in self._collate._list_keys else self._on_device(value)
+                for key, value in values.items()
+            }
         if self._device is None or not isinstance(values, torch.Tensor) or plain(values).device == self._device:
             return values
         voxels = plain(values).pin_memory() if self._on_cuda and plain(values).is_cpu else plain(values)

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from monai.config import KeysCollection
 from monai.data import MetaTensor, get_track_meta, list_data_collate
-from monai.utils import TraceKeys
+from monai.utils import TraceKeys, ensure_tuple
 from torch.utils.data import get_worker_info
 
 from .._core.arrays import plain, torch_can_view, torch_dtype
 from .._core.buffers import MIN_POOLED_BYTES, BufferPool
 from .._core.checks import whole_number
 from .._core.interop import empty_shared, meta_state, meta_tensor_like
+from ..patches.boxes import LISTED
 from ..volumes.sources import default_header
 from .collate_checks import require_alike, require_in_range
 
@@ -29,7 +31,8 @@ _FORM = operator.attrgetter("dtype", "shape")
 class PatchCollate:
     """A ``collate_fn`` with the results of MONAI's `list_data_collate` that copies each patch once, into reused memory.
 
-    A buffer is used again only when no batch or view of it is left.
+    A buffer is used again only when no batch or view of it is left. The boxes of a cropper with `box_key`, and their
+    labels, become lists with one tensor for each patch.
 
     Args:
         dtype: a dtype for each key that is to be converted during the copy, or one dtype for samples that are bare
@@ -38,6 +41,7 @@ class PatchCollate:
         pin_memory: put batches in pinned memory, for ``non_blocking`` copies to a GPU. Worker processes cannot; give
             their DataLoader ``pin_memory=True``.
         max_buffers: how many idle buffers to keep. A batch takes one per key.
+        list_keys: further keys to give as lists, such as boxes that come from MONAI's own transforms.
 
     Example:
         >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
@@ -46,8 +50,14 @@ class PatchCollate:
     """
 
     def __init__(
-        self, *, dtype: Mapping[Hashable, Any] | Any = None, pin_memory: bool = False, max_buffers: int = 8
+        self,
+        *,
+        dtype: Mapping[Hashable, Any] | Any = None,
+        pin_memory: bool = False,
+        max_buffers: int = 8,
+        list_keys: KeysCollection = (),
     ) -> None:
+        self._list_keys = ensure_tuple(list_keys)
         by_key = dtype if isinstance(dtype, Mapping) else {} if dtype is None else {None: dtype}
         self._dtypes = {key: torch_dtype(value) for key, value in by_key.items()}
         self._pool = BufferPool(whole_number(max_buffers, "max_buffers", 0))
@@ -66,7 +76,26 @@ class PatchCollate:
             raise ValueError(f"dtype must map keys of the samples, which are {keys}, to dtypes; it has {unknown}.")
         if not isinstance(samples[0], Mapping):
             return self._collate(samples, None, None)
-        return {key: self._collate([sample[key] for sample in samples], key, filled.get(key)) for key in keys}
+        listed = self._listed_keys(samples[0])
+        return {
+            key: [self._entry(sample[key], key) for sample in samples]
+            if key in listed
+            else self._collate([sample[key] for sample in samples], key, filled.get(key))
+            for key in keys
+            if key != LISTED or not isinstance(samples[0][key], tuple)
+        }
+
+    def _listed_keys(self, sample: Any) -> tuple[Hashable, ...]:
+        named = sample.get(LISTED) if isinstance(sample, Mapping) else None
+        return (*self._list_keys, *(named if isinstance(named, tuple) else ()))
+
+    def _entry(self, value: Any, key: Hashable) -> Any:
+        if not _is_dense_array(value):
+            return value
+        entry = _as_tensor(value)
+        if key in self._dtypes:
+            require_in_range(entry, self._dtypes[key], value, key)
+        return entry.to(self._dtypes.get(key, entry.dtype))
 
     def _collate(self, values: list[Any], key: Hashable, filled: torch.Tensor | None) -> Any:
         if not all(map(_is_dense_array, values)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,9 @@ from .._core.arrays import to_numpy
 from .._core.limits import require_loadable
 from .._core.naming import describe
 from ..geometry.grid import Shape
-from ..volumes.sources import Source, grid_of
+from ..volumes.enlarging import enlarged
+from ..volumes.pending import with_pending_applied
+from ..volumes.sources import Source, grid_of, spatial_shape
 from .blocks import map_blocks, pack
 from .fgbg import block_masks
 from .masks import LabelRule, scan_grid
@@ -75,3 +78,15 @@ def _warn_if_transposed(label: Source, coarse: Shape, fine: Shape) -> None:
             "when it is transposed. If it is a picture, load it with LoadImaged(..., reverse_indexing=False).",
             stacklevel=3,
         )
+
+
+def on_fine_grid(sources: Mapping[Hashable, Source], index: Any) -> dict[Hashable, Source]:
+    """Those of `sources` that are as coarse as the mask of `index`, enlarged to the grid that it counts in."""
+    shapes = {key: spatial_shape(source, "input") for key, source in sources.items()}
+    fine, rows = index.spatial_shape, index._positions.row_counts.shape
+    grid = next((grid_of(sources[key], "input") for key, shape in shapes.items() if shape == fine), index._grid)
+    return {
+        key: enlarged(with_pending_applied(sources[key], nearest=True), grid)
+        for key, shape in shapes.items()
+        if shape != fine and shape[:-1] == rows and shape[-1] <= fine[-1]
+    }

@@ -14,6 +14,7 @@ from .._core.arrays import Array, copy_as_tensor, numpy_dtype, numpy_if_on_host,
 from .._core.buffers import new_patch
 from .._core.compiled import is_compilable
 from .._core.interop import meta_state, meta_tensor_like
+from .._core.limits import require_loadable
 from .._core.naming import describe
 from .._core.threads import map_in_threads
 from ..geometry.grid import Shape
@@ -31,6 +32,8 @@ from .views import View, is_deferred
 
 def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = None) -> list[torch.Tensor]:
     """A tensor for each of `views`: the one in `out`, which must fit the view, or else one of its own."""
+    for view in views:
+        require_loadable(view.shape, "a patch")
     patches = [
         new_patch(view.shape, view.dtype, device_of(view.source)) if own is None else own
         for view, own in zip(views, out or [None] * len(views))

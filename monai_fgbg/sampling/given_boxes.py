@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -55,6 +56,11 @@ def plan_given(corners: np.ndarray, data: Source, padded: bool, per_channel: boo
     return plan._replace(channel_boxes=groups).noting("channel_rois", corners)
 
 
+def path_parts(name: Any) -> tuple[str, ...]:
+    """macOS spells an accented letter as two characters, and people type it as one."""
+    return PurePath(unicodedata.normalize("NFC", os.fspath(name))).parts
+
+
 def corners_by_name(table: Mapping[tuple[str, ...], np.ndarray], named: Sequence[Any]) -> np.ndarray:
     """The boxes for the first of `named` whose file name, or an end of its path, is in `table`."""
     names = [name for name in map(file_name, named) if name is not None]
@@ -62,8 +68,8 @@ def corners_by_name(table: Mapping[tuple[str, ...], np.ndarray], named: Sequence
         whose = describe("input", named[0])
         raise ValueError(f"ROIs are given by file name, but the {whose} has none in its metadata. Use roi_key.")
     for name in names:
-        parts = PurePath(os.path.abspath(name)).parts
-        for candidate in (PurePath(name).parts, *(parts[first:] for first in range(len(parts)))):
+        parts = path_parts(os.path.abspath(name))
+        for candidate in (path_parts(name), *(parts[first:] for first in range(len(parts)))):
             if candidate in table:
                 return table[candidate]
     raise ValueError(f"The mapping of ROIs has no entry for {names[0]}, nor for an end of that path.")

@@ -143,6 +143,8 @@ class RandCropByLabelClassesd(CenterCropperd):
         on_empty: str = "raise",
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         super().__init__(RandCropByLabelClasses, locals())
         self.label_key = label_key

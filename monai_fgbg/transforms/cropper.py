@@ -15,8 +15,12 @@ from .._core.arrays import plain
 from .._core.copies import replicate, with_metadata_of
 from .._core.doubts import warn_once
 from .._core.naming import Naming, file_name
+from ..geometry.maps import shift_map
 from ..geometry.plan import Plan
 from ..index.blending import is_named_like_a_label, warn_if_blended
+from ..index.coarse import on_fine_grid
+from ..index.voxel_index import is_coarse
+from ..patches.boxes import LISTED, BoxKeys
 from ..patches.cutter import Cutter
 from ..patches.padding import Padding
 from ..patches.records import Record, put_back
@@ -78,6 +82,7 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
 
     backend = Cropper.backend
     cropper: Any
+    _boxes: BoxKeys | None = None
 
     def __init__(self, array_form: type[Cropper], arguments: Mapping[str, Any]) -> None:
         MapTransform.__init__(self, arguments["keys"], arguments["allow_missing_keys"])
@@ -88,6 +93,7 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
             raise ValueError(f"pad_mode must be set for every key or for none, got {arguments['pad_mode']!r}.")
         self._paddings = dict(zip(self.keys, map(Padding.from_options, modes, values)))
         self.cropper = built_from(array_form, arguments, pad_mode=modes[0], pad_value=0)
+        self._boxes = BoxKeys.from_options(arguments.get("box_key"), arguments.get("box_label_keys"), self.keys)
 
     def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
         """Draw the plan, and take what it was drawn from, such as indices, out of `sample`. None leaves it as it is."""
@@ -107,12 +113,28 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         return self.cropper.requires_current_data
 
     def __call__(self, data: Sample, lazy: bool | None = None) -> Any:
-        sample = dict(data)
+        sample = self._prepared(data)
         if (planned := self._plan(sample)) is None:
             return self._assemble(sample, {}, 1)
         cutter = self.cropper._cutter(planned.plan, self.lazy if lazy is None else lazy)
         columns = self._for_each_key(sample, planned, lambda key: cutter(sample[key], self._padding_of(key)))
+        if self._boxes is not None and columns:
+            places = [(shift_map(start), size) for start, size in planned.plan.boxes]
+            columns |= self._boxes.columns(sample, places, resampled=False)
         return self._assemble(sample, columns, len(planned.plan.boxes))
+
+    def _prepared(self, data: Sample) -> dict[Hashable, Any]:
+        """A copy of `data` in which coarse masks lie on the grid of their indices, and that names its boxes."""
+        sample = dict(data)
+        if (consumed := self._consumed_keys()) and is_coarse(index := sample.get(consumed[0])):
+            sample |= on_fine_grid({key: sample[key] for key in self.key_iterator(sample)}, index)
+        if self._boxes is not None:
+            if (missing := [key for key in self._boxes.names if key not in sample]) and not self.allow_missing_keys:
+                raise KeyError(
+                    f"The box keys {missing} of {type(self).__name__} are not among the keys {list(sample)}."
+                )
+            sample[LISTED] = self._boxes.names
+        return sample
 
     def _padding_of(self, key: Hashable) -> Padding | None:
         return self._paddings.get(key, self.cropper._padding)
@@ -153,4 +175,5 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         """Return the patches of a sample, or of each of a list, to their place in volumes of zeros."""
         if isinstance(data, (list, tuple)):
             return [self.inverse(sample) for sample in data]
-        return {**data, **{key: self.cropper.inverse(data[key]) for key in self.key_iterator(data)}}
+        restored = {**data, **{key: self.cropper.inverse(data[key]) for key in self.key_iterator(data)}}
+        return restored if self._boxes is None else self._boxes.moved_back(data, restored)

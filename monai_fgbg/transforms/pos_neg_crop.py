@@ -12,8 +12,10 @@ from monai.config import KeysCollection
 from .._core.checks import number
 from .._core.naming import Naming
 from ..geometry.plan import Plan
+from ..index.coarse import on_fine_grid
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule, checked_threshold
+from ..index.voxel_index import is_coarse
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import label_and_image, locate, take_indices
 from ..sampling.pos_neg import sample_pos_neg
@@ -105,6 +107,8 @@ class RandCropByPosNegLabel(CenterCropper):
         lazy: bool | None = None,
     ) -> list[torch.Tensor]:
         label, image = self.label if label is None else label, self.image if image is None else image
+        if is_coarse(index := self.fg_indices if fg_indices is None else fg_indices):
+            img = on_fine_grid({"img": img}, index).get("img", img)
         if not randomize:
             return self._crop(img, None, label, lazy)
         label, image = label_and_image(label, image, self._pair(fg_indices, bg_indices), lambda: img)
@@ -178,6 +182,8 @@ class RandCropByPosNegLabeld(PosNegCropperd):
         on_empty: str = "raise",
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         super().__init__(RandCropByPosNegLabel, locals())
 

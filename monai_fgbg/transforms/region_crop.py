@@ -128,6 +128,8 @@ class RandCropByRegionsd(PosNegCropperd):
         on_empty: str = "raise",
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         super().__init__(RandCropByRegions, locals())
 

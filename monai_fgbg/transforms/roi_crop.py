@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from monai.transforms import MultiSampleTrait
 
 from .._core.naming import Naming, describe
 from ..geometry.plan import Plan
-from ..sampling.given_boxes import as_corners, corners_by_name, plan_given
+from ..sampling.given_boxes import as_corners, corners_by_name, path_parts, plan_given
 from ..volumes.sources import Source
 from .cropper import Cropper, Cropperd, Planned
 from .options import PerKey
@@ -51,7 +50,7 @@ class CropByROI(Cropper, MultiSampleTrait):
         self._by_name = None
         if isinstance(rois, Mapping):
             named = rois.items()
-            self._by_name = {PurePath(name).parts: as_corners(boxes, per_channel, str(name)) for name, boxes in named}
+            self._by_name = {path_parts(name): as_corners(boxes, per_channel, str(name)) for name, boxes in named}
         elif rois is not None:
             self._corners = as_corners(rois, per_channel, "every case")
 
@@ -102,10 +101,14 @@ class CropByROId(Cropperd, MultiSampleTrait):
         pad_value: PerKey[float] = 0,
         allow_missing_keys: bool = False,
         lazy: bool = False,
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         super().__init__(CropByROI, locals())
         if (rois is None) == (roi_key is None):
             raise ValueError("Give either rois or roi_key.")
+        if per_channel and box_key is not None:
+            raise ValueError("box_key cannot go with per_channel: such a patch has no single place for the boxes.")
         self.roi_key = roi_key
 
     def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
@@ -114,7 +117,9 @@ class CropByROId(Cropperd, MultiSampleTrait):
         with Naming(sample, {"input": keys[0]}):
             if self.roi_key is not None and self.roi_key not in sample:
                 raise KeyError(f"The sample with the {describe('input')} has no roi_key {self.roi_key!r}.")
-            plan = self.cropper._sample(sample.pop(self.roi_key, None), *(sample[key] for key in keys))
+            are_boxes = self._boxes is not None and self._boxes.key == self.roi_key
+            rois = sample[self.roi_key] if are_boxes else sample.pop(self.roi_key, None)
+            plan = self.cropper._sample(rois, *(sample[key] for key in keys))
         return Planned(plan, "first input", keys[0])
 
 

@@ -153,6 +153,8 @@ class RandSpatialCropd(Seeded, Cropperd):
         pad_mode: PerKey[str] | None = None,
         pad_value: PerKey[float] = 0,
         keep_center: bool = False,
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         Cropperd.__init__(self, RandSpatialCrop, locals())
 
@@ -190,6 +192,8 @@ class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
         pad_mode: PerKey[str] | None = None,
         pad_value: PerKey[float] = 0,
         keep_center: bool = False,
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         Cropperd.__init__(self, RandSpatialCropSamples, locals())
 

@@ -103,6 +103,8 @@ class RandWeightedCropd(CenterCropperd):
         exact_ratio: bool = False,
         uniform: float = 0.0,
         on_empty: str = "raise",
+        box_key: str | None = None,
+        box_label_keys: KeysCollection | None = None,
     ) -> None:
         super().__init__(RandWeightedCrop, locals())
         self.w_key = w_key

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from functools import lru_cache
 from typing import Any
 
@@ -26,6 +27,8 @@ def require_shape(data: Source, role: str, shape: Shape, other_role: str) -> Non
         hint = "Bring them to one grid first, for example with ResampleToMatchd."
         if len(found) != len(shape):
             hint = "If one lacks its channel axis, apply EnsureChannelFirstd to it."
+        elif other_role == "label" and min(map(operator.floordiv, found, [max(n, 1) for n in shape])) > 1:
+            hint += " A coarse mask needs FgBgToIndicesd(..., compact=True, reference_key=...) instead."
         raise ValueError(
             f"The {describe(role, data)} has spatial shape {found}, but the {describe(other_role)} has {shape}. {hint}"
         )

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 import monai_fgbg as ours
-from tests.helpers import KEYS, assert_same, blobs, seeds, shapes
+from tests.helpers import KEYS, assert_same, blobs, dress, seeds, shapes, warnings_are
 
 MASK_KEYS = {"fg_indices_key": "mask_fg_indices", "bg_indices_key": "mask_bg_indices"}
 INDEXER = ours.FgBgToIndicesd("mask", compact=True, reference_key="image")
@@ -69,3 +69,38 @@ print(next(line.split()[1] for line in open("/proc/self/status") if line.startsw
 def test_a_whole_slide_stays_under_a_gigabyte(tmp_path):
     peak_kib = subprocess.check_output([sys.executable, "-c", SLIDE, str(tmp_path / "slide.zarr")])
     assert int(peak_kib) * 1024 < 1e9
+
+
+@pytest.mark.parametrize("how", ["plain", "accelerated", "volume", "padded"])
+@pytest.mark.parametrize("keys", [["image", "mask"], ["mask", "image"], ["mask"]])
+@pytest.mark.parametrize(("coarse", "fine"), [((12, 13), (50, 67)), ((3, 10, 4), (11, 10, 30))])
+def test_the_mask_among_the_keys(how, keys, coarse, fine):
+    image, mask = dress(blobs(fine)[0], "meta"), (blobs(coarse)[0] > 0).astype(np.int16)
+    options = {"num_samples": 16} | ({"keep_center": True, "pad_mode": "reflect"} if how == "padded" else {})
+    crop = ours.RandCropByPosNegLabeld(keys, "mask", 9, **options, **MASK_KEYS)
+    chain = mt.Compose([INDEXER, crop, mt.RandFlipd(keys, 0.5, 0)])
+    chain = ours.accelerate(chain) if how == "accelerated" else chain
+    oracle = ours.RandCropByPosNegLabeld if how == "padded" else mt.RandCropByPosNegLabeld
+    oracle = mt.Compose([oracle(keys, "mask", 9, **options), mt.RandFlipd(keys, 0.5, 0)])
+    with warnings_are("error"):
+        found = chain.set_random_state(1)({"image": image, "mask": ours.Volume(mask) if how == "volume" else mask})
+    expected = oracle.set_random_state(1)({"image": image, "mask": dress(enlarged(mask, fine), "meta")})
+    for mine, theirs in zip(found, expected, strict=True):
+        for key in keys:
+            assert_same([mine[key].as_tensor(), mine[key].affine], [theirs[key].as_tensor(), theirs[key].affine])
+
+
+def test_the_array_form_cuts_the_mask_too():
+    image, mask = blobs((50, 67))[0], blobs((12, 13), classes=2)[1]
+    indices = ours.FgBgToIndices(compact=True)(mask, reference=image)
+    found = ours.RandCropByPosNegLabel(9, num_samples=16).set_random_state(0)(mask, mask, None, *indices)
+    fine = enlarged(mask, (50, 67))
+    assert_same(found, mt.RandCropByPosNegLabel(9, num_samples=16).set_random_state(0)(fine, fine))
+
+
+def test_a_transposed_mask_and_a_forgotten_reference_are_pointed_out():
+    case = {"mask": np.ones((1, 40, 30)), "image": np.ones((1, 300, 400))}
+    with pytest.warns(UserWarning, match="transposed.*reverse_indexing=False"):
+        INDEXER(case)
+    with pytest.raises(ValueError, match="reference_key"):
+        ours.RandCropByPosNegLabeld("image", "mask", 4)(case | {"mask": np.eye(30)[None]})
