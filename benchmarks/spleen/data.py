@@ -13,7 +13,8 @@ import torch
 from monai.data import CacheDataset, ThreadDataLoader, list_data_collate
 
 import monai_fgbg
-from monai_fgbg.cli.datalist import cases_in_datalist, cases_in_folders
+from monai_fgbg.cli.datalist import read_datalist
+from monai_fgbg.cli.folders import cases_in_folders
 from monai_fgbg.cli.phantom import ct_phantom
 
 from ..cases import INDEX_KEYS, KEYS, Case
@@ -25,7 +26,7 @@ BATCH_CASES, CROPS_PER_CASE = 4, 4
 def find_cases(folder: Path) -> list[Case]:
     """The labeled cases of a Decathlon folder, of image and label subfolders, or of one image and label pair."""
     if (folder / "dataset.json").exists():
-        found = cases_in_datalist(folder)
+        found = read_datalist(folder).cases
     elif (folder / "image.nii.gz").exists():
         return [{key: str(folder / f"{key}.nii.gz") for key in KEYS}]
     else:

@@ -38,14 +38,14 @@ def require_scannable(shape: Sequence[int], what: Any) -> None:
         )
 
 
-def require_shallow(value: Any) -> Any:
+def require_shallow(value: Any, problem: str = TOO_DEEP) -> Any:
     """`value`, a tree of lists and dictionaries, once it is known that recursion can walk it."""
     level = [value]
     for _ in range(MAX_JSON_DEPTH):
         nodes = (node.values() if type(node) is dict else node for node in level if type(node) in (dict, list))
         if not (level := [item for node in nodes for item in node if type(item) in (dict, list)]):
             return value
-    raise ValueError(TOO_DEEP)
+    raise ValueError(problem)
 
 
 def parsed_json(text: str | bytes) -> Any:

@@ -7,6 +7,7 @@ a message made anywhere below it can give the key and the file without either be
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Hashable, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -71,3 +72,8 @@ def root_cause(error: BaseException) -> BaseException:
 def digits(value: Any) -> str:
     """A number with as many digits as tell it from its neighbors in its own dtype, so that 0.99999994 is not 1."""
     return str(int(value)) if abs(float(value)) < 1e20 and float(value).is_integer() else str(value)
+
+
+def composed(name: str) -> str:
+    """macOS spells an accented letter as two characters, and people type it as one."""
+    return unicodedata.normalize("NFC", name)

@@ -13,6 +13,10 @@ from .interop import collate_as_list
 Self = TypeVar("Self", bound="SampleObject")
 
 
+class NewerFormatError(ValueError):
+    """What was stored is from a later release, and must be left alone."""
+
+
 class SampleObject:
     """An immutable value with a versioned stored form.
 
@@ -64,7 +68,7 @@ class SampleObject:
         name = type(self).__name__
         version = state.get("version") if isinstance(state, dict) else None
         if isinstance(version, int) and version > self._FORMAT_VERSION:
-            raise ValueError(
+            raise NewerFormatError(
                 f"This {name} was stored in format {version}, and this release reads up to format "
                 f"{self._FORMAT_VERSION}. Upgrade monai_fgbg, or use another cache folder."
             )
@@ -72,8 +76,12 @@ class SampleObject:
             if not isinstance(version, int) or version < 1:
                 raise ValueError("it has no format version")
             self._restore(state)
-        except (KeyError, TypeError, ValueError, IndexError) as error:
-            raise ValueError(f"A stored {name} is damaged ({error}). Delete the cache file to rebuild it.") from error
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            raise damage_error(type(self), error) from error
+
+
+def damage_error(kind: type, cause: object) -> ValueError:
+    return ValueError(f"A stored {kind.__name__} is damaged ({cause}). Delete the cache file to rebuild it.")
 
 
 def stored_state(value: SampleObject) -> dict[str, Any]:

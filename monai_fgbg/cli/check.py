@@ -10,8 +10,11 @@ from pathlib import Path
 
 from .._core.optional import progress_bar
 from ..index.masks import LabelRule
-from .datalist import Case, cases_in_datalist, cases_in_folders
-from .inspection import Report, inspect_case
+from .datalist import read_datalist
+from .dataset import Dataset
+from .folders import cases_in_folders
+from .inspection import Report, Settings, compare_with_dataset, inspect_case
+from .loading import add_file_arguments, checked_size, file_options
 from .table import aligned
 
 CLASSES_SHOWN = 5
@@ -19,7 +22,12 @@ CLASSES_SHOWN = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("datalist", type=Path, nargs="?", help="a Decathlon dataset.json, its folder, or a MONAI datalist")
+    add(
+        "datalist",
+        type=Path,
+        nargs="?",
+        help="a MONAI datalist, or the folder or dataset.json of a Decathlon or nnU-Net set",
+    )
     add("--root", type=Path, help="where the datalist's relative paths start (default: its folder)")
     add("--images", type=Path, help="a folder of images, in place of a datalist")
     add("--labels", type=Path, help="the folder of their labels, with the same names")
@@ -28,28 +36,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ignore-values", type=float, nargs="+", help="label values that are neither foreground nor background")
     add("--label-channels", type=int, nargs="+", help="the label channels that are foreground")
     add("--json", action="store_true", help="print JSON instead of a table")
+    add_file_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    rule = LabelRule.from_options(arguments.label_channels, arguments.ignore_values)
-    cases = _cases(arguments)
-    shown = progress_bar(cases, len(cases), "Checking", "cli")
-    reports = [inspect_case(case, arguments.size, arguments.padded, rule) for case in shown]
+    checked_size(arguments.size)
+    options, dataset = file_options(arguments), _dataset(arguments)
+    ignored = [*(arguments.ignore_values or ()), *([] if dataset.ignored is None else [dataset.ignored])]
+    rule = LabelRule.from_options(arguments.label_channels, ignored or None)
+    settings = Settings(arguments.size, arguments.padded, rule, *options)
+    reports = [
+        inspect_case(case, settings) for case in progress_bar(dataset.cases, len(dataset.cases), "Checking", "cli")
+    ]
+    compare_with_dataset(dataset, reports)
+    named = {name: names for name in ("channels", "labels") if (names := getattr(dataset, name))}
     failed, warned = (sum(bool(getattr(report, kind)) for report in reports) for kind in ("errors", "warnings"))
     if arguments.json:
         summary = {"cases_with_errors": failed, "cases_with_warnings": warned}
-        print(json.dumps({"cases": [asdict(report) for report in reports], **summary}, indent=2))
+        print(json.dumps({"cases": [asdict(report) for report in reports], **named, **summary}, indent=2))
     else:
+        for name, names in named.items():
+            print(f"{name}: {', '.join(f'{number} {text}' for number, text in names.items())}")
         _print_table(reports)
         print(f"\n{len(reports)} cases: {failed} with errors, {warned} with warnings.")
     return 1 if failed else 0
 
 
-def _cases(arguments: argparse.Namespace) -> list[Case]:
+def _dataset(arguments: argparse.Namespace) -> Dataset:
     if arguments.datalist and not (arguments.images or arguments.labels):
-        return cases_in_datalist(arguments.datalist, arguments.root)
+        return read_datalist(arguments.datalist, arguments.root)
     if arguments.images and arguments.labels and not arguments.datalist:
-        return cases_in_folders(arguments.images, arguments.labels)
+        return Dataset(cases_in_folders(arguments.images, arguments.labels))
     raise ValueError("Give either a datalist, or both --images and --labels.")
 
 

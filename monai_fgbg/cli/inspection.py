@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from monai.data import MetaTensor
 
-from .._core.arrays import to_numpy
+from .._core.naming import digits
 from ..index.blocks import flatten, map_blocks
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule
 from ..index.runs import find_runs
-from .datalist import Case
-from .loading import grid_mismatch, load, one_line
+from ..volumes.volume import Volume
+from .dataset import Case, Dataset
+from .loading import Options, grid_mismatch, one_line, open_files
 
 
 @dataclass
@@ -26,61 +27,95 @@ class Report:
     images: list[str]
     labels: list[str]
     shape: list[int] | None = None
+    channels: int | None = None
     class_counts: dict[str, int] = field(default_factory=dict)
     index_bytes: int | None = None
     errors: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
 
-def inspect_case(case: Case, size: Sequence[int] | None, padded: bool, rule: LabelRule) -> Report:
+class Settings(NamedTuple):
+    size: Sequence[int] | None
+    padded: bool
+    rule: LabelRule
+    image_options: Options
+    label_options: Options
+
+
+def inspect_case(case: Case, settings: Settings) -> Report:
     report = Report(case.title, list(map(str, case.images)), list(map(str, case.labels)))
     if case.problem:
         report.errors.append(case.problem)
-    image, label = (_try_to_load(paths, report) for paths in (case.images, case.labels))
-    if image is not None and not np.isfinite(to_numpy(image)).all():
-        report.errors.append("the image holds NaN or infinite values")
-    if image is not None and label is not None and (mismatch := grid_mismatch(image, label)):
-        report.errors.append(f"mismatched grids: {mismatch}")
-    if (either := image if label is None else label) is not None:
-        report.shape = list(either.shape[1:])
-    if label is not None:
-        try:
-            _inspect_label(label, rule, report)
-        except ValueError as error:
-            report.errors.append(one_line(error))
-        if size:
-            _compare_with_patch(list(label.shape[1:]), list(size), padded, report)
+    image = label = None
+    if case.images:
+        with _noting_errors(report):
+            image = open_files(case.images, settings.image_options, case.labels)
+            report.shape, report.channels = list(image.shape[1:]), image.shape[0]
+            if not all(map_blocks(lambda _, block: block.dtype.kind != "f" or np.isfinite(block).all(), (image,))):
+                report.errors.append("the image holds NaN or infinite values")
+    if case.labels:
+        with _noting_errors(report):
+            label = open_files(case.labels, settings.label_options, case.images)
+            report.shape = list(label.shape[1:])
+            if image is not None and (mismatch := grid_mismatch(image, label)):
+                report.errors.append(f"mismatched grids: {mismatch}")
+            _inspect_label(label, settings.rule, report)
+    if label is not None and settings.size:
+        _compare_with_patch(list(label.shape[1:]), list(settings.size), settings.padded, report)
     return report
 
 
-def _try_to_load(paths: Sequence[Path], report: Report) -> MetaTensor | None:
+def compare_with_dataset(dataset: Dataset, reports: Sequence[Report]) -> None:
+    """Add errors for the channels that a case lacks, and for label values that the dataset does not name."""
+    numbers = [case.channel_numbers() for case in dataset.cases]
+    expected = set(dataset.channels or ()) or set().union(*numbers)
+    count = len(dataset.channels) if dataset.channels else max([report.channels or 0 for report in reports], default=0)
+    for own, report in zip(numbers, reports):
+        is_complete = report.channels == count and own == set(range(len(own)))  # one picture can hold three channels
+        if own and (lacking := sorted(expected - own)) and not is_complete:
+            report.errors.append(f"it lacks the channels {lacking}; it has {sorted(own)}")
+        elif report.channels not in (None, count):
+            owner = "the dataset names" if dataset.channels else "other cases have"
+            report.errors.append(f"it has {report.channels} channel(s), but {owner} {count}")
+        if dataset.labels and (unnamed := [value for value in report.class_counts if int(value) not in dataset.labels]):
+            report.errors.append(f"the dataset does not name the label values {', '.join(unnamed[:10])}")
+
+
+@contextmanager
+def _noting_errors(report: Report) -> Iterator[None]:
     try:
-        return load(paths) if paths else None
-    except OSError as error:
+        yield
+    except (OSError, ImportError) as error:
         report.errors.append(f"unreadable: {one_line(error)}")
-        return None
+    except (ValueError, MemoryError) as error:
+        report.errors.append(one_line(error))
 
 
-def _inspect_label(label: MetaTensor, rule: LabelRule, report: Report) -> None:
-    def count(_: int, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _inspect_label(label: Volume, rule: LabelRule, report: Report) -> None:
+    def count(_: int, block: np.ndarray) -> tuple[np.ndarray, ...]:
         lengths, values = find_runs(flatten(block))[1:]
-        return _totals(values, lengths)
+        by_channel = [[np.count_nonzero(channel) for channel in block if len(block) > 1]]
+        return (*_totals(values, lengths), np.array(by_channel, np.int64))
 
-    values, counts = _totals(*map(np.concatenate, zip(*map_blocks(count, (label,)))))
-    values = values.astype(np.float64)
-    whole = np.isfinite(values) & (values == np.floor(values))
-    if len(label) == 1:
+    *found, by_channel = map(np.concatenate, zip(*map_blocks(count, (label,))))
+    values, counts = _totals(*found)
+    whole = (
+        np.isfinite(values) & (values == np.floor(values)) if values.dtype.kind == "f" else np.ones(len(values), bool)
+    )
+    if label.shape[0] == 1:
         report.class_counts = {str(int(value)): int(n) for value, n in zip(values[whole], counts[whole])}
     else:
-        report.class_counts = {str(at): int(np.count_nonzero(channel)) for at, channel in enumerate(to_numpy(label))}
+        report.class_counts = {str(at): int(n) for at, n in enumerate(by_channel.sum(axis=0))}
 
     heeded = ~rule.is_ignored(values) if rule.ignored else np.ones(len(values), bool)
     nan = np.isnan(values) & heeded
     fractional = ~whole & ~nan & heeded
     if fractional.any():
-        report.errors.append(f"fractional label values, such as {values[fractional][0]:g}; resample with 'nearest'")
+        report.errors.append(
+            f"fractional label values, such as {digits(values[fractional][0])}; resample with 'nearest'"
+        )
     if (negative := values[whole & heeded & (values < 0)]).size:
-        report.warnings.append(f"the label value {negative[0]:g} counts as foreground; see --ignore-values")
+        report.warnings.append(f"the label value {digits(negative[0])} counts as foreground; see --ignore-values")
     if nan.any():
         report.errors.append(f"the label holds NaN in {int(counts[nan].sum())} voxels")
         return

@@ -16,9 +16,10 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
 from .._core.arrays import to_numpy
+from ..index.blocks import map_blocks
 from ..index.masks import LabelRule
-from ..volumes.sources import affine_of
-from .picture import draw_overview
+from ..volumes.sources import affine_of, header_of
+from .picture import Overview, draw_overview, overview_step
 
 TABLE, PICTURE = "centers.csv", "overview.png"
 _PATCH = re.compile(r"patch_\d{3,}_(image|label)\.nii\.gz")
@@ -39,13 +40,9 @@ def earlier_outputs(folder: Path, overwrite: bool, inputs: Sequence[Path]) -> li
 def write_outputs(
     folder: Path, earlier: Sequence[Path], case: dict[Any, Any], samples: Sequence[Any], rule: LabelRule, title: str
 ) -> None:
-    def planes(sample: dict[Any, Any]) -> tuple[np.ndarray, np.ndarray]:
-        label = sample["label"]
-        return to_numpy(sample.get("image", label))[0], rule.foreground(to_numpy(label), label)
-
-    patches = [planes(sample) for sample in samples]
+    patches = [_planes(sample, rule) for sample in samples]
     centers = np.array([sample["label"].meta["crop_center"] for sample in samples])
-    affine = to_affine_nd(3, affine_of(case["label"]))
+    affine = to_affine_nd(3, affine_of(header_of(case["label"])))
     folder.mkdir(parents=True, exist_ok=True)
     # An earlier run goes only once this one is complete.
     with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -56,7 +53,8 @@ def write_outputs(
         _write_table(staging / TABLE, samples, centers, affine, [int(mask.sum()) for _, mask in patches])
         try:
             spacing = np.linalg.norm(affine[:3, :3], axis=0).tolist()
-            draw_overview(*planes(case), centers, patches, spacing, title).savefig(staging / PICTURE, dpi=90)
+            overview = Overview(*_planes(case, rule, step := overview_step(case["label"].shape[1:])), step)
+            draw_overview(overview, centers, patches, spacing, title).savefig(staging / PICTURE, dpi=90)
         except ImportError as error:
             print(f"warning: no {PICTURE} was drawn. {error}", file=sys.stderr)
         for path in earlier:
@@ -65,6 +63,20 @@ def write_outputs(
             path.replace(folder / path.name)
     extras = " and ".join(name for name in (TABLE, PICTURE) if (folder / name).exists())
     print(f"Wrote {len(samples)} patches of {patches[0][1].shape} to {folder}, with {extras}.")
+
+
+def _planes(sample: dict[Any, Any], rule: LabelRule, step: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The first channel of the image, and the foreground, at every `step`-th voxel of each axis."""
+    label = sample["label"]
+    shape = tuple(label.shape[1:])
+
+    def thin(start: int, label_block: Any, image_block: Any) -> list[np.ndarray]:
+        kept = (slice(None), *(slice(-at % step, None, step) for at in np.unravel_index(start, shape)))
+        return [image_block[kept][0].flatten(), rule.foreground(label_block[kept], label).ravel()]
+
+    parts = zip(*map_blocks(thin, (label, sample.get("image", label))))
+    image, foreground = (np.concatenate(own).reshape([-(-length // step) for length in shape]) for own in parts)
+    return image, foreground
 
 
 def _write_patch(patch: MetaTensor, path: Path) -> None:

@@ -4,20 +4,33 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.optional import require
 
 MAX_PATCHES = 48
+MAX_OVERVIEW_VOXELS = {2: 1 << 22, 3: 1 << 27}
 COLUMNS = 6
 ON_LABEL, OFF_LABEL, LABEL = "#ff9d00", "#35b8ff", (1.0, 0.15, 0.25)
 
 
+class Overview(NamedTuple):
+    """Every `step`-th voxel of a scan."""
+
+    image: np.ndarray
+    foreground: np.ndarray
+    step: int
+
+
+def overview_step(shape: Sequence[int]) -> int:
+    """A slide is far larger than its picture, and than memory."""
+    return math.ceil((math.prod(shape) / MAX_OVERVIEW_VOXELS[len(shape)]) ** (1 / len(shape)))
+
+
 def draw_overview(
-    image: np.ndarray,
-    foreground: np.ndarray,
+    overview: Overview,
     centers: np.ndarray,
     patches: Sequence[tuple[np.ndarray, np.ndarray]],
     spacing: Sequence[float],
@@ -25,11 +38,14 @@ def draw_overview(
 ) -> Any:
     """A matplotlib figure. Arrays are 2D or 3D with no channel axis; `patches` pairs each image with its foreground."""
     figure_type = require("matplotlib.figure", "cli", "The picture").Figure
+    image, foreground, step = overview
+    centers = centers // step
     shown = patches[:MAX_PATCHES]
     rows = math.ceil(len(shown) / COLUMNS)
     figure = figure_type(figsize=(13, 5 + 2.4 * rows), layout="constrained")
     top, bottom = figure.subfigures(2, 1, height_ratios=(4.6, 2.4 * rows))
-    top.suptitle(f"{title}\nlabel in red; centers in orange on the label and in blue off it")
+    title = title.encode(errors="backslashreplace").decode() + (f", thinned {step} times" if step > 1 else "")
+    top.suptitle(f"{title}\nlabel in red; centers in orange on the label and in blue off it", parse_math=False)
     inside = ((centers >= 0) & (centers < image.shape)).all(axis=1)
     on_label = inside & foreground[tuple(np.clip(centers, 0, np.subtract(image.shape, 1)).T)]
     colors = [ON_LABEL if on_label[number] else OFF_LABEL for number in range(len(centers))]

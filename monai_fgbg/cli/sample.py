@@ -6,8 +6,6 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from monai.data import MetaTensor
-
 from .._core.checks import whole_number
 from ..patches.padding import PAD_MODES
 from ..transforms.content_indices import PatchContentToIndicesd
@@ -15,7 +13,8 @@ from ..transforms.fgbg_indices import FgBgToIndicesd
 from ..transforms.pos_neg_crop import RandCropByPosNegLabeld
 from ..transforms.region_crop import RandCropByRegionsd
 from ..transforms.region_indices import RegionsToIndicesd
-from .loading import grid_mismatch, load
+from ..volumes.volume import Volume
+from .loading import add_file_arguments, checked_size, file_options, grid_mismatch, open_files, placed_alike
 from .outputs import earlier_outputs, write_outputs
 from .phantom import ct_phantom
 
@@ -60,12 +59,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("with --by content").add_argument
     add("--min-fg-fraction", type=float, help="least foreground in a positive patch (default: any)")
     add("--max-fg-fraction", type=float, help="most foreground in a negative patch (default: 0)")
+    add_file_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     whole_number(arguments.seed, "--seed", 0)
-    if arguments.size and min(arguments.size) < 1:
-        raise ValueError(f"--size must be positive, got {arguments.size}.")
+    checked_size(arguments.size)
     options = _options_of_method(arguments)
     inputs = [path for path in (arguments.image, arguments.label) if path]
     earlier = earlier_outputs(arguments.out, arguments.overwrite, inputs)
@@ -91,22 +90,23 @@ def _options_of_method(arguments: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def _load_case(arguments: argparse.Namespace) -> tuple[dict[Any, MetaTensor], str]:
+def _load_case(arguments: argparse.Namespace) -> tuple[dict[Any, Volume], str]:
     if arguments.label is None:
         if arguments.image is not None:
             raise ValueError("--image needs --label: the label says where the foreground is.")
         print("No files were given, so a generated CT-like phantom is used. Try yours with --image and --label.")
-        return dict(zip(("image", "label"), ct_phantom())), "generated phantom"
-    case = {"label": load([arguments.label])}
+        return dict(zip(("image", "label"), map(Volume, ct_phantom()))), "generated phantom"
+    image_options, label_options = file_options(arguments)
+    case = {"label": open_files([arguments.label], label_options, [arguments.image] if arguments.image else [])}
     if arguments.image is not None:
-        case["image"] = load([arguments.image])
+        case["image"] = open_files([arguments.image], image_options, [arguments.label])
         if mismatch := grid_mismatch(case["image"], case["label"]):
             raise ValueError(f"{arguments.image} and {arguments.label} do not match: {mismatch}.")
     elif arguments.image_threshold is not None:
         raise ValueError("--image-threshold needs --image.")
     if case["label"].ndim not in (3, 4):
         raise ValueError(f"{arguments.label} has spatial shape {tuple(case['label'].shape[1:])}; 2D or 3D is needed.")
-    return case, (arguments.image or arguments.label).name
+    return placed_alike(case), (arguments.image or arguments.label).name
 
 
 def _transforms(arguments: argparse.Namespace, options: dict[str, Any], case: dict[Any, Any]) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ from .._core.codec import Encoder
 from .._core.sample_object import stored_state
 from ..index.blocks import BLOCK_VOXELS, plan_blocks
 from ..volumes.formats.mapped import open_map
+from .entry_format import taking_errors_for_damage
 from .entry_reader import Entry, open_entry
 from .entry_writer import write_entry
 
@@ -56,7 +57,8 @@ def entries_agree(first: Entry, second: Entry) -> bool:
             tolerance = _TOLERANCES.get(mine[2], tolerance)
         return len(mine) == len(theirs) and all(map(agree, mine, theirs, itertools.repeat(tolerance)))
 
-    return agree(first.tree, second.tree, TOLERANCE)
+    with taking_errors_for_damage(first.path):
+        return agree(first.tree, second.tree, TOLERANCE)
 
 
 def _plainly(entry: Entry, node: list[Any]) -> list[Any]:

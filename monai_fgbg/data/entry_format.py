@@ -7,10 +7,13 @@ import math
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
+
+from .._core.sample_object import NewerFormatError
 
 MAGIC = b"FGBGPTCH"
 VERSION = 3
@@ -18,12 +21,15 @@ ALIGNMENT = 64
 FRAME_END_BYTES = 4096
 PREFIX = struct.Struct("<8sIQQI")  # magic, version, offset and length of the header, CRC-32 of the header
 
+_FIELDS: dict[str, type] = {"sources": list, "steps": list, "spellings": list, "checksums": dict, "contents": dict}
+_FIELDS |= {"chain": str, "generation": str, "cwd": str}
+
 
 class DamagedEntryError(OSError):
     """The file is not a whole entry. It can be built again."""
 
 
-class NewerEntryError(ValueError):
+class NewerEntryError(NewerFormatError):
     """The entry is from a later release and must be left alone."""
 
 
@@ -40,8 +46,32 @@ def read_header(path: str, data: Any) -> dict[str, Any]:
     if len(data) >= PREFIX.size:
         _, _, offset, length, checksum = PREFIX.unpack(data[: PREFIX.size])
         if version and len(data) == offset + length and zlib.crc32(header := data[offset:]) == checksum:
-            return {**json.loads(header), "version": version, "id": f"{len(data)}-{checksum:08x}"}
+            with taking_errors_for_damage(path):
+                return {**_checked(json.loads(header)), "version": version, "id": f"{len(data)}-{checksum:08x}"}
     raise DamagedEntryError(f"{path} is truncated or damaged.")
+
+
+def _checked(header: dict[str, Any]) -> dict[str, Any]:
+    for name, kind in _FIELDS.items():
+        if name in header and type(header[name]) is not kind:
+            raise TypeError(f"its {name} is a {type(header[name]).__name__}")
+    texts = [*header.get("steps", ()), *header.get("spellings", ()), *[name for name, _ in header["sources"]]]
+    if "sample" not in header or "\0" in "".join([*texts, header.get("cwd", "")]):
+        raise ValueError("its header lacks the sample, or has a name that no file can have")
+    if not header.get("generation", "0").isalnum():  # notes are named after it
+        raise ValueError("its generation is not an id")
+    return header
+
+
+@contextmanager
+def taking_errors_for_damage(path: str) -> Iterator[None]:
+    """For code that walks a header. Its checksum shows that it is as it was written, not that it was written well."""
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise DamagedEntryError(f"{path} is damaged: its header is not valid ({error!r:.200}).") from error
 
 
 def stored_arrays(node: Any) -> Iterator[dict[str, Any]]:
@@ -66,10 +96,11 @@ def frame_checksum(frame: Any) -> int:
 
 
 def require_intact(path: str, data: Any, arrays: Iterable[dict[str, Any]], checksums: Mapping[str, int]) -> None:
-    for array in arrays:
-        expected = checksums.get(str(array["offset"]))
-        if expected is not None and checksum_of(data, array) != expected:
-            raise DamagedEntryError(f"{path} is damaged: its values do not match their checksum.")
+    with taking_errors_for_damage(path):
+        for array in arrays:
+            expected = checksums.get(str(array["offset"]))
+            if expected is not None and checksum_of(data, array) != expected:
+                raise DamagedEntryError(f"{path} is damaged: its values do not match their checksum.")
 
 
 @lru_cache(maxsize=64)

@@ -13,7 +13,7 @@ import torch
 
 from .._core.arrays import torch_dtype
 from .._core.codec import Decoder, named_dtype
-from .._core.sample_object import from_state
+from .._core.sample_object import NewerFormatError, from_state
 from ..index.compact import stored_grid
 from ..index.dense import GRID_ATTRIBUTE, MappedIndices
 from ..index.packed import PackedIndices
@@ -31,6 +31,7 @@ from .entry_format import (
     record_dtype,
     require_intact,
     stored_arrays,
+    taking_errors_for_damage,
 )
 
 _INDEX_TYPES: dict[str, Any] = {"VoxelIndex": VoxelIndex, "RegionIndex": RegionIndex}
@@ -102,10 +103,11 @@ class Entry(Decoder):
                 self._in_place[key, make.__name__] = make(node)
             return self._in_place[key, make.__name__]
 
-        if not (isinstance(self.tree, list) and self.tree[0] == "dict"):
-            return value(None, self.tree)
-        items = ((self.decode(key), node) for key, node in self.tree[1:])
-        return {key: value(key, node) for key, node in items}
+        with taking_errors_for_damage(self.path):
+            if not (isinstance(self.tree, list) and self.tree[0] == "dict"):
+                return value(None, self.tree)
+            items = ((self.decode(key), node) for key, node in self.tree[1:])
+            return {key: value(key, node) for key, node in items}
 
     def decode(self, node: Any) -> Any:
         if type(node) is not list:
@@ -194,9 +196,9 @@ class Entry(Decoder):
                 damage = error
         try:
             index = from_state(kind, state)  # its own checks can say what is wrong
+        except NewerFormatError:
+            raise
         except ValueError as error:
-            if error.__cause__ is None:  # a newer format, not damage
-                raise
             raise DamagedEntryError(f"{self.path} is damaged: {error.__cause__}.") from error
         if damage:
             raise damage

@@ -16,7 +16,7 @@ from monai.utils import TraceKeys
 
 from .._core.arrays import numpy_dtype, plain, to_numpy
 from .._core.codec import Encoder
-from .._core.limits import require_scannable
+from .._core.limits import MAX_JSON_DEPTH, require_scannable, require_shallow
 from .._core.sample_object import stored_state
 from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
@@ -36,7 +36,9 @@ def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, lin
     """`file` must be open for reading too. With `links`, slides stay in their files. `facts` go in the header."""
     file.write(bytes(PREFIX.size))
     encoder = _EntryEncoder(file, compressed, links)
-    tree = encoder.sample(sample)
+    tree = encoder.sample(
+        require_shallow(sample, f"Cannot cache a sample that is nested past the limit of {MAX_JSON_DEPTH} levels.")
+    )
     if encoder.has_links and "contents" in facts:
         facts["contents"] = {}  # a link does not follow a copy of its file
     offset = file.tell()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
+import zlib
 from typing import Any, overload
 
 import numpy as np
 import torch
 
 from .._core.arrays import to_numpy
-from .._core.sample_object import SampleObject
+from .._core.sample_object import SampleObject, damage_error
 from ..geometry.grid import Grid, Shape
 from .segments import Segments
 from .stretch import Stretched
@@ -62,13 +63,31 @@ class CompactIndex(SampleObject):
             raise ValueError(f"A {type(self).__name__} cannot become an array without a copy.")
         return self._positions.expand().astype(dtype or np.int64, copy=False)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "checksum": self._checksum()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A damaged index can still be consistent, and ``torch.load`` does not compare the checksums of its zip."""
+        super().__setstate__(state)
+        if "checksum" in state and not (type(state["checksum"]) is int and state["checksum"] == self._checksum()):
+            raise damage_error(type(self), "it does not match its checksum")
+
+    def _checksum(self) -> int:
+        checksum = 0
+        for _, value in sorted(self._state().items()):
+            # By value, since loading may narrow an array, and a shape may hold NumPy's integers.
+            values = np.asarray(() if value is None else value)
+            wide = values if values.dtype == np.uint8 else values.astype("<f8")
+            checksum = zlib.crc32(wide.tobytes(), checksum)
+        return checksum
+
     def _grid_state(self) -> dict[str, Any]:
         return {"shape": self._grid.shape, "affine": self._grid.affine}
 
 
 def stored_shape(value: Any) -> Shape:
     shape = tuple(map(operator.index, value))
-    if not shape or min(shape) < 0:
+    if not shape or min(shape) < 0 or math.prod(filter(None, shape)) >= 2**63:
         raise ValueError(f"it has the shape {shape}")
     return shape
 

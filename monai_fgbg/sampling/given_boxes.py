@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import to_numpy
-from .._core.naming import describe, file_name
+from .._core.naming import composed, describe, file_name
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, Plan, numbered_plan
 from ..volumes.sources import Source, spatial_shape
@@ -57,8 +56,7 @@ def plan_given(corners: np.ndarray, data: Source, padded: bool, per_channel: boo
 
 
 def path_parts(name: Any) -> tuple[str, ...]:
-    """macOS spells an accented letter as two characters, and people type it as one."""
-    return PurePath(unicodedata.normalize("NFC", os.fspath(name))).parts
+    return PurePath(composed(os.fspath(name))).parts
 
 
 def corners_by_name(table: Mapping[tuple[str, ...], np.ndarray], named: Sequence[Any]) -> np.ndarray:

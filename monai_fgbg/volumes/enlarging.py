@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from monai.utils import MetaKeys
 
 from .._core.arrays import Array
-from .._core.interop import meta_state, meta_tensor_like
 from ..geometry.grid import Grid, as_matrix
 from ..geometry.plan import Window
 from .formats.reader import Reader
 from .sources import Source, header_of
-from .volume import Volume, no_voxels, volume_from_reader
+from .volume import Volume, volume_from_reader
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +37,6 @@ class EnlargedReader(Reader):
 def enlarged(mask: Source, grid: Grid) -> Volume:
     """`mask` on `grid`, which covers the same extent, by nearest neighbor."""
     coarse = mask if isinstance(mask, Volume) else Volume(mask)
-    header = header_of(coarse)
     affine = torch.from_numpy(np.eye(4) if grid.affine is None else as_matrix(grid.affine))
-    meta = {**header.meta, MetaKeys.AFFINE: affine}
-    header = meta_tensor_like(meta_state(header), no_voxels(coarse.ndim), meta, header.applied_operations, [])
     reader = EnlargedReader((coarse.shape[0], *grid.shape), coarse)
-    return volume_from_reader(reader, coarse.dtype, coarse.device, header)
+    return volume_from_reader(reader, coarse.dtype, coarse.device, header_of(coarse))._with_affine(affine)

@@ -16,7 +16,7 @@ from .._core.arrays import Array, copy_as_tensor, copy_into, numpy_dtype, numpy_
 from .._core.buffers import new_patch
 from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
 from .._core.copies import replicate, with_metadata_of
-from .._core.interop import meta_state, with_meta_state
+from .._core.interop import meta_state, meta_tensor_like, with_meta_state
 from .._core.limits import require_loadable
 from .._core.naming import file_name
 from .._core.sample_object import SampleObject
@@ -140,6 +140,13 @@ class Volume(SampleObject, NotAnArray):
 
     def _with_header(self, header: torch.Tensor) -> Volume:
         return object.__new__(Volume)._set(self._reader, self._order, self._dtype, self._device, header)
+
+    def _with_affine(self, affine: torch.Tensor) -> Volume:
+        header = self._header
+        meta = {**header.meta, MetaKeys.AFFINE: affine}
+        return self._with_header(
+            meta_tensor_like(meta_state(header), no_voxels(self.ndim), meta, header.applied_operations, [])
+        )
 
     def _is_direct(self) -> bool:
         """Whether reading a window only takes a view, so that threads would gain nothing."""

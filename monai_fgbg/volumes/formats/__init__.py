@@ -26,6 +26,8 @@ def _ends_with(*suffixes: str) -> Callable[[str], bool]:
     return lambda path: path.lower().endswith(suffixes) and not os.path.isdir(path)
 
 
+is_picture = _ends_with(".png", ".jpg", ".jpeg", ".bmp")
+
 FORMATS = (
     Format("Zarr", is_zarr, open_zarr, has_parts=True),
     Format(".npy", _ends_with(".npy"), open_npy),
@@ -75,8 +77,5 @@ def _checked(opened: Opened) -> Opened:
 def _no_format(path: str) -> str:
     if os.path.isdir(path):
         return "it is a folder with no Zarr metadata; load a DICOM series with LoadImaged, in a PatchLoader"
-    advice = ", with reverse_indexing=False to have rows first as in TIFF" if _is_picture(path) else ""
+    advice = ", with reverse_indexing=False to have rows first as in TIFF" if is_picture(path) else ""
     return f"a Volume reads {', '.join(each.name for each in FORMATS)}; load other formats with LoadImaged{advice}"
-
-
-_is_picture = _ends_with(".png", ".jpg", ".jpeg", ".bmp")

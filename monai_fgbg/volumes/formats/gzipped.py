@@ -56,14 +56,14 @@ def read_window(
                 _say_once_that_gzip_is_slow()
             with gzip.open(file) as stream:
                 values = cut(stream)
-                _read_to_the_end(stream)
+                read_to_the_end(stream)
             return values
         with _indexed(file, spacing) as stream:
             stream.import_index(fileobj=io.BytesIO(_seek_points(path, stamp, spacing)))
             return cut(stream)
 
 
-def _read_to_the_end(stream: Any) -> None:
+def read_to_the_end(stream: Any) -> None:
     """Only the checksum at the end shows that the voxels are right."""
     while stream.read(1 << 20):
         pass
@@ -88,7 +88,7 @@ def _seek_points(path: str, stamp: Stamp, spacing: int) -> bytes:
         file.seek(-4, os.SEEK_END)
         if int.from_bytes(file.read(), "little") != length % 2**32:
             with gzip.open(path) as stream:
-                _read_to_the_end(stream)
+                read_to_the_end(stream)
     return points.getvalue()
 
 

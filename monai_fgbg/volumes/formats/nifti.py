@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gzip
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,6 @@ import nibabel
 import numpy as np
 from monai.transforms.io.array import switch_endianness
 from monai.utils import MetaKeys
-from nibabel.openers import ImageOpener
 from nibabel.volumeutils import apply_read_scaling
 
 from ..._core.interop import nifti_metadata
@@ -63,11 +63,11 @@ def _image(path: str) -> Any:
     """nibabel's own `load` would look for ``A.nii.gz`` when it is given ``A.Nii.gz``."""
     if not path.lower().endswith((".nii", ".nii.gz")):
         return nibabel.load(path)
-    with ImageOpener(path) as file:
+    with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as file:
         start = file.read(nibabel.Nifti2Header.sizeof_hdr)
-    for kind in (nibabel.Nifti1Image, nibabel.Nifti2Image):
-        if kind.header_class.may_contain_header(start):
-            return kind.from_file_map({"image": nibabel.FileHolder(path)})
+        for kind in (nibabel.Nifti1Image, nibabel.Nifti2Image):
+            if kind.header_class.may_contain_header(start):
+                return kind.from_file_map({"image": nibabel.FileHolder(path, file)})
     hint = "; it is gzipped, so its name must end in .gz" if start.startswith(b"\x1f\x8b") else ""
     raise ValueError(f"it does not start with a NIfTI header{hint}")
 

@@ -82,8 +82,8 @@ def _letter(axis: dict[str, Any]) -> str:
 def _calibration(axes: list[dict[str, Any]], steps: list[dict[str, Any]]) -> tuple[Axis, ...]:
     found = [Axis(unit=_field(axis, "unit", str, "") or None) for axis in axes]
     for kind, values in _flat_steps(steps):
-        if len(values) != len(axes) or not {int, float}.issuperset(map(type, values)):
-            raise ValueError(f"its {kind} {values!r:.100} is not one number for each of its {len(axes)} axes")
+        if len(values) != len(axes) or not all(type(value) in (int, float) and abs(value) < 1e100 for value in values):
+            raise ValueError(f"its {kind} {values!r:.100} is not one finite number for each of its {len(axes)} axes")
         found = [
             axis._replace(scale=axis.scale * value, shift=axis.shift * value)
             if kind == "scale"

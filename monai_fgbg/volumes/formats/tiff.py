@@ -206,4 +206,6 @@ def _described(path: str, stamp: Stamp, level: int, dataset: str | int | None) -
             sizes = dict(zip(layout.page_axes, layout.segment_shape))
             segments = tuple(sizes.get(axis, 1) for axis in range(image.ndim))
             reader = TiffReader(image.shape, path, stamp, series, level, segments)
-        return Opened(reader, image.dtype, {}, axes=axes_of(image), calibration=calibration_of(file, series, level))
+        return Opened(
+            reader, image.dtype, {}, axes=axes_of(file, image), calibration=calibration_of(file, series, level)
+        )

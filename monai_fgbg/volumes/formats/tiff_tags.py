@@ -22,15 +22,18 @@ def series_number(series: list[Any], wanted: str | int | None) -> int:
         return names.index(wanted)
     if wanted is not None and str(wanted).isdecimal() and int(wanted) < len(series):
         return int(wanted)
-    if wanted is None and all(each.size <= _THUMBNAIL_SHARE * series[0].size for each in series[1:]):
+    areas = [each.keyframe.imagelength * each.keyframe.imagewidth for each in series]
+    if wanted is None and (series[0].kind == "svs" or max(areas[1:], default=0) <= _THUMBNAIL_SHARE * areas[0]):
         return 0
     listed = ", ".join(f"{number} {each.name or ''}{each.shape}" for number, each in enumerate(series[:20]))
     problem = f"it holds {len(series)} images" if wanted is None else f"it has no image {wanted!r}"
     raise ValueError(f"{problem}; set dataset to the number or the name of one: {listed}")
 
 
-def axes_of(series: Any) -> str:
+def axes_of(file: Any, series: Any) -> str:
     """Samples, such as red, green and blue, are channels. Pages with no stated meaning are slices."""
+    if file.is_ome and series.kind != "ome" and len(series) > 1:  # the meaning is stated, but cannot be read
+        return ""
     axes = series.axes.replace("S", "C")
     if "Z" not in axes and len(unnamed := re.findall("[IQ]", axes)) == 1:
         return re.sub("[^TCZYX]", OTHER_AXIS, axes.replace(unnamed[0], "Z"))

@@ -161,6 +161,21 @@ def test_between_images_of_one_size_the_user_chooses(tmp_path):
         assert spacing(path, dataset=dataset)[0] == [1, 2]
 
 
+def test_no_page_of_the_full_size_is_dropped_in_silence(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        for at, page in enumerate(STACK):
+            file.write(page.astype(np.uint16) if at == 9 else page, metadata=None)
+    with pytest.raises(OSError, match="2 images"):
+        ours.Volume(tmp_path / "a.tif")
+
+
+def test_pages_are_not_guessed_if_the_ome_description_is_broken(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", STACK, ome=True, metadata={"axes": "CYX"})
+    path.write_bytes(path.read_bytes().replace(b"</Pixels>", b"</Pixelz>"))
+    with pytest.raises(ValueError, match="Name them with axes"):
+        ours.Volume(path)
+
+
 def test_two_axes_without_names_are_not_guessed(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", STACK.reshape(10, 2, 32, 30))
     with pytest.raises(ValueError, match=r"\(10, 2, 32, 30\).*axes"):

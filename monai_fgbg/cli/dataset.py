@@ -1,0 +1,59 @@
+"""The cases of a dataset, and the names of their files."""
+
+from __future__ import annotations
+
+import os
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from .._core.naming import composed
+
+_EXTENSION = re.compile(r"(\.(nii|hdr|img))?\.gz$|(\.ome)?\.[^.]+$", re.IGNORECASE)
+_CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's case_0000, case_0001
+
+
+class Case(NamedTuple):
+    images: tuple[Path, ...]
+    labels: tuple[Path, ...]
+    problem: str | None = None
+    name: str = ""
+
+    @property
+    def title(self) -> str:
+        return self.name or (self.images or self.labels)[0].name
+
+    def channel_numbers(self) -> set[int]:
+        """The numbers in the names of its images, if those are the channels of one case."""
+        names, numbers = zip(*map(case_and_channel, self.images)) if self.images else ((), ())
+        are_channels = len(self.images) > 1 or any(stem(label) in names for label in self.labels)
+        return set(numbers) if are_channels and len(set(names)) == 1 and None not in numbers else set()
+
+
+class Dataset(NamedTuple):
+    """nnU-Net's also state their `channels` and `labels`, by number, and a label that is `ignored`."""
+
+    cases: Sequence[Case]
+    channels: dict[int, str] | None = None
+    labels: dict[int, str] | None = None
+    ignored: int | None = None
+
+
+def stem(path: Path) -> str:
+    is_series = path.is_dir() and path.suffix.lower() != ".zarr"  # DICOM folders have dots in their names
+    return composed(path.name if is_series else _EXTENSION.sub("", path.name))
+
+
+def case_and_channel(path: Path) -> tuple[str, int | None]:
+    found = _CHANNEL.fullmatch(name := stem(path))
+    return (found[1], int(found[2])) if found else (name, None)
+
+
+def typed_path(name: str, root: Path) -> Path:
+    """The path as written, or else as it was meant by someone who typed it, or saved it on Windows or macOS."""
+    cleaned = name.strip().replace("\\", "/")
+    spellings = (name, cleaned, composed(cleaned), unicodedata.normalize("NFD", cleaned))
+    paths = [root / os.path.expanduser(text) for text in spellings]
+    return next(filter(os.path.exists, paths), paths[1])
