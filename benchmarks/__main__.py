@@ -14,7 +14,20 @@ import torch
 
 from .measure import HEADER
 
-GROUPS = ("recipes", "chains", "scans", "crops", "batches", "regions", "disk", "zarr_masks", "slides", "peers", "gpu")
+GROUPS = (
+    "recipes",
+    "chains",
+    "scans",
+    "crops",
+    "batches",
+    "regions",
+    "disk",
+    "zarr_masks",
+    "formats",
+    "slides",
+    "peers",
+    "gpu",
+)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from . import chains
 from .batches import monai_job, our_job
 from .cases import KEYS, PATCH, Case, ct, phantom, pos_neg_cropper, pos_neg_indexer, without_metadata
 from .measure import Job, Row, metadata, race, skipped
+from .regions import cells
 
 
 def finished(job: Job) -> Job:
@@ -56,6 +58,24 @@ def _augmented(case: Case, device: str) -> Iterator[Row]:
             yield from race(f"{work} batch of 16 on {device}", finished(chains.our_job(case, sixteen(*steps))), *peers)
 
 
+def _regions(device: str) -> Iterator[Row]:
+    label, image = (torch.from_numpy(array).cuda() for array in cells(500_000))
+    if importlib.util.find_spec("cupy") is None:
+        skipped("region_table beside CuPy", "cupy is not installed")
+        return
+    cupy = importlib.import_module("cupy")
+
+    def bincounts() -> list[Any]:
+        """Areas, centroids and means. Ours also has the bounding boxes."""
+        ids = cupy.asarray(label).ravel()
+        area = cupy.bincount(ids)
+        values = (*cupy.indices(label.shape[1:]), cupy.asarray(image))
+        return [area.get(), *((cupy.bincount(ids, each.ravel()) / area).get() for each in values)]
+
+    work = f"region_table, 500,000 cells on {device}"
+    yield from race(work, finished(partial(ours.region_table, label, image)), ("CuPy's `bincount`", bincounts))
+
+
 def run() -> Iterator[Row]:
     if not torch.cuda.is_available():
         skipped("the GPU rows", "there is no CUDA device")
@@ -73,6 +93,7 @@ def run() -> Iterator[Row]:
             batches = [job(without_metadata(case), copy_cache=False) for job in (our_job, monai_job)]
             yield from against_monai(f"batch, no metadata, {name}", *batches)
     yield from _augmented({key: value.as_tensor().cuda() for key, value in phantom((256, 224, 160)).items()}, device)
+    yield from _regions(device)
     if (real := ct()) is not None:
         label = real["label"].cuda()
         for kind in ("dense", "compact"):

@@ -31,15 +31,31 @@ def cells(count: int) -> tuple[np.ndarray, np.ndarray]:
     return label[None], random.random((1, side, side), np.float32)
 
 
+def scattered(classes: int) -> np.ndarray:
+    """Each class has 25 squares of 4x4 pixels, anywhere in the label."""
+    side = math.isqrt(25 * classes)
+    return np.random.default_rng(0).integers(classes, size=(1, side, side), dtype=np.int32).repeat(4, 1).repeat(4, 2)
+
+
 def run() -> Iterator[Row]:
     few, some, many = cells(100), cells(40_000), cells(500_000)
     columns = ("label", "area", "centroid", "bbox", "intensity_mean")
     theirs = partial(measure.regionprops_table, some[0][0], some[1][0], columns)
     yield from race("region_table, 40,000 cells", partial(ours.region_table, *some), ("scikit-image", theirs))
+    more = ("mean", "min", "max", "std")
+    theirs = partial(
+        measure.regionprops_table, some[0][0], some[1][0], (*columns[:4], *(f"intensity_{n}" for n in more))
+    )
+    mine = partial(ours.region_table, *some, intensity=more)
+    yield from race("the same with minimum, maximum and deviation", mine, ("scikit-image", theirs), rounds=3)
     short, long = milliseconds(*(partial(ours.region_table, *case) for case in (some, many)))
     yield Row("region_table, 500,000 cells", "12.5 times ours at 40,000", 12.5 * short, long)
     peak = peak_megabytes(partial(ours.region_table, *many))
     yield Row("memory of region_table, 500,000 cells", "twice the label", 2 * many[0].nbytes / 1e6, peak, "MB")
+
+    scans = (partial(ours.map_classes_to_indices, scattered(count), count, compact=True) for count in (6_000, 60_000))
+    short, long = milliseconds(*scans)
+    yield Row("compact scan of 60,000 scattered classes", "10 times ours at a tenth the size", 10 * short, long)
 
     crop = ours.RandCropByRegions(16, neg=0, num_samples=4, size_power=0.5, min_size=3)
     for label, _ in (few, many):

@@ -31,9 +31,20 @@ def test_indices_equal_monai_and_are_on_the_cpu(compact):
         np.testing.assert_array_equal(np.asarray(index), dense)
 
 
-def test_region_table():
-    host, device = cases()
-    assert_same(*(ours.region_table(case["label"], case["image"], connected=True) for case in (device, host)))
+@pytest.mark.parametrize("connected", [False, True])
+def test_region_table(connected):
+    options = {"connected": connected, "intensity": ["mean", "min", "max", "std"]}
+    expected, found = (ours.region_table(case["label"], case["image"], **options) for case in cases())
+    assert [(name, column.dtype) for name, column in found.items()] == [(n, c.dtype) for n, c in expected.items()]
+    np.testing.assert_allclose(list(found.values()), list(expected.values()), atol=1e-12)
+
+
+def test_boxes_arrive_on_the_device():
+    case = cases()[0] | {"box": torch.tensor([[5.0, 5, 5, 30, 30, 20]]), "kind": torch.tensor([1])}
+    chain = [ours.RandSpatialCropSamplesd(KEYS, 9, 16, box_key="box", box_label_keys="kind"), mt.RandFlipd(KEYS, 0.5)]
+    expected, found = (next(iter(ours.PatchLoader([case], chain, device=each, seed=0))) for each in ("cpu", "cuda"))
+    assert all(entry.is_cuda for entry in found["box"] + found["kind"])
+    assert_same([found["box"], found["kind"]], [expected["box"], expected["kind"]])
 
 
 @pytest.mark.parametrize(

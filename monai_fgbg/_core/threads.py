@@ -29,6 +29,7 @@ if hasattr(os, "register_at_fork"):
 
 
 _alone = threading.local()
+_has_helpers = contextvars.ContextVar("monai_fgbg_has_helpers", default=False)
 
 
 def work_alone() -> None:
@@ -62,9 +63,11 @@ def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit:
                 raise
 
     helpers = [_pool().submit(contextvars.copy_context().run, drain) for _ in range(threads - 1)]
+    token = _has_helpers.set(True)
     try:
         drain()  # the caller works too, so a busy pool delays nothing and nested calls cannot deadlock
     finally:
+        _has_helpers.reset(token)
         started = [helper for helper in helpers if not helper.cancel()]
         wait(started)
     for helper in started:
@@ -77,4 +80,5 @@ _FIRST_PROCESS = os.getpid()
 
 def can_use_torch_threads() -> bool:
     """They wake far sooner than ours, but hang in a forked child, and each further thread would start a team."""
-    return threading.current_thread() is threading.main_thread() and os.getpid() == _FIRST_PROCESS
+    is_first = threading.current_thread() is threading.main_thread() and os.getpid() == _FIRST_PROCESS
+    return is_first and not _has_helpers.get()  # those already use the cores

@@ -25,8 +25,9 @@ from ..transforms.center_cropper import CenterCropperd
 from ..transforms.cropper import Planned
 from ..volumes.agreement import lie_apart
 from ..volumes.formats.reader import Reader
+from ..volumes.header import no_voxels
 from ..volumes.sources import header_of, spatial_shape
-from ..volumes.volume import Volume, no_voxels, volume_from_reader
+from ..volumes.volume import Volume, volume_from_reader
 from .rules.rule import Views
 from .splitting import step_name
 

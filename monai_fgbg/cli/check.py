@@ -12,9 +12,9 @@ from .._core.optional import progress_bar
 from ..index.masks import LabelRule
 from .datalist import read_datalist
 from .dataset import Dataset
+from .flags import add_file_arguments, check_size, file_options
 from .folders import cases_in_folders
 from .inspection import Report, Settings, compare_with_dataset, inspect_case
-from .loading import add_file_arguments, checked_size, file_options
 from .table import aligned
 
 CLASSES_SHOWN = 5
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checked_size(arguments.size)
+    check_size(arguments.size)
     options, dataset = file_options(arguments), _dataset(arguments)
     ignored = [*(arguments.ignore_values or ()), *([] if dataset.ignored is None else [dataset.ignored])]
     rule = LabelRule.from_options(arguments.label_channels, ignored or None)

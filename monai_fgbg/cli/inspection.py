@@ -16,7 +16,9 @@ from ..index.masks import LabelRule
 from ..index.runs import find_runs
 from ..volumes.volume import Volume
 from .dataset import Case, Dataset
-from .loading import Options, grid_mismatch, one_line, open_files
+from .flags import Options
+from .grids import grid_mismatch
+from .loading import one_line, open_files
 
 
 @dataclass

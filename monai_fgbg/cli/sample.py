@@ -14,7 +14,9 @@ from ..transforms.pos_neg_crop import RandCropByPosNegLabeld
 from ..transforms.region_crop import RandCropByRegionsd
 from ..transforms.region_indices import RegionsToIndicesd
 from ..volumes.volume import Volume
-from .loading import add_file_arguments, checked_size, file_options, grid_mismatch, open_files, placed_alike
+from .flags import add_file_arguments, check_size, file_options
+from .grids import grid_mismatch, placed_alike
+from .loading import open_files
 from .outputs import earlier_outputs, write_outputs
 from .phantom import ct_phantom
 
@@ -64,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     whole_number(arguments.seed, "--seed", 0)
-    checked_size(arguments.size)
+    check_size(arguments.size)
     options = _options_of_method(arguments)
     inputs = [path for path in (arguments.image, arguments.label) if path]
     earlier = earlier_outputs(arguments.out, arguments.overwrite, inputs)

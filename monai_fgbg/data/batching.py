@@ -27,8 +27,7 @@ from ..patches.rendering import device_of
 from ..patches.views import View
 from .balance import Balance
 from .collate import PatchCollate
-
-ATTEMPTS = 3
+from .patch_cache import ATTEMPTS
 
 
 class Batch(NamedTuple):

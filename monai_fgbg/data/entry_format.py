@@ -29,17 +29,13 @@ class DamagedEntryError(OSError):
     """The file is not a whole entry. It can be built again."""
 
 
-class NewerEntryError(NewerFormatError):
-    """The entry is from a later release and must be left alone."""
-
-
 def read_header(path: str, data: Any) -> dict[str, Any]:
     """The header of the entry whose bytes are `data`. It comes last, so a file that has it has everything."""
     if len(data) < 12 or data[:8] != MAGIC:
         raise DamagedEntryError(f"{path} is not a patch cache entry.")
     version = int.from_bytes(data[8:12], "little")
     if version > VERSION:
-        raise NewerEntryError(
+        raise NewerFormatError(
             f"{path} is in format {version}, and this release reads up to format {VERSION}. "
             "Upgrade monai_fgbg, or use another cache_dir."
         )

@@ -22,7 +22,8 @@ from ..index.voxel_index import VoxelIndex
 from ..volumes.formats.blosc import BloscReader
 from ..volumes.formats.mapped import MAX_OPEN_FILES, MappedReader, mapped_file, open_map
 from ..volumes.formats.reader import Reader, Stamp, stamp_of
-from ..volumes.volume import Volume, no_voxels, volume_from_reader
+from ..volumes.header import no_voxels
+from ..volumes.volume import Volume, volume_from_reader
 from .entry_format import (
     DamagedEntryError,
     checksum_of,
@@ -93,7 +94,7 @@ class Entry(Decoder):
         def value(key: Hashable, node: Any) -> Any:
             tag = node[0] if isinstance(node, list) else None
             is_array = tag in ("tensor", "ndarray") and "offset" in node[1] and len(node[1]["shape"]) > 1
-            if (is_array and key in cropped) or (tag == "volume" and keep_volumes):
+            if (is_array and key in cropped) or (tag in ("volume", "link") and keep_volumes):
                 make = self._volume
             elif key in consumed:
                 make = self._indices
@@ -120,10 +121,8 @@ class Entry(Decoder):
                     key if type(key) is str else self.decode(key): self.decode(item[0]) if item else next(arrays)
                     for key, *item in node[3:]
                 }
-            case "volume":
+            case "volume" | "link":
                 return self._volume(node).load()
-            case "link":
-                return from_state(Volume, self.decode(node[1]))
             case "index":
                 return self._index(node, self.decode(node[2]))
             case "index_list":
@@ -152,6 +151,8 @@ class Entry(Decoder):
         return BloscReader(*place)
 
     def _volume(self, node: list[Any]) -> Volume:
+        if node[0] == "link":
+            return from_state(Volume, self.decode(node[1]))
         tag, array, dtype, *rest = node[1] if node[0] == "volume" else node
         reader: Reader = self.reader(array)
         device, header = rest or ("cpu", None)

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from .._core.sample_object import NewerFormatError
 from ..volumes.formats.reader import Stamp, stamp_of
-from .entry_format import DamagedEntryError, NewerEntryError, read_header, require_intact, stored_arrays
+from .entry_format import DamagedEntryError, read_header, require_intact, stored_arrays
 from .store import Store
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.fgbg")
@@ -60,8 +61,8 @@ def inspect_entry(store: Store, path: Path, verify: bool, data_root: Path | None
                 listed.verified = True
     except FileNotFoundError:
         return None
-    except (OSError, NewerEntryError) as error:
-        kinds = {DamagedEntryError: "damaged", NewerEntryError: "newer"}
+    except (OSError, NewerFormatError) as error:
+        kinds = {DamagedEntryError: "damaged", NewerFormatError: "newer"}
         return replace(listed, state=kinds.get(type(error), "unreadable"), detail=str(error))
     if gone := [source for source in _source_paths(header, data_root) if _is_gone(source)]:
         return replace(listed, state="orphaned", detail=f"{gone[0]} is gone")

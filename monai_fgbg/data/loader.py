@@ -26,7 +26,8 @@ from ..chains.swapping import own_copy
 from .balance import Balance
 from .batching import Batch, BatchMaker, Makers
 from .prefetch import Prefetcher
-from .prepared import InMemory, OnDisk, move_to_device
+from .prepared import InMemory, OnDisk
+from .residence import move_to_device
 from .schedule import Schedule, case_weights
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL

@@ -117,16 +117,16 @@ class PatchCacheDataset(Dataset):
         return built
 
     def _transform(self, index: int) -> Any:
-        return self._fetch(index, lambda sample: self._front.recipe.rest(sample))
+        return self._fetch(index, lambda sample, _: self._front.recipe.rest(sample))
 
-    def _fetch(self, index: int, use: Callable[[Any], Any]) -> Any:
-        """Call `use` with the stored sample; again if its entry turns out to be damaged, or is replaced meanwhile."""
+    def _fetch(self, index: int, use: Callable[[Any, Entry], Any]) -> Any:
+        """Call `use` with the stored sample and its entry; again if that is found damaged, or is replaced meanwhile."""
         if not (self._used and self._front.recipe.is_made_from(self.transform)):
             self._follow_edits()
         for attempts_left in reversed(range(ATTEMPTS)):
             entry, case = self._entry(index)
             try:
-                return use(self._sample(entry, case))
+                return use(self._sample(entry, case), entry)
             except Exception as error:
                 if not (attempts_left and self._front.is_at_fault(entry, root_cause(error))):
                     raise

@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
-import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose
 from torch import distributed
 
 from .._core.copies import replicate, with_metadata_of
-from ..chains.fused import Fused
-from ..chains.indexing import scans_at_each_call
 from ..chains.per_thread import PerThread, threads_for
-from ..volumes.compacting import compacted, with_storage
 from ..volumes.volume import Volume
 from .memory import MemoryWatch, buffers_of
 from .patch_cache import PatchCacheDataset
 from .preparing import prepare_all
-from .slides import is_slide
 
 
 class InMemory:
@@ -92,8 +86,7 @@ class OnDisk:
         self._on_device: dict[int, Any] = {}
 
     def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
-        entry, case = self._dataset._entry(position)
-        sample = self._dataset._sample(entry, case)
+        sample, entry = self._dataset._fetch(position, lambda *opened: opened)
         return ({**sample, **self._on_device[position]} if position in self._on_device else sample), entry
 
     def is_at_fault(self, handle: Any, error: BaseException) -> bool:
@@ -106,43 +99,6 @@ class OnDisk:
         self._on_device[position] = {key: value for key, value in sample.items() if isinstance(value, Volume)}
 
 
-def move_to_device(
-    prepared: InMemory | OnDisk, cases: int, stage: Any, device: torch.device, budget: float
-) -> tuple[int, int]:
-    """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Return cases and bytes."""
-    cropper = getattr(stage, "cropper", None)
-    if not isinstance(stage, Fused) or scans_at_each_call(cropper) or budget <= 0:
-        return 0, 0
-    keys = [key for key in stage.keys if key != getattr(cropper, "w_key", None)]  # a draw from the device would wait
-    used = 0
-    for position in range(cases):
-        sample, _ = prepared.open(position, stage._consumed_keys())
-        if not isinstance(sample, dict):
-            return position, used
-        volumes = {
-            key: volume
-            for key in keys
-            if isinstance(volume := sample.get(key), Volume)
-            and volume.device.type == "cpu"
-            and not is_slide(volume, sample)
-        }
-        if used + sum(math.prod(volume.shape) for volume in volumes.values()) > budget:  # not even as bytes
-            return position, used
-        narrow = {key: _narrowest(volume) for key, volume in volumes.items()}
-        if used + (size := sum(voxels.nbytes for voxels in narrow.values())) > budget:
-            return position, used
-        used += size
-        prepared.keep_on_device(
-            position, sample | {key: with_storage(volumes[key], voxels.to(device)) for key, voxels in narrow.items()}
-        )
-    return cases, used
-
-
 def _sharing_values(value: Any) -> Any:
     """MONAI's steps add to the trace of their input even when they do not apply."""
     return with_metadata_of(value, value.as_tensor()) if isinstance(value, MetaTensor) else value
-
-
-def _narrowest(volume: Volume) -> torch.Tensor:
-    (voxels,) = volume._read([tuple(slice(0, length) for length in volume.shape[1:])])
-    return compacted(Volume(voxels))._reader.tensor  # type: ignore[attr-defined]

@@ -13,8 +13,9 @@ from .._core.arrays import plain, torch_dtype
 from .._core.copies import with_metadata_of
 from ..geometry.grid import Shape
 from ..geometry.maps import identity_map, with_rank
+from ..volumes.header import no_voxels
 from ..volumes.sources import Source, affine_of, header_of, spatial_shape
-from ..volumes.volume import Volume, no_voxels
+from ..volumes.volume import Volume
 from .kernels.job import BORDER, CONSTANT, MIRROR, Tone
 from .padding import Padding, require_fit
 from .records import Record

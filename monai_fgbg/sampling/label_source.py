@@ -9,6 +9,7 @@ from .._core.doubts import warn_once
 from .._core.naming import describe
 from ..geometry.grid import Shape
 from ..index.blending import warn_if_blended
+from ..index.nnunet_labels import warn_of_outside_marks
 from ..index.voxel_index import is_coarse
 from ..volumes.agreement import warn_if_misplaced
 from ..volumes.pending import with_pending_applied
@@ -46,6 +47,7 @@ def locate(
     if label is not None:
         warn_if_blended(transform, label, "label")
     if indices is None:
+        warn_of_outside_marks(transform, reference, options.rule)
         found = scan(reference, image, threshold=options.threshold, rule=options.rule)
         warn_if_misplaced(transform, image, "image", label, "label")
         return Located(found, candidates_of(found, grid, reference, request), request)

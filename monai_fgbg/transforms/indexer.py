@@ -13,6 +13,7 @@ from monai.utils import TransformBackends
 from .._core.naming import Naming
 from ..index.blending import warn_if_blended
 from ..index.masks import LabelRule, checked_threshold
+from ..index.nnunet_labels import warn_of_outside_marks
 from ..volumes.agreement import warn_if_misplaced
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
@@ -87,6 +88,8 @@ def warn_of_suspect_inputs(transform: Any, label: Source, image: Source | None) 
     if isinstance(label, (MetaTensor, Volume)):
         warn_if_misplaced(transform, image, "image", label, "label")
         warn_if_blended(transform, label, "label")
+        if isinstance(transform, Indexer):
+            warn_of_outside_marks(transform, label, transform._rule)
 
 
 def refuse_compact_coordinates(compact: bool, output_shape: Sequence[int] | None) -> None:

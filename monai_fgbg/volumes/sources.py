@@ -13,7 +13,8 @@ from .._core.arrays import to_numpy
 from .._core.interop import shape_of
 from .._core.naming import describe
 from ..geometry.grid import Grid, Shape
-from .volume import Volume, no_voxels
+from .header import no_voxels
+from .volume import Volume
 
 _AFFINE = MetaKeys.AFFINE  # looking up a member of an enum is slow
 

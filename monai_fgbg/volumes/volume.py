@@ -24,11 +24,11 @@ from .._core.threads import can_use_torch_threads, map_in_threads
 from ..geometry.plan import Window, all_channels, hull_of, slabs_around
 from .axes import AxisOrder, find_axis_order
 from .exactness import warn_if_inexact
-from .formats.calibration import placement
 from .formats.gzipped import has_seek_index
 from .formats.mapped import MappedReader
 from .formats.memory import MemoryReader
-from .formats.reader import Opened, Reader, errors_naming, restore_reader
+from .formats.reader import Reader, restore_reader
+from .header import make_header, no_voxels
 from .opening import check_options, open_source
 from .pending import with_pending_applied
 from .refusal import NotAnArray, guard_monai_transforms
@@ -93,7 +93,7 @@ class Volume(SampleObject, NotAnArray):
         if isinstance(dtype, str) and dtype == "auto":
             dtype = None if isinstance(source, Array) else torch.float32
         device = reader.tensor.device if isinstance(reader, MemoryReader) else torch.device("cpu")
-        header = _make_header(source, opened, order, channel_dim)
+        header = make_header(source, opened, order, channel_dim)
         self._set(reader, order, torch_dtype(opened.dtype if dtype is None else dtype), device, header)
 
     def _set(
@@ -243,32 +243,7 @@ class Volume(SampleObject, NotAnArray):
         return f"Volume(shape={self._shape}, dtype={self._dtype}, source={source!r})"
 
 
-def no_voxels(ndim: int) -> torch.Tensor:
-    return torch.empty((0,) * ndim, device="cpu")
-
-
 def volume_from_reader(reader: Reader, dtype: torch.dtype, device: torch.device, header: torch.Tensor) -> Volume:
     """A Volume over a channel-first reader."""
     header = header if isinstance(header, MetaTensor) else MetaTensor(header)
     return object.__new__(Volume)._set(reader, AxisOrder(), dtype, device, header)
-
-
-def _make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int | str | None) -> MetaTensor:
-    shape = order.shape(opened.reader.shape)
-    if isinstance(source, MetaTensor):
-        return with_metadata_of(source, no_voxels(len(shape)))
-    header = MetaTensor(no_voxels(len(shape)))
-    if opened.calibration is not None:
-        with errors_naming(file_name(opened.meta) or "the array"):
-            opened.meta.update(placement(order.spatial(opened.calibration)))
-    if opened.meta:
-        affine = opened.meta.get(MetaKeys.AFFINE, header.affine)
-        header.meta = opened.meta
-        header.affine = affine
-        header.meta.setdefault(MetaKeys.SPATIAL_SHAPE, np.asarray(shape[1:]))
-        as_given = channel_dim if isinstance(channel_dim, int) else opened.channel_axis
-        channel = order.channel if as_given is None else as_given
-        header.meta[MetaKeys.ORIGINAL_CHANNEL_DIM] = float("nan") if order.channel is None else channel
-        if hasattr(header, "spatial_ndim"):  # since MONAI 1.6
-            header.spatial_ndim = min(header.spatial_ndim, len(shape) - 1)
-    return header

@@ -113,11 +113,11 @@ def test_several_processes_fill_it_at_once(dataset, tmp_path):
 def test_a_newer_entry_is_refused_and_left_alone(dataset):
     dataset[0]
     (entry,) = entries(dataset.cache_dir)
-    newer = b"FGBGPTCH" + (3).to_bytes(4, "little") + b"another layout"
+    newer = b"FGBGPTCH" + (99).to_bytes(4, "little") + b"another layout"
     entry.write_bytes(newer)
-    with pytest.raises(ValueError, match="format 3.*Upgrade"):
+    with pytest.raises(ValueError, match="format 99.*Upgrade"):
         dataset[0]
-    with pytest.raises(RuntimeError, match="format 3"):
+    with pytest.raises(RuntimeError, match="format 99"):
         dataset.prepare(progress=False)
     assert entry.read_bytes() == newer
 

@@ -18,7 +18,8 @@ from monai.data import MetaTensor
 from monai.utils import set_determinism
 
 import monai_fgbg as ours
-from monai_fgbg.data import memory, prepared
+from monai_fgbg.data import memory, residence
+from monai_fgbg.data.entry_reader import Entry
 from tests.data.test_patch_cache import entries, preprocessing, write_cases
 from tests.helpers import KEYS, assert_distributed, assert_same, blobs, dress, warnings_are
 from tests.transforms.test_doubts import one_warning
@@ -305,7 +306,7 @@ def test_data_that_will_not_fit(monkeypatch):
 def test_volumes_move_to_a_device_in_a_narrow_dtype_within_the_budget():
     own = loader(fixed=True)
     expected, stage = images(own), own._chain.transforms[-1]
-    assert prepared.move_to_device(own._prepared, 7, stage, torch.device("cpu"), 30_000) == (2, 2 * 5 * 14 * 15 * 12)
+    assert residence.move_to_device(own._prepared, 7, stage, torch.device("cpu"), 30_000) == (2, 2 * 5 * 14 * 15 * 12)
     label = own._prepared.open(0, ())[0]["label"]
     assert (label._reader.tensor.dtype, label.dtype) == (torch.uint8, torch.float32)
     assert images(own) == expected
@@ -426,3 +427,15 @@ def test_two_ranks(tmp_path):
     assert set(used[0] + used[1]) == set(range(7))
     assert sorted(made[0] + made[1]) == list(range(7))
     assert patches[0] != patches[1]
+
+
+def test_an_entry_that_is_pruned_while_it_is_opened(tmp_path, monkeypatch):
+    own, sample = loader(CASES[:1], cache_dir=tmp_path, num_threads=1), Entry.sample
+
+    def prune_first(entry, *arguments, **options):
+        monkeypatch.undo()
+        os.remove(entry.path)
+        return sample(entry, *arguments, **options)
+
+    monkeypatch.setattr(Entry, "sample", prune_first)
+    assert images(own) == images(loader(CASES[:1]))

@@ -9,7 +9,7 @@ import tifffile
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.data import prepared
+from monai_fgbg.data import residence
 from monai_fgbg.data.entry_writer import write_entry
 from monai_fgbg.volumes.formats.tiff import TiffReader
 from tests.data.test_patch_cache import entries
@@ -68,7 +68,7 @@ def test_only_patches_are_read(case, tmp_path, largest_read, cached):
 
 def test_a_slide_is_not_moved_to_the_device(case, largest_read):
     loader = ours.PatchLoader([case], CHAIN, progress=False)
-    moved = prepared.move_to_device(loader._prepared, 1, loader._chain.transforms[-1], torch.device("cpu"), 1e9)
+    moved = residence.move_to_device(loader._prepared, 1, loader._chain.transforms[-1], torch.device("cpu"), 1e9)
     assert moved == (1, MASK.size)
     (batch,) = loader
     assert_is_of_the_slide(batch["image"][0], batch["mask"][0])

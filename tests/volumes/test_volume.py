@@ -1,6 +1,7 @@
 import pickle
 import tracemalloc
 
+import blosc2
 import monai.transforms as mt
 import nibabel
 import numpy as np
@@ -159,3 +160,13 @@ def test_any_spelling_of_a_name(tmp_path, monkeypatch, name):
     nibabel.save(nibabel.Nifti1Image(np.eye(3, dtype=np.uint8), np.eye(4)), plain)
     plain.rename(name)
     assert ours.Volume(name).load().tolist() == [np.eye(3).tolist()]
+
+
+def test_nnunets_mark_for_the_outside(tmp_path):
+    blosc2.asarray(np.array([[[[-1, 0, 1, 0]]]], np.int8), urlpath=str(tmp_path / "a_seg.b2nd"))
+    label = ours.Volume(tmp_path / "a_seg.b2nd")
+    for use in (ours.FgBgToIndices(), ours.RandCropByPosNegLabel(1, label)):
+        with pytest.warns(UserWarning, match=r"a_seg.b2nd.*ignore_values=\[-1\]"):
+            use(label)
+    with warnings_are("error"):
+        assert [index.tolist() for index in ours.FgBgToIndices(ignore_values=[-1])(label)] == [[2], [1, 3]]

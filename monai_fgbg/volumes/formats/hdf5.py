@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -38,7 +39,8 @@ class Hdf5Reader(Reader):
         # A file that stayed open would keep its lock against writers, and share its state with forked workers.
         with errors_naming(self.path):
             require_unchanged(self.path, self.stamp)
-            with _h5py().File(self.path, "r") as file:
+            # Each chunk is used once, so a cache of one stays in the processor's.
+            with _h5py().File(self.path, "r", rdcc_nbytes=8 * math.prod(self.chunks)) as file:
                 return file[self.dataset][window]
 
 

@@ -110,14 +110,15 @@ def _read_page(layout: _Layout, page: _Page, window: Sequence[slice], out: np.nd
 @contextmanager
 def _tiff_file(path: str) -> Iterator[Any]:
     tifffile = require("tifffile", "tiff", "Reading TIFF")
-    with tifffile.TiffFile(path) as file:
+    # By default it compares only three pages of a plain stack, and takes the others to be alike.
+    with tifffile.TiffFile(path, is_uniform=False) as file:
         _require_all_pages(file)
         # A stack that was written page by page describes each page as an image of its own.
         forms = {(each.kind, each.shape, each.dtype) for each in file.series}
         if len(file.series) == 1 or len(forms) > 1 or file.series[0].kind != "shaped" or len(file.series[0]) > 1:
             yield file
             return
-    with tifffile.TiffFile(path, is_shaped=False) as file:
+    with tifffile.TiffFile(path, is_uniform=False, is_shaped=False) as file:
         yield file
 
 

@@ -1,0 +1,25 @@
+"""nnU-Net's preprocessed labels hold -1 outside the body. That is not zero, so it would be foreground."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._core.doubts import warn_once, worth_a_look
+from .._core.naming import describe
+from ..volumes.formats.blosc import B2ndReader
+from ..volumes.sources import Source
+from ..volumes.volume import Volume
+from .blocks import map_blocks
+from .masks import LabelRule
+
+
+def warn_of_outside_marks(transform: Any, label: Source, rule: LabelRule) -> None:
+    if not (isinstance(label, Volume) and isinstance(label._reader, B2ndReader)) or -1 in rule.ignored:
+        return
+    if worth_a_look(transform, "outside", first=4) and any(map_blocks(lambda _, block: (block == -1).any(), (label,))):
+        warn_once(
+            transform,
+            "outside",
+            f"The {describe('label', label)} holds -1, which nnU-Net puts outside the body, and which would count as "
+            "foreground. Pass ignore_values=[-1].",
+        )
