@@ -105,7 +105,7 @@ def test_the_bytes_of_an_entry(tmp_path, randoms, name):
             assert str(path) in str(error)
             refused += 1
         else:
-            assert_same(entry.sample((), (), keep_volumes=False)["image"], source_case()["image"])
+            assert_same(entry.sample((), (), keep_volumes=True)["image"], source_case()["image"])
         path.unlink()
     assert refused > 0.9 * number
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core.naming import composed
+from ..volumes.formats.zarr import is_url
 
 _EXTENSION = re.compile(r"(\.(nii|hdr|img))?\.gz$|(\.ome)?\.[^.]+$", re.IGNORECASE)
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's case_0000, case_0001
@@ -51,8 +52,15 @@ def case_and_channel(path: Path) -> tuple[str, int | None]:
     return (found[1], int(found[2])) if found else (name, None)
 
 
+def name_of(path: Path) -> str:
+    """A Path drops one of the two slashes of a URL."""
+    return re.sub(r"^(\w\w+):[/\\]", r"\1://", os.fspath(path))
+
+
 def typed_path(name: str, root: Path) -> Path:
     """The path as written, or else as it was meant by someone who typed it, or saved it on Windows or macOS."""
+    if is_url(name):
+        return Path(name.strip())
     cleaned = name.strip().replace("\\", "/")
     spellings = (name, cleaned, composed(cleaned), unicodedata.normalize("NFD", cleaned))
     paths = [root / os.path.expanduser(text) for text in spellings]

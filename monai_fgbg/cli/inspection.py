@@ -15,7 +15,7 @@ from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule
 from ..index.runs import find_runs
 from ..volumes.volume import Volume
-from .dataset import Case, Dataset
+from .dataset import Case, Dataset, name_of
 from .flags import Options
 from .grids import grid_mismatch
 from .loading import one_line, open_files
@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 
 
 def inspect_case(case: Case, settings: Settings) -> Report:
-    report = Report(case.title, list(map(str, case.images)), list(map(str, case.labels)))
+    report = Report(case.title, list(map(name_of, case.images)), list(map(name_of, case.labels)))
     if case.problem:
         report.errors.append(case.problem)
     image = label = None

@@ -14,7 +14,9 @@ from monai.transforms import LoadImage
 
 from ..volumes.formats import format_of, is_picture
 from ..volumes.formats.gzipped import read_to_the_end
+from ..volumes.formats.zarr import is_url
 from ..volumes.volume import Volume
+from .dataset import name_of
 from .flags import Options
 
 _READERS = {".nrrd": "pynrrd", ".nhdr": "pynrrd", ".dcm": "pydicom", ".mha": "itk", ".mhd": "itk", ".png": "pillow"}
@@ -27,8 +29,8 @@ def one_line(message: object) -> str:
 
 def open_files(paths: Sequence[Path], options: Options, partners: Sequence[Path]) -> Volume:
     """One file, or several as channels, in the dtype that it is stored in. `partners` are the rest of its case."""
-    names = [os.fspath(path) for path in paths]
-    if missing := [name for name in names if not os.path.exists(name)]:
+    names = list(map(name_of, paths))
+    if missing := [name for name in names if not (is_url(name) or os.path.exists(name))]:
         raise FileNotFoundError(f"{missing[0]} does not exist.")
     with nibabel.imageglobals.LoggingOutputSuppressor():
         if all(map(format_of, names)):
@@ -39,7 +41,7 @@ def open_files(paths: Sequence[Path], options: Options, partners: Sequence[Path]
                 f"--{next(iter(options))} does not apply to {names[0]}, which one of MONAI's readers reads."
             )
         # MONAI puts the columns of a picture first, which would transpose it against a TIFF.
-        kinds = [format_of(os.fspath(partner)) for partner in partners]
+        kinds = [format_of(name_of(partner)) for partner in partners]
         return _read_by_monai(names, rows_first=any(kind and kind.name != "NIfTI" for kind in kinds))
 
 

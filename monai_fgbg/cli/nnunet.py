@@ -63,7 +63,7 @@ def _mapping(content: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _numbered(content: dict[str, Any], name: str) -> dict[int, str]:
-    return {_whole(number, name): str(text) for number, text in _mapping(content, name).items()}
+    return dict(sorted((_whole(number, name), str(text)) for number, text in _mapping(content, name).items()))
 
 
 def _whole(value: Any, name: str) -> int:

@@ -15,11 +15,20 @@ _LETTERS = {"time": "T", "channel": "C", "space": "X"}
 
 
 class Level(NamedTuple):
-    """One array of a pyramid. `axes` is None if the file does not name them."""
+    """One array of a pyramid. Without `axes`, the file does not name them."""
 
     path: str
     axes: str | None
     calibration: tuple[Axis, ...] | None
+    version: int | None
+
+    def axes_of(self, shape: tuple[int, ...]) -> str | None:
+        """As `Opened` has them. Until 0.2, every array has five."""
+        if self.axes is None:
+            return "TCZYX" if len(shape) == 5 else "" if self.version and len(shape) > 2 else None
+        if len(self.axes) != len(shape):
+            raise ValueError(f"it names {len(self.axes)} axes, but its level {self.path!r} has the shape {shape}")
+        return self.axes
 
 
 def level_of(attributes: dict[str, Any], level: int) -> Level:
@@ -46,13 +55,13 @@ def level_of(attributes: dict[str, Any], level: int) -> Level:
     elif "axes" in pyramid:
         axes = _field(pyramid, "axes", list)
         steps += _objects(pyramid, "coordinateTransformations")
-    elif version in (1, 2) or (version is None and not steps):
-        return Level(path, None, None)
+    elif not steps:
+        return Level(path, None, None, version)
     else:
-        raise ValueError("its OME-Zarr attributes do not name the axes")
+        raise ValueError("its OME-Zarr attributes give sizes, but do not name the axes")
     axes = [{"name": axis} if isinstance(axis, str) else axis for axis in axes]  # 0.3 has only names
     axes = _objects({"axes": axes}, "axes")
-    return Level(path, "".join(map(_letter, axes)), _calibration(axes, steps))
+    return Level(path, "".join(map(_letter, axes)), _calibration(axes, steps), version)
 
 
 def _what_it_is(attributes: dict[str, Any]) -> str:

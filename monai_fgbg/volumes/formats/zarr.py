@@ -22,6 +22,8 @@ from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_lev
 
 METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _BLOSC = ("blosc", "numcodecs.blosc")
+# Early writers of OME-Zarr 0.2 did this, and Zarr would read every chunk as missing.
+_UNSTATED_FOLDERS = 'its chunks lie in folders, but its .zarray does not say so; add "dimension_separator": "/" there'
 
 
 def is_url(name: str) -> bool:
@@ -39,7 +41,10 @@ def _open(path: str) -> Any:
     if zarr.__version__.startswith("2."):  # it reads a failed request as an empty chunk
         raise ImportError("Reading Zarr from a URL needs zarr 3, and so Python 3.11.")
     require("fsspec", "remote", "Reading Zarr from a URL")
-    return zarr.open(importlib.import_module(".remote", __package__).store_at(path), mode="r")
+    try:
+        return zarr.open(importlib.import_module(".remote", __package__).store_at(path), mode="r")
+    except FileNotFoundError as error:
+        raise ValueError("there is no Zarr metadata there, and only Zarr is read from a URL") from error
 
 
 @lru_cache(maxsize=256)
@@ -153,6 +158,11 @@ def _blosc_names(metadata_file: str) -> str | None:
     fields = ["{}"] * len(metadata["shape"])
     if metadata["zarr_format"] == 2:
         separator = metadata.get("dimension_separator") or "."
+        with os.scandir(os.path.dirname(metadata_file)) as entries:
+            if separator == "." and any(
+                entry.is_dir() and entry.name.isdecimal() for entry in itertools.islice(entries, 9)
+            ):
+                raise ValueError(_UNSTATED_FOLDERS)
     else:
         encoding = metadata["chunk_key_encoding"]
         prefixed = encoding["name"] == "default"
@@ -181,15 +191,14 @@ def _opened(node: Any, path: str | None, level: int) -> Opened:
     if hasattr(node, "shape"):
         require_level(level, 1)
     else:
-        inner, axes, calibration = level_of(dict(node.attrs), level)
-        path = path and f"{path}/{inner}"
-        node = _open(path) if path else node[inner]
+        found = level_of(dict(node.attrs), level)
+        path = path and f"{path}/{found.path}"
+        node = _open(path) if path else node[found.path]
         if not hasattr(node, "shape"):
-            raise ValueError(f"its level {level}, at {inner!r}, is not an array")
-        if axes is None and node.ndim == 5:  # as all are in 0.1 and 0.2
-            axes = "TCZYX"
-        if axes is not None and len(axes) != node.ndim:
-            raise ValueError(f"it names {len(axes)} axes, but its level {level} has the shape {node.shape}")
+            raise ValueError(f"its level {level}, at {found.path!r}, is not an array")
+        if found.version == 2 and path and is_url(path) and getattr(node.metadata, "dimension_separator", "") == ".":
+            raise ValueError(_UNSTATED_FOLDERS)
+        axes, calibration = found.axes_of(node.shape), found.calibration
     shape, chunks = tuple(node.shape), tuple(node.chunks)
     require_loadable(chunks, "a chunk")
     reader: Reader

@@ -1,3 +1,6 @@
+import json
+import os
+
 import numpy as np
 import pytest
 import zarr
@@ -93,7 +96,8 @@ def test_the_spacing_follows_the_axes_that_the_user_names(tmp_path, options, exp
         (pyramid(CYX[1:]), "names 2 axes"),
         (pyramid([CYX[0], {"name": "angle", "type": "angle"}, CYX[2]]), "Name them with axes"),
         (pyramid([*CYX[:2], CYX[2] | {"unit": "cubit"}]), "cubit"),
-        ({"multiscales": [{"version": "0.4", "datasets": [{"path": "0"}]}]}, "do not name the axes"),
+        ({"multiscales": [{"version": "0.2", "datasets": [{"path": "0"}]}]}, "Name them with axes"),
+        ({"multiscales": [{"datasets": pyramid(CYX, scale(1, 2, 3))["multiscales"][0]["datasets"]}]}, "do not name"),
         ({"plate": {}}, "plate.zarr/A/1/0"),
         ({"bioformats2raw.layout": 3}, "add /0"),
     ],
@@ -101,3 +105,14 @@ def test_the_spacing_follows_the_axes_that_the_user_names(tmp_path, options, exp
 def test_what_cannot_be_read_rightly_is_refused(tmp_path, attributes, message):
     with pytest.raises((OSError, ValueError), match=message):
         volume(tmp_path, attributes)
+
+
+def test_chunks_in_folders_that_the_metadata_does_not_state(tmp_path):
+    volume(tmp_path, {"multiscales": [{"version": "0.2", "datasets": [{"path": "0"}]}]}, COLORS[None, :, None])
+    for chunk in list(tmp_path.glob("0/0.*")):
+        os.renames(chunk, chunk.parent / chunk.name.replace(".", "/"))
+    with pytest.raises(OSError, match="dimension_separator"):
+        ours.Volume(tmp_path)
+    metadata = tmp_path / "0/.zarray"
+    metadata.write_text(json.dumps(json.loads(metadata.read_text()) | {"dimension_separator": "/"}))
+    np.testing.assert_array_equal(ours.Volume(tmp_path).load(), COLORS[:, None])

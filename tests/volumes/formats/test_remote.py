@@ -14,6 +14,7 @@ import zarr
 from monai.data import DataLoader, Dataset
 
 import monai_fgbg as ours
+from tests.cli.test_files import check_one
 from tests.volumes.formats.test_conformance import FILES, ZARR_FORMATS, assert_conforms
 
 pytestmark = pytest.mark.skipif(3 not in ZARR_FORMATS, reason="URLs need zarr 3")
@@ -121,3 +122,11 @@ def test_threads_and_forked_workers(server):
         loads = [each[0] for each in pool.map(ours.Volume.load, [volume] * 8)]
     loads += [batch[0, 0] for batch in DataLoader(Dataset([volume] * 8, ours.Volume.load), num_workers=2, timeout=60)]
     np.testing.assert_array_equal(np.stack([*loads, volume.load()[0]]), [NOISE] * 17)
+
+
+def test_the_commands_and_other_formats(server, capsys):
+    serve_noise(server)
+    case = check_one(capsys, server.folder, server.url, server.url)
+    assert (case["images"], case["shape"], case["errors"]) == ([server.url], [64, 64], [])
+    with pytest.raises(OSError, match="only Zarr is read from a URL"):
+        ours.Volume(server.url.replace("zarr", "nii"))
