@@ -55,5 +55,5 @@ if $docs; then
     echo "the manual is at docs/_build/index.html"
 fi
 if $unittests; then
-    "$python" -m pytest ${pytest_flags[@]+"${pytest_flags[@]}"}
+    "$python" -m pytest -n auto --maxprocesses 4 ${pytest_flags[@]+"${pytest_flags[@]}"}
 fi

@@ -263,6 +263,7 @@ def test_forked_workers_after_the_parent_has_read(name, tmp_path):
         assert torch.equal(batch["image"][0], expected[(slice(None), *map(slice, item["roi"][:3], item["roi"][3:]))])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_threads_share_a_volume(name, tmp_path):
     source, options, expected = FILES[name](tmp_path)
