@@ -115,7 +115,7 @@ def run() -> Iterator[Row]:
         write_slide(large, 50_000)
         write_slide(small, 5_000)
         for workers in sorted({1, torch.get_num_threads()}):
-            work = f"a 256x256 patch of a 50,000x50,000 slide, {workers} core(s)"
+            work = f"a 256x256 patch of a 50,000x50,000 slide, {workers} core{'s' * (workers > 1)}"
             readers = [(large, reader, workers) for reader in ("ours", *backends)]
             mine, *others, on_small = _medians(*readers, (small, "ours", workers))
             for backend, theirs in zip(backends, others):

@@ -39,6 +39,14 @@ def accelerate(chain: Any, *, resample_once: bool = False, strict: bool = False)
         >>> fast({"image": np.ones((1, 8, 8))})["image"].shape
         torch.Size([1, 4, 4])
     """
+    fast = accelerate_for_threads(chain, resample_once, strict)
+    if any(isinstance(stage, Fused) for stage in fast.transforms):
+        kernels.numba_kernels()  # imported now, so that forked workers inherit it
+    return fast
+
+
+def accelerate_for_threads(chain: Any, resample_once: bool = False, strict: bool = False) -> Accelerated:
+    """`accelerate` for a chain that stays in this process, where Numba can be loaded if and when it is needed."""
     if isinstance(chain, Accelerated):
         chain = chain._original
     steps = chain if isinstance(chain, (list, tuple)) else [chain]
@@ -54,11 +62,9 @@ def accelerate(chain: Any, *, resample_once: bool = False, strict: bool = False)
     if slow and strict:
         raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
     if fast._crops and any("weight map" not in line.reason for line in slow):
-        warnings.warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=2)
+        warnings.warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=3)
     if astray := [f"{line.name}: {line.reason}." for line in fast.report.lines if line.leaves_boxes]:
-        warnings.warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=2)
-    if any(isinstance(stage, Fused) for stage in fast.transforms):
-        kernels.numba_kernels()  # imported now, so that forked workers inherit it
+        warnings.warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=3)
     return fast
 
 

@@ -18,7 +18,7 @@ from .._core.arrays import plain
 from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
 from .._core.threads import thread_count
-from ..chains.accelerate import Accelerated, accelerate
+from ..chains.accelerate import Accelerated, accelerate_for_threads
 from ..chains.fused import Fused
 from ..chains.per_thread import PerThread, threads_for
 from ..chains.splitting import split
@@ -99,7 +99,7 @@ class PatchLoader:
         self._epoch = self._position = 0
         self._has_begun = False  # whether a pass has handed over a batch of this epoch
 
-        self._chain = chain if isinstance(chain, Accelerated) else accelerate(chain)
+        self._chain = chain if isinstance(chain, Accelerated) else accelerate_for_threads(chain)
         front, rest = split(self._chain._as_compose())
         rank, ranks = self._place()
         self._prepared: InMemory | OnDisk

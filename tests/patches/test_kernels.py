@@ -183,6 +183,20 @@ print("sm_90" in compiled.asm["ptx"], len(compiled.asm["cubin"]) > 1000)
 
 
 @pytest.mark.slow
+def test_a_loader_takes_numba_only_for_more_than_plain_crops_of_pictures():
+    code = """
+import sys, numpy as np, monai.transforms as mt, monai_fgbg
+picture = np.arange(3 * 9 * 9, dtype="f4").reshape(3, 9, 9)
+for flips in ([], [mt.RandFlipd("a", 1, 1)]):
+    chain = [mt.RandSpatialCropSamplesd("a", 4, num_samples=2), *flips]
+    patches = next(iter(monai_fgbg.PatchLoader([{"a": picture}], chain, progress=False)))["a"].numpy()
+    patches = patches[..., ::-1] if flips else patches
+    print("numba" in sys.modules, all((patch - patch.min() == picture[:, :4, :4]).all() for patch in patches))
+"""
+    assert in_a_new_process(code).split() == ["False", "True", "True", "True"]
+
+
+@pytest.mark.slow
 def test_kernels_are_imported_on_use_and_need_no_writable_folder():
     code = """
 import sys, numpy as np, monai.transforms as mt, monai_fgbg

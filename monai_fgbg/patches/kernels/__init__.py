@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
+from ..._core.arrays import copy_into
 from ..._core.compiled import has_numba
 from ..._core.doubts import warn_once
 from . import on_torch
-from .job import Job
+from .job import Job, is_plain_picture
 
 _triton_failed: list[BaseException] = []
 
@@ -22,7 +23,10 @@ _triton_failed: list[BaseException] = []
 def run(jobs: Sequence[Job]) -> None:
     by_device: dict[torch.device, list[Job]] = {}
     for job in jobs:
-        by_device.setdefault(job.out.device, []).append(job)
+        if job.out.is_cpu and is_plain_picture(job):  # as fast as a kernel, and loading Numba takes 90 MB
+            copy_into(job.out, job.source)
+        else:
+            by_device.setdefault(job.out.device, []).append(job)
     for device, own in by_device.items():
         if device.type == "cpu":
             _run_on_host(own)

@@ -53,6 +53,14 @@ def folded(coordinates: Any, length: int, padding: int) -> Any:
     return coordinates.clip(0, length - 1)
 
 
+def is_plain_picture(job: Job) -> bool:
+    """Whether `out` is a single plane that shows all of `source`, as it is."""
+    if job.shape[0] > 1 or job.tone is not None or job.source.shape != job.out.shape:
+        return False
+    x, y, z = job.origin
+    return job.matrix.tolist() == [[1, 0, 0, x], [0, 1, 0, y], [0, 0, 1, z]]
+
+
 def as_strides(job: Job) -> tuple[list[int], list[list[int]]] | None:
     """For a job that only copies from inside `source`: where it starts there, and how each axis of `out` moves."""
     if job.linear or (whole := as_whole_steps(job.matrix)) is None:
