@@ -11,8 +11,7 @@ import monai.transforms as mt
 from ..patches.boxes import BoxKeys
 from ..transforms.cropper import Cropperd
 from .fused import Fused
-from .rules import kind_of
-from .rules.rule import TONE
+from .rules import moves_voxels
 from .splitting import is_cacheable, leaves, step_name
 
 _CONVERSIONS = ("ConvertBox", "AffineBoxTo")  # MONAI's steps on the far side of which boxes are not corners in voxels
@@ -65,7 +64,7 @@ def _moves_only_the_image(step: Any, boxes: BoxKeys) -> bool:
     if not isinstance(step, mt.MapTransform) or boxes.key in step.keys or boxes_in(step):
         return False
     is_spatial = isinstance(step, mt.LazyTrait) or any(".spatial." in kind.__module__ for kind in type(step).__mro__)
-    return (is_spatial or kind_of(step) not in (None, TONE)) and boxes.images[0] in step.keys
+    return (is_spatial or moves_voxels(step)) and boxes.images[0] in step.keys
 
 
 def _may_convert(step: Any, boxes: BoxKeys) -> bool:

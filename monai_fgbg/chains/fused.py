@@ -26,8 +26,8 @@ from ..volumes.pending import with_pending_applied
 from ..volumes.volume import Volume
 from .placing import is_moved, on_one_grid, place
 from .results import finished, inverse_of, loaded, resampled_back, was_resampled
-from .rules import fold, input_obstacle, kind_of, source_obstacle
-from .rules.rule import TONE, WARP, Views
+from .rules import fold, input_obstacle, kind_of, moves_voxels, source_obstacle
+from .rules.rule import WARP, Views
 from .splitting import step_name
 
 
@@ -70,7 +70,7 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
 
     @property
     def _left(self) -> str:
-        is_lone_move = self.boxes is not None and len(self.steps) == 1 and kind_of(self.steps[0]) not in (None, TONE)
+        is_lone_move = self.boxes is not None and len(self.steps) == 1 and moves_voxels(self.steps[0])
         return " The detection boxes do not follow it." if is_lone_move else ""
 
     def __repr__(self) -> str:
@@ -173,7 +173,7 @@ class Fused(Randomizable, MapTransform, InvertibleTransform):
     def _apply(self, steps: Sequence[Any], data: Any) -> Any:
         """Run `steps` one by one. Those that move voxels are still folded if there are boxes to follow them."""
         for step in steps:
-            if self.boxes is not None and len(self.steps) > 1 and kind_of(step) not in (None, TONE):
+            if self.boxes is not None and len(self.steps) > 1 and moves_voxels(step):
                 step = Fused((), None, [step], False, self.resample_once, self.boxes)
             data = apply_transform(step, data, lazy=False)
         return data

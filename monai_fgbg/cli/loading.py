@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import importlib.util
 import os
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from monai.data import PILReader
 from monai.transforms import LoadImage
 
 from ..volumes.formats import format_of, is_picture
-from ..volumes.formats.gzipped import read_to_the_end
+from ..volumes.formats.gzipped import verify_gzip
 from ..volumes.formats.zarr import is_url
 from ..volumes.volume import Volume
 from .dataset import name_of
@@ -49,17 +48,11 @@ def _read_by_monai(names: list[str], rows_first: bool) -> Volume:
     try:
         for name in names:
             if name.lower().endswith(".gz"):
-                _verify_gzip(name)
+                verify_gzip(name)  # nibabel stops at the last voxel, before the checksum that would show damage
         reader = PILReader(reverse_indexing=not rows_first) if all(map(is_picture, names)) else None
         return Volume(LoadImage(reader, dtype=None, ensure_channel_first=True)(names))
     except Exception as error:
         raise OSError(f"Cannot read {', '.join(names)}: {_reason(error, names[0])}") from error
-
-
-def _verify_gzip(name: str) -> None:
-    """nibabel stops at the last voxel, before the checksum that would show damage."""
-    with gzip.open(name) as file:
-        read_to_the_end(file)
 
 
 def _reason(error: Exception, name: str) -> str:

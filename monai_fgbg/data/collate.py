@@ -76,18 +76,15 @@ class PatchCollate:
             raise ValueError(f"dtype must map keys of the samples, which are {keys}, to dtypes; it has {unknown}.")
         if not isinstance(samples[0], Mapping):
             return self._collate(samples, None, None)
-        listed = self._listed_keys(samples[0])
+        has_note = isinstance(samples[0].get(LISTED), tuple)
+        listed = (*self._list_keys, *(samples[0][LISTED] if has_note else ()))
         return {
             key: [self._entry(sample[key], key) for sample in samples]
             if key in listed
             else self._collate([sample[key] for sample in samples], key, filled.get(key))
             for key in keys
-            if key != LISTED or not isinstance(samples[0][key], tuple)
+            if not (has_note and key == LISTED)
         }
-
-    def _listed_keys(self, sample: Any) -> tuple[Hashable, ...]:
-        named = sample.get(LISTED) if isinstance(sample, Mapping) else None
-        return (*self._list_keys, *(named if isinstance(named, tuple) else ()))
 
     def _entry(self, value: Any, key: Hashable) -> Any:
         if not _is_dense_array(value):

@@ -32,8 +32,9 @@ class RegionTable(Transform):
         self, *, connected: bool = False, connectivity: int | None = None, intensity: Sequence[str] | str = "mean"
     ) -> None:
         check_connectivity(connected, connectivity)
-        if checked_statistics(intensity) != self.intensity:  # cache keys hash the attributes of the instance
-            self.intensity = checked_statistics(intensity)
+        statistics = checked_statistics(intensity)
+        if statistics != self.intensity:  # cache keys hash the attributes of the instance
+            self.intensity = statistics
         self.connected = connected
         self.connectivity = connectivity
 

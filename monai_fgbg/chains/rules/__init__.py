@@ -25,6 +25,11 @@ def kind_of(step: Any) -> str | None:
     return RULES[type(step)].kind if type(step) in RULES else None
 
 
+def moves_voxels(step: Any) -> bool:
+    """Whether `step` has a rule, and that is not one for intensities."""
+    return kind_of(step) not in (None, TONE)
+
+
 def fold(step: Any, views: Views) -> Views:
     return {**views, **RULES[type(step)].fold(step, views)}
 

@@ -8,7 +8,6 @@ import importlib.util
 import io
 import math
 import os
-import sys
 import warnings
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -26,7 +25,7 @@ MIN_SPACING = 1 << 18
 
 
 def has_seek_index() -> bool:
-    return sys.modules.get("indexed_gzip", True) is not None and importlib.util.find_spec("indexed_gzip") is not None
+    return importlib.util.find_spec("indexed_gzip") is not None
 
 
 def require_plausible(path: str, stamp: Stamp, shape: tuple[int, ...], dtype: np.dtype) -> None:
@@ -56,14 +55,19 @@ def read_window(
                 _say_once_that_gzip_is_slow()
             with gzip.open(file) as stream:
                 values = cut(stream)
-                read_to_the_end(stream)
+                _read_to_the_end(stream)
             return values
         with _indexed(file, spacing) as stream:
             stream.import_index(fileobj=io.BytesIO(_seek_points(path, stamp, spacing)))
             return cut(stream)
 
 
-def read_to_the_end(stream: Any) -> None:
+def verify_gzip(path: str) -> None:
+    with gzip.open(path) as stream:
+        _read_to_the_end(stream)
+
+
+def _read_to_the_end(stream: Any) -> None:
     """Only the checksum at the end shows that the voxels are right."""
     while stream.read(1 << 20):
         pass
@@ -87,8 +91,7 @@ def _seek_points(path: str, stamp: Stamp, spacing: int) -> bytes:
         # indexed_gzip takes a missing trailer for the end. A file of several members has another length there too.
         file.seek(-4, os.SEEK_END)
         if int.from_bytes(file.read(), "little") != length % 2**32:
-            with gzip.open(path) as stream:
-                read_to_the_end(stream)
+            verify_gzip(path)
     return points.getvalue()
 
 

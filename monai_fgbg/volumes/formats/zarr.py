@@ -42,9 +42,11 @@ def _open(path: str) -> Any:
         raise ImportError("Reading Zarr from a URL needs zarr 3, and so Python 3.11.")
     require("fsspec", "remote", "Reading Zarr from a URL")
     try:
-        return zarr.open(importlib.import_module(".remote", __package__).store_at(path), mode="r")
+        node = zarr.open(importlib.import_module(".remote", __package__).store_at(path), mode="r")
     except FileNotFoundError as error:
         raise ValueError("there is no Zarr metadata there, and only Zarr is read from a URL") from error
+    node.store.holds_blosc = hasattr(node, "shape") and _last_codec(node.metadata.to_dict()) in _BLOSC
+    return node
 
 
 @lru_cache(maxsize=256)
@@ -98,7 +100,7 @@ class RemoteZarrReader(Reader):
     def read(self, window: Window) -> np.ndarray:
         with errors_naming(self.url):
             array = self._unchanged(_array(self.url, self.description, os.getpid()))
-            array.store.holds_blosc, misses = _last_codec(array.metadata.to_dict()) in _BLOSC, array.store.misses
+            misses = array.store.misses
             values = array[window]
             if array.store.misses != misses:  # empty chunks, unless the whole array is gone
                 self._unchanged(_open(self.url))
@@ -129,12 +131,11 @@ class OpenZarrReader(Reader):
 
     def read(self, window: Window) -> np.ndarray:
         with errors_naming(repr(self.array)):
-            self.copies.setdefault(os.getpid(), None if self.copies else self.array)
-            if self.copies[os.getpid()] is None:
+            if (process := os.getpid()) not in self.copies:
                 # A forked worker must not share file positions or connections. Reopening a writable zip empties it.
-                reopens = getattr(self.array, "read_only", False)
-                self.copies[os.getpid()] = pickle.loads(pickle.dumps(self.array)) if reopens else self.array
-            return self.copies[os.getpid()][window]
+                reopens = self.copies and getattr(self.array, "read_only", False)
+                self.copies[process] = pickle.loads(pickle.dumps(self.array)) if reopens else self.array
+            return self.copies[process][window]
 
     def state(self) -> dict[str, Any]:
         return {**super().state(), "copies": {}}
