@@ -122,7 +122,8 @@ def test_flags_choose_inside_a_file(tmp_path, capsys):
 
 @pytest.mark.parametrize("flags", [["--size", "-5"], ["--size", "0"], ["--level", "x"], ["--axes", "AB"]])
 @pytest.mark.parametrize("command", ["check", "sample"])
-def test_a_bad_flag_gives_one_line(tmp_path, capsys, command, flags):
+def test_a_bad_flag_gives_one_line(tmp_path, monkeypatch, capsys, command, flags):
+    monkeypatch.chdir(tmp_path)  # the checkout may hold the patches of the README's first command
     files = ["--images", tmp_path, "--labels", tmp_path] if command == "check" else ["--label", tmp_path / "a.nii.gz"]
     write_nifti(tmp_path / "a.nii.gz")
     assert main([command, *map(str, files), *flags]) == 2
