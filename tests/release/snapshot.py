@@ -1,11 +1,13 @@
 """What programs can rely on in a release: ``python -m tests.release.snapshot NEW_FILE`` records it.
 
-Run it with the released package on the path, and never over an existing file.
+Run it with the released package on the path, and never over an existing file. A folder of the same name gets entries
+of the patch cache.
 """
 
 import inspect
 import itertools
 import json
+import shutil
 import sys
 import tempfile
 import zlib
@@ -16,8 +18,10 @@ import numpy as np
 
 import monai_fgbg as ours
 from tests.helpers import INDEX_KEYS, KEYS, blobs, dress, warnings_are
+from tests.release import loaders
 
 METHODS = ("__init__", "__call__", "randomize", "inverse", "set_random_state", "prepare", "load")
+METHODS += ("__iter__", "__len__", "set_epoch", "state_dict", "load_state_dict", "summary")
 TRAITS = (mt.Randomizable, mt.LazyTrait, mt.MultiSampleTrait, mt.MapTransform, mt.InvertibleTransform, mt.Transform)
 SIZE = (6, 7, 12)  # longer than the last axis
 CONTROLS = [
@@ -95,6 +99,7 @@ def members():
     instances += [cached_step(name, options[0]) for name, options in CACHED.items()]
     instances += [ours.CropByROI(), ours.CropByROId(KEYS, roi_key="boxes"), ours.Volume(case()["image"])]
     instances += ours.RegionsToIndices()(case()["label"])
+    instances += [loaders.loader(), fast := loaders.accelerated("a pad"), fast.report, fast.report.lines[0]]
     inherited = set(dir(mt.Compose()))
     return {
         type(each).__name__: sorted({name for name in dir(each) if name[0] != "_"} - inherited)
@@ -160,11 +165,27 @@ def cache_keys():
     return found
 
 
+def chain_cache_keys():
+    return {name: entry_name(loaders.cases(1)[0], loaders.accelerated(name)) for name in loaders.CHAINS}
+
+
+def store_entries(folder):
+    """Those that hold a view which the crop is to carry out."""
+    folder.mkdir()
+    for name in loaders.DEFERRING:
+        with tempfile.TemporaryDirectory() as cache:
+            loaders.deferring_dataset(name, cache).prepare(progress=False)
+            shutil.copy(next(Path(cache).glob("*.fgbg")), folder)
+
+
 def snapshot():
+    parts = [signatures, members, seeded_results, cache_keys, chain_cache_keys]
+    parts += [loaders.chain_results, loaders.loader_batches, loaders.loader_state]
     with warnings_are("ignore"):
-        return {part.__name__: part() for part in (signatures, members, seeded_results, cache_keys)}
+        return {part.__name__: part() for part in parts}
 
 
 if __name__ == "__main__":
     with open(sys.argv[1], "x") as file:
         print(json.dumps(snapshot(), indent=1), file=file)
+    store_entries(Path(sys.argv[1]).absolute().with_suffix(""))

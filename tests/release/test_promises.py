@@ -1,18 +1,28 @@
 """A program written against a release keeps working, with the same seeded results and the same cache entries."""
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import monai_fgbg as ours
-from tests.helpers import warnings_are
-from tests.release import snapshot
+from tests.helpers import OLD_MONAI, warnings_are
+from tests.release import loaders, snapshot
 
-every_release = pytest.mark.parametrize(
-    "release",
-    [pytest.param(json.loads(path.read_text()), id=path.stem) for path in sorted(Path(__file__).parent.glob("*.json"))],
+HERE = Path(__file__).parent
+RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("*.json"))}
+
+every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(RELEASES))
+releases_with_a_loader = pytest.mark.parametrize(
+    "name", [name for name in RELEASES if "loader_state" in RELEASES[name]]
 )
+same_monai = pytest.mark.skipif(OLD_MONAI, reason="cache keys hash the attributes of MONAI's steps")
+
+
+def assert_close(found, recorded, what=""):
+    np.testing.assert_allclose(found, recorded, rtol=2e-6, atol=2e-3, err_msg=what)
 
 
 @every_release
@@ -38,6 +48,41 @@ def test_values_stay(release, part):
     with warnings_are("ignore"):
         current = getattr(snapshot, part)()
     assert {name: current[name] for name in release[part]} == release[part]
+
+
+@releases_with_a_loader
+@pytest.mark.parametrize("part", [loaders.chain_results, loaders.loader_batches])
+def test_seeded_chains_and_loaders_stay(name, part):
+    with warnings_are("ignore"):
+        current = part()
+    for what, recorded in RELEASES[name][part.__name__].items():
+        assert_close(current[what], recorded, what)
+
+
+@releases_with_a_loader
+def test_a_saved_state_loads(name):
+    saved, resumed = RELEASES[name]["loader_state"], loaders.loader(steps=4, seed=None)
+    resumed.load_state_dict(saved["state"])
+    assert_close(loaders.projections([*resumed, *resumed]), saved["then"])
+
+
+@same_monai
+@releases_with_a_loader
+def test_accelerated_chains_keep_their_cache_keys(name):
+    with warnings_are("ignore"):
+        assert snapshot.chain_cache_keys() == RELEASES[name]["chain_cache_keys"]
+
+
+@same_monai
+@releases_with_a_loader
+@pytest.mark.parametrize("chain", loaders.DEFERRING)
+def test_an_entry_with_a_deferred_view_is_used_as_it_is(name, chain, tmp_path):
+    shutil.copytree(HERE / name, tmp_path, dirs_exist_ok=True)
+    with warnings_are("error"):
+        dataset = loaders.deferring_dataset(chain, tmp_path)
+        assert dataset.prepare(progress=False) == 0
+    with warnings_are("ignore"):
+        assert_close(loaders.projections(dataset[0]), RELEASES[name]["chain_results"][chain])
 
 
 def test_stored_classes_keep_their_paths():
