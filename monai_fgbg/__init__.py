@@ -1,14 +1,14 @@
 """Fast, compact and checked patch sampling for MONAI. Only the names here are public."""
 
+from .cache.patch_cache import PatchCacheDataset
 from .chains.accelerate import accelerate
-from .data.collate import PatchCollate
-from .data.loader import PatchLoader
-from .data.patch_cache import PatchCacheDataset
 from .index.classes import map_classes_to_indices
 from .index.fgbg import map_binary_to_indices
 from .index.region_index import RegionIndex
 from .index.region_table import region_table
 from .index.voxel_index import VoxelIndex
+from .loader.collate import PatchCollate
+from .loader.loader import PatchLoader
 from .sampling.functional import (
     correct_crop_centers,
     generate_label_classes_crop_centers,

@@ -1,7 +1,10 @@
+import multiprocessing
 import warnings
 from contextlib import contextmanager
 
 import monai
+import monai.transforms as mt
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -10,6 +13,8 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 from monai.utils import TraceKeys
 from scipy import stats
+
+import monai_fgbg as ours
 
 KEYS = ["image", "label"]
 INDEX_KEYS = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
@@ -125,3 +130,54 @@ def raises_inside_compose(kind, match):
         error = error.__cause__
         assert error is not None, caught.value
     assert match in str(error)
+
+
+def write_cases(folder, count=3, shape=(20, 22, 12), seed=0):
+    cases = []
+    for number in range(count):
+        cases.append({key: str(folder / f"{key}{number}.nii.gz") for key in KEYS})
+        for path, array in zip(cases[-1].values(), blobs(shape, seed + number)):
+            nibabel.save(nibabel.Nifti1Image(array[0], AFFINE), path)
+    return cases
+
+
+def preprocessing(pixdim=2.0):
+    return [
+        mt.LoadImaged(KEYS, ensure_channel_first=True),
+        mt.Orientationd(KEYS, "RAS"),
+        mt.Spacingd(KEYS, pixdim, mode=("bilinear", "nearest")),
+        mt.CropForegroundd(KEYS, "label"),
+    ]
+
+
+def indexed_crop(size=6, **options):
+    return [
+        ours.FgBgToIndicesd("label", image_key="image", **options),
+        ours.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=16, **INDEX_KEYS),
+    ]
+
+
+def entries(folder):
+    return sorted(folder.glob("*.fgbg"))
+
+
+@contextmanager
+def one_warning(*phrases):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (message,) = [str(each.message) for each in caught if phrases[0] in str(each.message)]
+    assert all(phrase in message for phrase in phrases), message
+
+
+def in_children(*jobs):
+    def run(job):
+        torch.set_num_threads(1)  # as a DataLoader worker does; OpenMP's threads do not survive a fork
+        job()
+
+    children = [multiprocessing.get_context("fork").Process(target=run, args=(job,)) for job in jobs]
+    for child in children:
+        child.start()
+    for child in children:
+        child.join(120)
+    return [child.exitcode for child in children]

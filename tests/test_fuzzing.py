@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import monai_fgbg as ours
+from monai_fgbg.cache.entry_format import PREFIX
+from monai_fgbg.cache.entry_reader import open_entry
 from monai_fgbg.cli import main
 from monai_fgbg.cli.datalist import read_datalist
-from monai_fgbg.data.entry_format import PREFIX
-from monai_fgbg.data.entry_reader import open_entry
 from monai_fgbg.volumes.formats.calibration import placement
 from monai_fgbg.volumes.formats.ome_zarr import level_of
 from tests.cli.test_nnunet import LISTED, VERSION_1, VERSION_2, raw  # noqa: F401

@@ -12,7 +12,7 @@ from monai.transforms import Flipd
 from numpy.lib.stride_tricks import sliding_window_view
 
 import monai_fgbg as ours
-from monai_fgbg.data.entry_reader import open_entry
+from monai_fgbg.cache.entry_reader import open_entry
 from tests.fixtures.write_fixtures import SHAPE, file_header, source_case
 from tests.helpers import KEYS, assert_same
 

@@ -16,8 +16,7 @@ import torch
 
 from benchmarks.spleen.report import remarks
 from examples.train_ddp import make_loader
-from tests.data.test_cache_faults import in_children
-from tests.helpers import KEYS, blobs
+from tests.helpers import KEYS, blobs, in_children
 
 pytestmark = pytest.mark.slow
 

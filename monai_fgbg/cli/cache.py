@@ -14,8 +14,8 @@ from typing import Any
 
 from .._core.checks import number
 from .._core.optional import progress_bar
-from ..data.inventory import Listed, entry_paths, inspect_entry, leftovers, remove
-from ..data.store import Store
+from ..cache.inventory import Listed, entry_paths, inspect_entry, leftovers, remove
+from ..cache.store import Store
 from .table import aligned
 
 PRUNABLE = ("damaged", "orphaned", "stale", "leftover")

@@ -13,9 +13,18 @@ from monai.bundle import ConfigParser
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
-from tests.data.test_patch_cache import preprocessing, write_cases
-from tests.helpers import INDEX_KEYS, KEYS, assert_same, blobs, dress, small_case, warnings_are
-from tests.transforms.test_doubts import one_warning
+from tests.helpers import (
+    INDEX_KEYS,
+    KEYS,
+    assert_same,
+    blobs,
+    dress,
+    one_warning,
+    preprocessing,
+    small_case,
+    warnings_are,
+    write_cases,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -11,8 +11,7 @@ from monai.data import MetaTensor
 
 import monai_fgbg as ours
 from monai_fgbg.geometry.maps import with_rank
-from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, warnings_are
-from tests.transforms.test_doubts import one_warning
+from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, one_warning, warnings_are
 
 MODES = {"mode": ("bilinear", "nearest")}
 WARPS = {

@@ -9,8 +9,7 @@ import pytest
 
 import monai_fgbg as ours
 from monai_fgbg.cli import main
-from tests.data.test_patch_cache import entries, write_cases
-from tests.helpers import KEYS
+from tests.helpers import KEYS, entries, write_cases
 
 LOAD = mt.LoadImaged(KEYS, ensure_channel_first=True)
 

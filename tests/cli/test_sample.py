@@ -10,8 +10,7 @@ import pytest
 from matplotlib.image import imread
 
 from monai_fgbg.cli import main
-from tests.data.test_patch_cache import write_cases
-from tests.helpers import AFFINE, KEYS
+from tests.helpers import AFFINE, KEYS, write_cases
 
 
 def sample(out, *flags, **files):

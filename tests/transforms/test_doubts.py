@@ -1,7 +1,6 @@
 """Suspect input still runs, with one warning. A correct chain gets none."""
 
 import warnings
-from contextlib import contextmanager
 
 import monai.data as md
 import monai.transforms as mt
@@ -11,7 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
-from tests.helpers import INDEX_KEYS, KEYS, assert_same, small_case, warnings_are
+from tests.helpers import INDEX_KEYS, KEYS, assert_same, one_warning, small_case, warnings_are
 from tests.transforms.test_safety import CLASS_KEY, by_class, by_region, named_case, pos_neg, weighted
 
 INDEXERS = {
@@ -43,15 +42,6 @@ ARRAY_CALLS = {
         for name in INDEXERS
     },
 }
-
-
-@contextmanager
-def one_warning(*phrases):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    (message,) = [str(each.message) for each in caught if phrases[0] in str(each.message)]
-    assert all(phrase in message for phrase in phrases), message
 
 
 def mirrored_case():

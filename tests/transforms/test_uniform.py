@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import monai_fgbg as ours
-from tests.data.test_patch_cache import preprocessing, write_cases
 from tests.helpers import (
     KEYS,
     assert_distributed,
@@ -15,9 +14,11 @@ from tests.helpers import (
     assert_same_state,
     backends,
     layouts,
+    preprocessing,
     seeds,
     shapes,
     small_case,
+    write_cases,
 )
 from tests.transforms.test_parity import make_case, modes
 

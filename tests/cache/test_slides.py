@@ -9,11 +9,10 @@ import tifffile
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.data import residence
-from monai_fgbg.data.entry_writer import write_entry
+from monai_fgbg.cache.entry_writer import write_entry
+from monai_fgbg.loader import residence
 from monai_fgbg.volumes.formats.tiff import TiffReader
-from tests.data.test_patch_cache import entries
-from tests.helpers import warnings_are
+from tests.helpers import entries, warnings_are
 from tests.index.test_coarse import INDEXER, MASK_KEYS, enlarged
 
 KEYS = ["image", "mask"]
@@ -95,7 +94,7 @@ def test_a_cache_follows_its_slide(case, tmp_path, how):
 
 def test_a_copy_in_format_2_stays_in_use(case, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("monai_fgbg.data.entry_writer.VERSION", 2)
+        patch.setattr("monai_fgbg.cache.entry_writer.VERSION", 2)
         patch.setattr(write_entry, "__defaults__", (False,))
         ours.PatchCacheDataset([case], CHAIN, tmp_path / "cache").prepare(progress=False)
     with warnings_are("error"):

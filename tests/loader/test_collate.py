@@ -5,8 +5,7 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from tests.data.test_patch_cache import preprocessing, write_cases
-from tests.helpers import KEYS, assert_same, small_case
+from tests.helpers import KEYS, assert_same, preprocessing, small_case, write_cases
 
 
 @pytest.fixture(scope="module")

@@ -13,38 +13,20 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.data.fingerprint import digest
+from monai_fgbg.cache.fingerprint import digest
 from monai_fgbg.volumes.compacting import smallest_dtype
-from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, raises_inside_compose, warnings_are
-
-
-def write_cases(folder, count=3, shape=(20, 22, 12), seed=0):
-    cases = []
-    for number in range(count):
-        cases.append({key: str(folder / f"{key}{number}.nii.gz") for key in KEYS})
-        for path, array in zip(cases[-1].values(), blobs(shape, seed + number)):
-            nibabel.save(nibabel.Nifti1Image(array[0], AFFINE), path)
-    return cases
-
-
-def preprocessing(pixdim=2.0):
-    return [
-        mt.LoadImaged(KEYS, ensure_channel_first=True),
-        mt.Orientationd(KEYS, "RAS"),
-        mt.Spacingd(KEYS, pixdim, mode=("bilinear", "nearest")),
-        mt.CropForegroundd(KEYS, "label"),
-    ]
-
-
-def pos_neg(size=6, **options):
-    return [
-        ours.FgBgToIndicesd("label", image_key="image", **options),
-        ours.RandCropByPosNegLabeld(KEYS, "label", size, num_samples=16, **INDEX_KEYS),
-    ]
-
-
-def entries(folder):
-    return sorted(folder.glob("*.fgbg"))
+from tests.helpers import (
+    AFFINE,
+    INDEX_KEYS,
+    KEYS,
+    assert_same,
+    entries,
+    indexed_crop,
+    preprocessing,
+    raises_inside_compose,
+    warnings_are,
+    write_cases,
+)
 
 
 @pytest.fixture
@@ -59,9 +41,9 @@ def cache(tmp_path):
 
 CLASS_CROP = {"num_classes": 3, "num_samples": 16, "indices_key": "label_cls_indices"}
 TAILS = {
-    "compact": lambda: pos_neg(compact=True),
-    "dense": pos_neg,
-    "monai's indices": lambda: [mt.FgBgToIndicesd("label"), pos_neg()[1]],
+    "compact": lambda: indexed_crop(compact=True),
+    "dense": indexed_crop,
+    "monai's indices": lambda: [mt.FgBgToIndicesd("label"), indexed_crop()[1]],
     "indices left over": lambda: [ours.FgBgToIndicesd("label"), ours.RandCropByPosNegLabeld("image", "label", 6)],
     "classes": lambda: [
         ours.ClassesToIndicesd("label", num_classes=3, compact=True),
@@ -74,10 +56,13 @@ TAILS = {
     "regions": lambda: [ours.RegionsToIndicesd("label"), ours.RandCropByRegionsd(KEYS, "label", 6, **INDEX_KEYS)],
     "weighted padded": lambda: [ours.RandWeightedCropd(KEYS, "label", 15, 16, pad_mode="reflect")],
     "roi": lambda: [ours.CropByROId(KEYS, [1, 1, 1, 5, 5, 5]), mt.RandFlipd(KEYS, 0.5)],
-    "numpy": lambda: [mt.ToNumpyd(KEYS), *pos_neg()],
-    "volumes": lambda: [ours.ToVolumed(KEYS), *pos_neg(compact=True)],
+    "numpy": lambda: [mt.ToNumpyd(KEYS), *indexed_crop()],
+    "volumes": lambda: [ours.ToVolumed(KEYS), *indexed_crop(compact=True)],
     "foreign next": lambda: [mt.RandFlipd(KEYS, 0.5), ours.RandCropByPosNegLabeld(KEYS, "label", 6)],
-    "monai's cropper": lambda: [pos_neg(compact=True)[0], mt.RandCropByPosNegLabeld(KEYS, "label", 6, **INDEX_KEYS)],
+    "monai's cropper": lambda: [
+        indexed_crop(compact=True)[0],
+        mt.RandCropByPosNegLabeld(KEYS, "label", 6, **INDEX_KEYS),
+    ],
     "nothing random": lambda: [ours.RegionTabled("label")],
 }
 
@@ -97,12 +82,12 @@ def test_miss_and_hit_equal_no_cache(cases, cache, tail, compression):
 
 def test_lazy_chains_and_inversion(cases, cache):
     def chain():
-        steps = [*preprocessing()[:2], *pos_neg(compact=True), mt.RandRotated(KEYS, 0.4, prob=1)]
+        steps = [*preprocessing()[:2], *indexed_crop(compact=True), mt.RandRotated(KEYS, 0.4, prob=1)]
         return mt.Compose(steps, lazy=True).set_random_state(0)
 
     assert_same(ours.PatchCacheDataset(cases, chain(), cache)[0], md.Dataset(cases, chain())[0])
     for _ in range(2):
-        dataset = ours.PatchCacheDataset(cases, preprocessing() + pos_neg(), cache)
+        dataset = ours.PatchCacheDataset(cases, preprocessing() + indexed_crop(), cache)
         restored = dataset.transform.inverse(dataset[0][0])["image"]
         assert restored.shape == (1, 20, 22, 12)
         np.testing.assert_allclose(restored.affine, AFFINE, atol=1e-6)
@@ -117,7 +102,7 @@ def test_croppers_get_volumes_and_any_size_shares_the_cache(cases, cache):
             return super().__call__(data, lazy)
 
     for size in (4, 7):
-        steps = [mt.Compose(preprocessing()), pos_neg(compact=True)[0], Spy(KEYS, "label", size, **INDEX_KEYS)]
+        steps = [mt.Compose(preprocessing()), indexed_crop(compact=True)[0], Spy(KEYS, "label", size, **INDEX_KEYS)]
         assert ours.PatchCacheDataset(cases, steps, cache)[0][0]["image"].shape == (1, size, size, size)
     assert (seen, len(entries(cache))) == ([(ours.Volume, ours.VoxelIndex)] * 2, 1)
 
@@ -175,9 +160,9 @@ def test_changed_sources_and_arguments_rebuild(cases, cache, tmp_path):
     def built(steps):
         return ours.PatchCacheDataset(cases, steps, cache).prepare(2, progress=False)
 
-    steps = preprocessing() + pos_neg()
-    assert (built(steps), built(steps), built(preprocessing() + pos_neg(size=3))) == (3, 0, 0)
-    assert built(preprocessing(1.9) + pos_neg()) == built(preprocessing() + pos_neg(image_threshold=0.1)) == 3
+    steps = preprocessing() + indexed_crop()
+    assert (built(steps), built(steps), built(preprocessing() + indexed_crop(size=3))) == (3, 0, 0)
+    assert built(preprocessing(1.9) + indexed_crop()) == built(preprocessing() + indexed_crop(image_threshold=0.1)) == 3
     dataset = ours.PatchCacheDataset(cases, preprocessing(), cache)
     dataset[0]
     write_cases(tmp_path, 1, seed=9)
@@ -237,15 +222,15 @@ def test_running_a_transform_does_not_change_its_key(cases, step):
 
 @pytest.mark.slow
 def test_keys_are_stable_across_processes():
-    code = "from tests.data.test_patch_cache import *; print(digest([preprocessing(), pos_neg()[0], {'a', 'b', 'c'}]))"
+    code = "from tests.helpers import *; from monai_fgbg.cache.fingerprint import digest; print(digest([preprocessing(), indexed_crop()[0], {'a', 'b', 'c'}]))"
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     found = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment)
-    assert found.decode().strip() == digest([preprocessing(), pos_neg()[0], {"a", "b", "c"}])
+    assert found.decode().strip() == digest([preprocessing(), indexed_crop()[0], {"a", "b", "c"}])
 
 
 def test_prepare_shows_progress_survives_a_bad_case_and_resumes(cases, cache, capsys):
     os.rename(cases[1]["label"], cases[1]["label"] + ".away")
-    dataset = ours.PatchCacheDataset(cases, preprocessing() + pos_neg(), cache)
+    dataset = ours.PatchCacheDataset(cases, preprocessing() + indexed_crop(), cache)
     with pytest.raises(RuntimeError, match="1 of 3 cases.*label1.nii.gz"):
         dataset.prepare(num_workers=2)
     assert "3/3" in capsys.readouterr().err
@@ -263,8 +248,10 @@ def test_workers(cases, cache, context, compression):
         loader = md.DataLoader(dataset, num_workers=1, multiprocessing_context=context, timeout=120)
         return [md.decollate_batch(batch) for batch in loader]
 
-    dataset = ours.PatchCacheDataset(cases, preprocessing() + pos_neg(compact=True), cache, compression=compression)
-    assert_same(batches(dataset, context), batches(md.Dataset(cases, preprocessing() + pos_neg()), "fork"))
+    dataset = ours.PatchCacheDataset(
+        cases, preprocessing() + indexed_crop(compact=True), cache, compression=compression
+    )
+    assert_same(batches(dataset, context), batches(md.Dataset(cases, preprocessing() + indexed_crop()), "fork"))
 
 
 @pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])

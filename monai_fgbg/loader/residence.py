@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ..cache.slides import is_slide
 from ..chains.fused import Fused
 from ..chains.indexing import scans_at_each_call
 from ..volumes.compacting import compacted, with_storage
 from ..volumes.volume import Volume
 from .prepared import InMemory, OnDisk
-from .slides import is_slide
 
 
 def move_to_device(

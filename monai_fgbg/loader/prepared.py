@@ -11,11 +11,11 @@ from monai.transforms import Compose
 from torch import distributed
 
 from .._core.copies import replicate, with_metadata_of
+from ..cache.patch_cache import PatchCacheDataset
+from ..cache.preparing import prepare_all
 from ..chains.per_thread import PerThread, threads_for
 from ..volumes.volume import Volume
 from .memory import MemoryWatch, buffers_of
-from .patch_cache import PatchCacheDataset
-from .preparing import prepare_all
 
 
 class InMemory:

@@ -14,10 +14,9 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.data import entry_writer
-from monai_fgbg.data.entry_format import read_header
-from tests.data.test_patch_cache import entries, pos_neg, preprocessing, write_cases
-from tests.helpers import assert_same
+from monai_fgbg.cache import entry_writer
+from monai_fgbg.cache.entry_format import read_header
+from tests.helpers import assert_same, entries, in_children, indexed_crop, preprocessing, write_cases
 
 pytestmark = pytest.mark.slow
 
@@ -37,7 +36,7 @@ class Logged(mt.Transform):
 def dataset(tmp_path):
     cases = write_cases(tmp_path, 4)
     sources = {path: Path(path).read_bytes() for case in cases for path in case.values()}
-    steps = [Logged(tmp_path / "log"), *preprocessing(), *pos_neg(compact=True)]
+    steps = [Logged(tmp_path / "log"), *preprocessing(), *indexed_crop(compact=True)]
     yield ours.PatchCacheDataset(cases, steps, tmp_path / "cache")
     assert sources == {path: Path(path).read_bytes() for path in sources}
 
@@ -45,22 +44,9 @@ def dataset(tmp_path):
 def assert_serves_right(dataset):
     for number, case in enumerate(dataset.data):
         dataset.transform.set_random_state(0)
-        expected = mt.Compose(preprocessing() + pos_neg()).set_random_state(0)(case)
+        expected = mt.Compose(preprocessing() + indexed_crop()).set_random_state(0)(case)
         assert_same(dataset[number], expected)
     assert not list(dataset.cache_dir.rglob("*.part"))
-
-
-def in_children(*jobs):
-    def run(job):
-        torch.set_num_threads(1)  # as a DataLoader worker does; OpenMP's threads do not survive a fork
-        job()
-
-    children = [multiprocessing.get_context("fork").Process(target=run, args=(job,)) for job in jobs]
-    for child in children:
-        child.start()
-    for child in children:
-        child.join(120)
-    return [child.exitcode for child in children]
 
 
 def test_killed_while_writing(dataset):

@@ -17,6 +17,7 @@ from .._core.arrays import plain
 from .._core.buffers import BufferPool, new_patch
 from .._core.interop import meta_state, with_meta_state
 from .._core.naming import failed_step, file_name, root_cause
+from ..cache.patch_cache import ATTEMPTS
 from ..chains.box_paths import boxes_in
 from ..chains.fused import Draft, Fused
 from ..chains.per_thread import PerThread
@@ -27,7 +28,6 @@ from ..patches.rendering import device_of
 from ..patches.views import View
 from .balance import Balance
 from .collate import PatchCollate
-from .patch_cache import ATTEMPTS
 
 
 class Batch(NamedTuple):

@@ -18,10 +18,18 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.data.entry_reader import open_entry
-from tests.data.test_patch_cache import entries, pos_neg, preprocessing, write_cases
-from tests.helpers import AFFINE, KEYS, assert_same, warnings_are
-from tests.transforms.test_doubts import one_warning
+from monai_fgbg.cache.entry_reader import open_entry
+from tests.helpers import (
+    AFFINE,
+    KEYS,
+    assert_same,
+    entries,
+    indexed_crop,
+    one_warning,
+    preprocessing,
+    warnings_are,
+    write_cases,
+)
 
 ITEMS = [{"image": np.full((1, 8, 40), number + 1, np.float32)} for number in range(4)]
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format1"
@@ -303,7 +311,7 @@ def test_sources_that_no_key_names(make, tmp_path):
 )
 def test_nested_chains_behave_as_the_flat_one(make, tmp_path, nest, monkeypatch):
     def steps(arrange):
-        indexer, cropper = pos_neg(compact=True)
+        indexer, cropper = indexed_crop(compact=True)
         return mt.Compose(arrange([*preprocessing(), indexer], [cropper, mt.RandFlipd(KEYS, 0.5)])).set_random_state(0)
 
     cases = write_cases(tmp_path, 1)
@@ -341,7 +349,7 @@ def test_a_chain_that_wants_whole_volumes_is_quiet(make):
 def test_entries_move_with_their_data(tmp_path, runs):
     def dataset(home, **fields):
         cases = [{key: home / f"data/{key}{number}.nii.gz" for key in KEYS} | fields for number in range(3)]
-        steps = mt.Compose([*preprocessing(), Scale(), *pos_neg(compact=True)]).set_random_state(0)
+        steps = mt.Compose([*preprocessing(), Scale(), *indexed_crop(compact=True)]).set_random_state(0)
         return ours.PatchCacheDataset(cases, steps, home / "cache", data_root=home / "data", case_keys=KEYS)
 
     here, there = tmp_path / "here", tmp_path / "there"

@@ -18,11 +18,20 @@ from monai.data import MetaTensor
 from monai.utils import set_determinism
 
 import monai_fgbg as ours
-from monai_fgbg.data import memory, residence
-from monai_fgbg.data.entry_reader import Entry
-from tests.data.test_patch_cache import entries, preprocessing, write_cases
-from tests.helpers import KEYS, assert_distributed, assert_same, blobs, dress, warnings_are
-from tests.transforms.test_doubts import one_warning
+from monai_fgbg.cache.entry_reader import Entry
+from monai_fgbg.loader import memory, residence
+from tests.helpers import (
+    KEYS,
+    assert_distributed,
+    assert_same,
+    blobs,
+    dress,
+    entries,
+    one_warning,
+    preprocessing,
+    warnings_are,
+    write_cases,
+)
 
 CASES = [dict(zip(KEYS, (dress(array, "meta") for array in blobs((14, 15, 12), seed))), id=seed) for seed in range(7)]
 
@@ -149,8 +158,8 @@ def test_resuming(taken, monkeypatch):
     batches.close()
 
     resumed, made = loader(seed=99, num_threads=1), []
-    make = ours.data.batching.BatchMaker.make
-    monkeypatch.setattr(ours.data.batching.BatchMaker, "make", lambda *task: made.append(task[1]) or make(*task))
+    make = ours.loader.batching.BatchMaker.make
+    monkeypatch.setattr(ours.loader.batching.BatchMaker, "make", lambda *task: made.append(task[1]) or make(*task))
     resumed.load_state_dict(state)
     resumed.set_epoch(state["epoch"])
     assert images(resumed) == expected[4 + taken : 12 if taken == 4 else 8]
@@ -403,7 +412,7 @@ def test_lightning_resumes_from_its_checkpoint(tmp_path, stop):
 
 RANK = """
 import json, sys, torch, monai.transforms as mt
-from tests.data.test_loader import *
+from tests.loader.test_loader import *
 rank = int(sys.argv[1])
 torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
 torch.manual_seed(rank)

@@ -1,0 +1,1 @@
+"""The patch cache: its entries, and whether they are fresh."""

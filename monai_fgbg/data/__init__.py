@@ -1,1 +1,0 @@
-"""The disk cache and the collate function."""

@@ -1,0 +1,1 @@
+"""`PatchLoader` and `PatchCollate`: cases, their order, threads, ranks, the device and collation."""
