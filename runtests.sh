@@ -5,14 +5,15 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 
 usage() {
     cat <<'TEXT'
-usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--docs]
+usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--oldest-monai] [--docs]
 
 With no flag: ruff, mypy and all tests.
-  -f, --codeformat  ruff on all code, mypy on the source
-  -u, --unittests   the tests
-  -q, --quick       the tests, without the slow ones and with fewer random examples
-  -c, --coverage    the tests, with a coverage report
-  -d, --docs        build the manual into docs/_build, with warnings as errors
+  -f, --codeformat    ruff on all code, mypy on the source
+  -u, --unittests     the tests
+  -q, --quick         the tests, without the slow ones and with fewer random examples
+  -c, --coverage      the tests, with a coverage report
+  -o, --oldest-monai  the quick tests, on the oldest MONAI that setup.cfg allows
+  -d, --docs          build the manual into docs/_build, with warnings as errors
 
 MONAI_FGBG_DATA  folder of real scans; tests that need them skip without it
 MONAI_FGBG_VENV  virtual environment to make or use (default: .venv)
@@ -20,15 +21,17 @@ PYTHON           interpreter that makes it (default: python3)
 TEXT
 }
 
-codeformat=false unittests=false docs=false
+codeformat=false unittests=false docs=false oldest=false
 pytest_flags=()
+quick=(-m "not slow" --hypothesis-profile quick)
 [ $# -gt 0 ] || { codeformat=true; unittests=true; }
 for flag in "$@"; do
     case "$flag" in
         -f | --codeformat) codeformat=true ;;
         -u | --unittests) unittests=true ;;
-        -q | --quick) unittests=true; pytest_flags+=(-m "not slow" --hypothesis-profile quick) ;;
+        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}") ;;
         -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
+        -o | --oldest-monai) oldest=true ;;
         -d | --docs) docs=true ;;
         -h | --help) usage; exit 0 ;;
         *) echo "unknown flag: $flag" >&2; usage >&2; exit 2 ;;
@@ -56,4 +59,14 @@ if $docs; then
 fi
 if $unittests; then
     "$python" -m pytest -n auto --maxprocesses 4 ${pytest_flags[@]+"${pytest_flags[@]}"}
+fi
+if $oldest; then
+    version="$(sed -n 's/^ *monai>=//p' setup.cfg)"
+    beside="$(cd "$venv" && pwd)/monai-$version"
+    if [ ! -d "$beside/monai" ]; then
+        "$python" -m pip install --quiet --no-deps --target "$beside" "monai==$version"
+    fi
+    rm -rf "$beside/tests"  # its wheel has a package of that name, which could hide ours
+    PYTHONPATH="$beside" "$python" -c "import monai; assert monai.__version__ == '$version', monai.__version__"
+    PYTHONPATH="$beside" "$python" -m pytest -n auto --maxprocesses 4 "${quick[@]}"
 fi

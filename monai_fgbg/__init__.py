@@ -1,5 +1,6 @@
 """Fast, compact and checked patch sampling for MONAI. Only the names here are public."""
 
+from ._core.doubts import FgBgWarning
 from .cache.patch_cache import PatchCacheDataset
 from .chains.accelerate import accelerate
 from .index.classes import map_classes_to_indices
@@ -67,6 +68,7 @@ __all__ = [
     "FgBgToIndicesD",
     "FgBgToIndicesDict",
     "FgBgToIndicesd",
+    "FgBgWarning",
     "PatchCacheDataset",
     "PatchCollate",
     "PatchContentToIndices",

@@ -1,6 +1,11 @@
+import json
 import multiprocessing
+import os
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import monai
 import monai.transforms as mt
@@ -16,10 +21,16 @@ from scipy import stats
 
 import monai_fgbg as ours
 
+ROOT = Path(__file__).parents[1]
 KEYS = ["image", "label"]
 INDEX_KEYS = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
 AFFINE = np.array([[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]], dtype=float)
 OLD_MONAI = monai.__version__.startswith("1.5")
+
+
+def unless_old_monai(reason):
+    return pytest.mark.skipif(OLD_MONAI, reason=f"MONAI 1.5 {reason}")
+
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -118,6 +129,7 @@ def centers_of(cropper, label, seed=0, **inputs):
 def warnings_are(action):
     with warnings.catch_warnings():
         warnings.simplefilter(action, UserWarning)
+        warnings.filterwarnings("ignore", "Using a non-tuple sequence", module="monai")  # MONAI 1.5 on a new torch
         yield
 
 
@@ -167,6 +179,7 @@ def one_warning(*phrases):
         warnings.simplefilter("always")
         yield
     (message,) = [str(each.message) for each in caught if phrases[0] in str(each.message)]
+    assert {each.category for each in caught if phrases[0] in str(each.message)} == {ours.FgBgWarning}
     assert all(phrase in message for phrase in phrases), message
 
 
@@ -181,3 +194,40 @@ def in_children(*jobs):
     for child in children:
         child.join(120)
     return [child.exitcode for child in children]
+
+
+CASES = [dict(zip(KEYS, (dress(array, "meta") for array in blobs((14, 15, 12), seed))), id=seed) for seed in range(7)]
+
+
+def light_chain(*more):
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 6, num_samples=2)
+    return [crop, mt.RandFlipd(KEYS, 0.5, 0), *more, mt.RandScaleIntensityd("image", 0.5, prob=0.5)]
+
+
+def loader(cases=CASES, steps_of_chain=None, batch_size=2, **options):
+    options = {"seed": 0, "progress": False} | options
+    return ours.PatchLoader(cases, light_chain() if steps_of_chain is None else steps_of_chain, batch_size, **options)
+
+
+def images(batches):
+    return [batch["image"].as_tensor().tolist() for batch in batches]
+
+
+def ids(batches):
+    return [number for batch in batches for number in batch["id"].tolist()[::2]]
+
+
+def on_two_ranks(script, folder):
+    """Run `script` in two gloo ranks, each with the names of this module, and return what each left in `result`."""
+    start = "from tests.helpers import *\nrank, folder = int(sys.argv[1]), Path(sys.argv[2])\n"
+    start += "torch.distributed.init_process_group('gloo', f'file://{folder}/meet', rank=rank, world_size=2)\n"
+    end = "\n(folder / f'{rank}.json').write_text(json.dumps(result))\ntorch.distributed.barrier()\nos._exit(0)"
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-c", start + script + end]
+    ranks = [subprocess.Popen([*command, rank, folder], cwd=ROOT, env=environment) for rank in "01"]
+    try:
+        assert [rank.wait(240) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]

@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
+
+from .doubts import warn
 
 
 def has_numba() -> bool:
@@ -25,7 +26,7 @@ def _numba_imports() -> bool:
     try:
         importlib.import_module("numba")
     except ImportError as error:  # such as a NumPy that is too new for it
-        warnings.warn(f"Numba cannot be imported, so slower code takes its place: {error}", stacklevel=2)
+        warn(f"Numba cannot be imported, so slower code takes its place: {error}", stacklevel=2)
         return False
     return True
 

@@ -1,4 +1,4 @@
-"""Warnings about input that runs but is suspect. Each transform gives each kind once."""
+"""Warnings about input that runs but is suspect."""
 
 from __future__ import annotations
 
@@ -14,11 +14,27 @@ FIRST_LOOKS = 16
 LOOK_EVERY = 61  # a prime, so that epochs of a fixed order do not keep showing the same cases
 
 
+class FgBgWarning(UserWarning):
+    """The class of every warning of this package, by which you can silence them or make them errors.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("ignore", FgBgWarning)
+        ...     blank = RandCropByPosNegLabel(2)(np.ones((1, 8, 8)), np.zeros((1, 8, 8)))
+    """
+
+
+def warn(message: str, stacklevel: int = 1) -> None:
+    warnings.warn(message, FgBgWarning, stacklevel=stacklevel + 1)  # noqa: TID251
+
+
 def warn_once(transform: Any, kind: str, message: str) -> None:
+    """Each transform gives each kind once."""
     looks = _looks.setdefault(transform, {})
     if looks.get(kind) != _WARNED:
         looks[kind] = _WARNED
-        warnings.warn(message, stacklevel=3)
+        warn(message, stacklevel=3)
 
 
 def worth_a_look(transform: Any, kind: str, first: int = FIRST_LOOKS, every: int = LOOK_EVERY) -> bool:

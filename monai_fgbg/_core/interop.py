@@ -40,6 +40,17 @@ def shape_of(tensor: torch.Tensor) -> torch.Size:
         return tensor.shape
 
 
+def edit_count(tensor: torch.Tensor) -> int:
+    """A number that grows whenever torch changes `tensor` in place."""
+    with as_plain_tensors():
+        return 0 if tensor.is_inference() else tensor._version
+
+
+def store_of_ranks() -> Any:
+    """The key-value store through which the ranks found each other. Unlike a collective, it can be left unanswered."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A tensor born in shared memory; ``share_memory_()`` would copy it there."""
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._core.sample_object import NewerFormatError
+from ..volumes.formats.reader import FileError
 
 MAGIC = b"FGBGPTCH"
 VERSION = 3
@@ -25,14 +26,14 @@ _FIELDS: dict[str, type] = {"sources": list, "steps": list, "spellings": list, "
 _FIELDS |= {"chain": str, "generation": str, "cwd": str}
 
 
-class DamagedEntryError(OSError):
+class DamagedEntryError(FileError):
     """The file is not a whole entry. It can be built again."""
 
 
 def read_header(path: str, data: Any) -> dict[str, Any]:
     """The header of the entry whose bytes are `data`. It comes last, so a file that has it has everything."""
     if len(data) < 12 or data[:8] != MAGIC:
-        raise DamagedEntryError(f"{path} is not a patch cache entry.")
+        raise DamagedEntryError(f"{path} is not a patch cache entry.", path)
     version = int.from_bytes(data[8:12], "little")
     if version > VERSION:
         raise NewerFormatError(
@@ -44,7 +45,7 @@ def read_header(path: str, data: Any) -> dict[str, Any]:
         if version and len(data) == offset + length and zlib.crc32(header := data[offset:]) == checksum:
             with taking_errors_for_damage(path):
                 return {**_checked(json.loads(header)), "version": version, "id": f"{len(data)}-{checksum:08x}"}
-    raise DamagedEntryError(f"{path} is truncated or damaged.")
+    raise DamagedEntryError(f"{path} is truncated or damaged.", path)
 
 
 def _checked(header: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def taking_errors_for_damage(path: str) -> Iterator[None]:
     except NewerFormatError:
         raise
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise DamagedEntryError(f"{path} is damaged: its header is not valid ({error!r:.200}).") from error
+        raise DamagedEntryError(f"{path} is damaged: its header is not valid ({error!r:.200}).", path) from error
 
 
 def stored_arrays(node: Any) -> Iterator[dict[str, Any]]:
@@ -96,7 +97,7 @@ def require_intact(path: str, data: Any, arrays: Iterable[dict[str, Any]], check
         for array in arrays:
             expected = checksums.get(str(array["offset"]))
             if expected is not None and checksum_of(data, array) != expected:
-                raise DamagedEntryError(f"{path} is damaged: its values do not match their checksum.")
+                raise DamagedEntryError(f"{path} is damaged: its values do not match their checksum.", path)
 
 
 @lru_cache(maxsize=64)

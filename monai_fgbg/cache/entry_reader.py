@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import base64
+import mmap
 import os
 from collections.abc import Collection, Hashable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from ..index.packed import PackedIndices
 from ..index.region_index import RegionIndex
 from ..index.voxel_index import VoxelIndex
 from ..volumes.formats.blosc import BloscReader
-from ..volumes.formats.mapped import MAX_OPEN_FILES, MappedReader, mapped_file, open_map
+from ..volumes.formats.mapped import MAX_OPEN_FILES, MappedReader, holding, mapped_file, open_map
 from ..volumes.formats.reader import Reader, Stamp, stamp_of
 from ..volumes.header import no_voxels
 from ..volumes.volume import Volume, volume_from_reader
@@ -43,9 +44,16 @@ _sound_indices: set[int] = set()  # hashes of the places of indices whose checks
 def open_entry(path: str, status: os.stat_result | None = None) -> Entry:
     stamp = stamp_of(status or os.stat(path))
     if not stamp[0]:
-        raise DamagedEntryError(f"{path} is empty.")
+        raise DamagedEntryError(f"{path} is empty.", path)
     data = open_map(path, stamp)
     return _format_1(path, stamp) if data[8:12] == b"\1\0\0\0" else Entry(path, stamp)
+
+
+def open_unpublished(file: BinaryIO, path: str) -> Entry:
+    """The entry that was just written to `file`, which is about to be renamed to `path`."""
+    file.flush()
+    stamp = stamp_of(os.fstat(file.fileno()))
+    return Entry(path, stamp, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 @lru_cache(maxsize=MAX_OPEN_FILES)
@@ -57,15 +65,12 @@ def _format_1(path: str, stamp: Stamp) -> Entry:
 class Entry(Decoder):
     """One stored sample. Values that a cropper consumes are handed over in place; all others are loaded."""
 
-    def __init__(self, path: str, stamp: Stamp) -> None:
+    def __init__(self, path: str, stamp: Stamp, data: mmap.mmap | None = None) -> None:
         self.path, self.stamp = path, stamp
+        self._data = holding(data or open_map(path, stamp), path, stamp)
         self.header = read_header(path, self._data)
         self.tree = self.header.pop("sample")
         self._in_place: dict[Hashable, Any] = {}
-
-    @property
-    def _data(self) -> Any:
-        return open_map(self.path, self.stamp)
 
     def rename(self, names: Mapping[str, str]) -> None:
         """Replace strings in the sample, such as the file names in its metadata."""
@@ -147,7 +152,7 @@ class Entry(Decoder):
             return MappedReader(*place, node["dtype"], fortran=False)
         frame = memoryview(self._data)[node["offset"] : node["offset"] + node["blosc2"]]
         if "ends" in node and frame_checksum(frame) != node["ends"]:
-            raise DamagedEntryError(f"{self.path} is damaged: a Blosc2 frame does not match its checksum.")
+            raise DamagedEntryError(f"{self.path} is damaged: a Blosc2 frame does not match its checksum.", self.path)
         return BloscReader(*place)
 
     def _volume(self, node: list[Any]) -> Volume:
@@ -200,7 +205,7 @@ class Entry(Decoder):
         except NewerFormatError:
             raise
         except ValueError as error:
-            raise DamagedEntryError(f"{self.path} is damaged: {error.__cause__}.") from error
+            raise DamagedEntryError(f"{self.path} is damaged: {error.__cause__}.", self.path) from error
         if damage:
             raise damage
         return index

@@ -101,7 +101,7 @@ def _mapped_quietly(path: Path) -> Any:
 
     with open(path, "rb", opener=opener) as file:
         if not os.fstat(file.fileno()).st_size:
-            raise DamagedEntryError(f"{path} is empty.")
+            raise DamagedEntryError(f"{path} is empty.", str(path))
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 

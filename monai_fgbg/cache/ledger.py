@@ -6,12 +6,12 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .._core.doubts import warn
 from .locks import locked
 
 
@@ -41,7 +41,7 @@ class Ledger:
     def warn_once(self, name: str, message: str) -> None:
         if not self.get(f"said-{name}"):
             self.set(f"said-{name}")
-            warnings.warn(message, stacklevel=2)
+            warn(message, stacklevel=2)
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -26,7 +26,7 @@ from .serving import reads_of, why_slow
 from .store import Store
 from .stored_front import StoredFront
 
-ATTEMPTS = 3
+ATTEMPTS = 10
 
 
 class PatchCacheDataset(Dataset):
@@ -108,7 +108,10 @@ class PatchCacheDataset(Dataset):
 
         def build(position: int, wait: bool) -> bool | None:
             case = front.cases.case(self.data[position])
-            return False if front.find(case) else front.build(self.data, position, case, wait)
+            if front.find(case):
+                return False
+            built = front.build(self.data, position, case, wait)
+            return None if built is None else built.is_new
 
         with front.recipe.running():
             built = prepare_all(build, self.data, workers, "Patch cache" if progress else None)
@@ -133,13 +136,15 @@ class PatchCacheDataset(Dataset):
 
     def _entry(self, index: int) -> tuple[Entry, Case]:
         item = self.data[index]
-        for _ in range(2 * ATTEMPTS):
+        for _ in range(ATTEMPTS):
             front = self._front
             case = front.cases.case(item)
-            if (entry := front.find(case)) is not None:  # a miss is served from the file too, so it equals a hit
+            if (entry := front.find(case)) is not None:
                 return entry, case
-            if not self._follow_edits():
-                front.build(self.data, index, case)
+            # A miss is served from the file too, so that it equals a hit.
+            built = None if self._follow_edits() else front.build(self.data, index, case)
+            if built and built.entry and front.cases.case(item).sources == case.sources:
+                return built.entry, case
         raise OSError(f"The files of {item!r:.200}, or its entry in {self.cache_dir}, keep changing while it is built.")
 
     def _sample(self, entry: Entry, case: Case) -> Any:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import copy
-import pickle
-import random
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from monai.transforms import Compose
 
+from ..chains.generators import generator_states
 from ..chains.splitting import leaves, step_name, with_steps
 from .comparison import as_entry, entries_agree
 
@@ -23,18 +20,19 @@ def random_step(front: Compose, item: Any, scratch: Path) -> str | None:
     """The name of the first step of `front` whose result changes when it is run again on the same input."""
     data = item
     for step in leaves(front):
-        alone = with_steps(front, [step])
-        generators = _global_generators()
+        alone, before = with_steps(front, [step]), generator_states(step)
         result = alone(copy.deepcopy(data))
-        repeats = 1 if generators == _global_generators() else REPEATS_IF_DRAWING
-        with suppress(TypeError), as_entry(result, scratch) as first:  # what lies between steps need not be storable
-            for _ in range(repeats):
-                with as_entry(alone(copy.deepcopy(data)), scratch) as again:
-                    if not entries_agree(first, again):
-                        return step_name(step)
+        if varies(alone, data, result, scratch, 1 if before == generator_states(step) else REPEATS_IF_DRAWING):
+            return step_name(step)
         data = result
     return None
 
 
-def _global_generators() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def varies(chain: Compose, data: Any, result: Any, scratch: Path, repeats: int = 1) -> bool:
+    """Whether `chain`, which has made `result` of `data`, makes something else of it in one of `repeats` runs."""
+    with suppress(TypeError), as_entry(result, scratch) as first:  # what lies between steps need not be storable
+        for _ in range(repeats):
+            with as_entry(chain(copy.deepcopy(data)), scratch) as again:
+                if not entries_agree(first, again):
+                    return True
+    return False

@@ -15,6 +15,7 @@ from ..chains.per_thread import PerThread
 from ..chains.splitting import leaves, split
 from .cases import Case
 from .fingerprint import digest
+from .sketching import digest_once
 
 
 class Recipe:
@@ -47,7 +48,7 @@ class Recipe:
         return self._digest() != self._after_last_run and not self._running
 
     def entry_key(self, case: Case) -> str:
-        return digest((case.identity, self.key, self.tracked))
+        return digest_once((case.identity, self.key, self.tracked))
 
     def read_keys(self) -> set[Hashable] | None:
         """The fields that the front works on; None if a step does not say."""

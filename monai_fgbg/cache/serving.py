@@ -55,7 +55,7 @@ def why_slow(rest: Compose, sample: Any) -> str | None:
             return f"{name} is not a cropper of monai_fgbg. Import it from there, or move it after one"
         if isinstance(first, RandomizableTrait):
             return f"{name} comes before the crop. Move it after {step_name(croppers[0])}"
-        return f"{name} is not a monai.transforms.Transform, so it is not stored. Wrap it in Lambda or Lambdad"
+        return f"{name} is not a monai.transforms.Transform, so it is not stored. Wrap it in monai.transforms.Lambda"
     if isinstance(first, Fused) and first.cropper is None:
         return f"{step_name(first.steps[0])} comes before the crop. Move it after that"
     first = first.cropper if isinstance(first, Fused) else first

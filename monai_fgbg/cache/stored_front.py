@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
-from ..volumes.formats.reader import stamp_of
+from .._core.doubts import warn
+from ..volumes.formats.reader import file_at_fault, stamp_of
 from .cases import Case, Cases
 from .checking import Checker, facts_of
-from .entry_reader import Entry, open_entry
+from .entry_reader import Entry, open_entry, open_unpublished
 from .entry_writer import write_entry
 from .recipe import Recipe
 from .store import Store, record_use
 
 POSITIONS_TRIED = 32
+
+
+class Built(NamedTuple):
+    entry: Entry | None  # None if it could not be opened again
+    is_new: bool
 
 
 # Slots keep MONAI's loader, which seeds whatever it finds in a dataset's attributes, from seeding the parts again.
@@ -30,7 +35,7 @@ class StoredFront:
     cases: Cases
     checker: Checker
 
-    def find(self, case: Case, warn: bool = False) -> Entry | None:
+    def find(self, case: Case, loud: bool = False) -> Entry | None:
         key = self.recipe.entry_key(case)
         path = self.store.path(key)
         try:
@@ -43,31 +48,43 @@ class StoredFront:
         except FileNotFoundError:
             return None
         except OSError as error:
-            if path not in str(error) or isinstance(error, PermissionError):
+            if file_at_fault(error) != path or isinstance(error, PermissionError):
                 raise
-            if warn:
-                warnings.warn(f"{error} It is built again.", stacklevel=2)
+            if loud:
+                warn(f"{error} It is built again.", stacklevel=2)
             return None
         record_use(path, status)
         return entry
 
-    def build(self, items: Sequence[Any], position: int, case: Case, wait: bool = True) -> bool | None:
-        """Whether the entry had to be built; None if another is building it and not `wait`."""
+    def build(self, items: Sequence[Any], position: int, case: Case, wait: bool = True) -> Built | None:
+        """None if another is building the entry and not `wait`."""
         key = self.recipe.entry_key(case)
         with self.store.claim(key, wait) as claimed:
             if not claimed:
                 return None
-            if self.find(case, warn=True):  # built while we waited
-                return False
+            if entry := self.find(case, loud=True):  # built while we waited
+                return Built(entry, is_new=False)
             with self.checker.writing(position, partial(self._look_for_generation, items)) as generation:
                 facts, result = facts_of(self.recipe, case, generation), self.recipe.run(case.item)
-                compressed = self.recipe.compression is not None
-                self.store.publish(key, lambda file: write_entry(file, result, case.sources, compressed, **facts))
-            with suppress(OSError):
-                entry = open_entry(self.store.path(key))
-                if entry.header.get("generation") == generation:
-                    self.checker.wrote(entry)
-        return True
+                entry = self._publish(key, result, case, facts)
+            if entry is not None and entry.header.get("generation") == generation:
+                self.checker.wrote(entry)
+        return Built(entry, is_new=True)
+
+    def _publish(self, key: str, sample: Any, case: Case, facts: dict[str, Any]) -> Entry | None:
+        """The entry is opened before it has its name, so that it serves us even if it is pruned at once."""
+        path, opened = self.store.path(key), []
+
+        def write(file: BinaryIO) -> None:
+            write_entry(file, sample, case.sources, self.recipe.compression is not None, **facts)
+            if os.name == "posix":  # Windows renames no file that is mapped
+                opened.append(open_unpublished(file, path))
+
+        self.store.publish(key, write)
+        try:
+            return open_entry(path)
+        except OSError:
+            return next(iter(opened), None)
 
     def _look_for_generation(self, items: Sequence[Any], hints: Collection[Any]) -> None:
         """Check some entry that is there already, so that new ones can join its generation."""
@@ -81,10 +98,10 @@ class StoredFront:
 
     def is_at_fault(self, entry: Entry, error: BaseException) -> bool:
         """Whether `error` came from `entry` being damaged, replaced or removed. A damaged one is removed."""
-        if not (isinstance(error, OSError) and entry.path in str(error)):
+        if file_at_fault(error) != entry.path:
             return False
         with suppress(FileNotFoundError), self.store.claim(Path(entry.path).stem):
             if stamp_of(os.stat(entry.path)) == entry.stamp:
-                warnings.warn(f"{error} It is built again.", stacklevel=2)
+                warn(f"{error} It is built again.", stacklevel=2)
                 os.unlink(entry.path)
         return True

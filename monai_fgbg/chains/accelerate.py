@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from monai.transforms import Compose
 
+from .._core.doubts import warn
 from ..patches import kernels
 from .box_paths import box_paths
 from .folding import Policy
 from .fused import Fused
+from .generators import Drawing
 from .report import Report
 from .rules import kind_of
 from .rules.rule import WARP
@@ -55,16 +56,18 @@ def accelerate_for_threads(chain: Any, resample_once: bool = False, strict: bool
     memo: dict[int, Any] = {}
     copies = [own_copy(step, memo) for step in steps]
     original = copies[0] if isinstance(chain, Compose) else Compose(copies)
-    fast = Accelerated(original, resample_once)
+    return _checked(Accelerated(original, resample_once), strict)
 
+
+def _checked(fast: Accelerated, strict: bool) -> Accelerated:
     slow = [line for line in fast.report.lines if line.whole_volume]
     problem = " ".join(f"{line.name}: {line.reason}." for line in slow)
     if slow and strict:
         raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
     if fast._crops and any("weight map" not in line.reason for line in slow):
-        warnings.warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=3)
+        warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=4)
     if astray := [f"{line.name}: {line.reason}." for line in fast.report.lines if line.leaves_boxes]:
-        warnings.warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=3)
+        warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=4)
     return fast
 
 
@@ -73,6 +76,7 @@ class Accelerated(Compose):
 
     def __init__(self, original: Compose, resample_once: bool) -> None:
         self._seeded: Compose | None = None
+        self._resample_once = resample_once
         in_order = runs_in_order(original)
         settings = {
             name: getattr(original, name) for name in ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
@@ -96,6 +100,11 @@ class Accelerated(Compose):
     def report(self) -> Report:
         """What became of each step, and why. Call it with a case to time the steps."""
         return Report(self._lines, self._as_compose())
+
+    def _with_drawing(self, step: Any, generator: str) -> Accelerated:
+        """A chain like this one, in which `step` is known to draw from `generator`."""
+        marked = own_copy(self._original, {id(step): Drawing(step, generator)})
+        return _checked(Accelerated(marked, self._resample_once), strict=False)
 
     def _as_compose(self) -> Compose:
         plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -13,6 +12,7 @@ from typing import Any
 
 from monai.transforms import Compose
 
+from .._core.doubts import warn
 from .splitting import leaves, step_name
 
 _turns = [threading.RLock()]  # for all chains that cannot be copied, which may share steps
@@ -66,7 +66,7 @@ class PerThread:
 def threads_for(chains: PerThread, wanted: int) -> int:
     """`wanted`, or 1 with a warning if the chain cannot be copied."""
     if wanted > 1 and (step := chains.uncopyable_step()):
-        warnings.warn(
+        warn(
             f"{step} cannot be copied, and threads must not share it, so the work is done on one thread. Give it a "
             "__deepcopy__ method, or have it open files and make locks when it is called.",
             stacklevel=3,

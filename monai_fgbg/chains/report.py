@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -41,8 +42,9 @@ class Report:
         for step in chain.transforms:
             alone, taken = with_steps(chain, [step]), []
             for _ in range(1 if is_cacheable(step) else _REPEATS):  # the first call may compile a kernel
+                given = copy.deepcopy(data)  # a step may work in place
                 start = time.perf_counter()
-                result = alone(data)
+                result = alone(given)
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()
                 taken.append(1000 * (time.perf_counter() - start))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from monai.transforms import Randomizable
+
+from .._core.doubts import warn
+from .generators import generators_of, is_users_code, reachable
+from .splitting import leaves, step_name
 
 
 class Reseeder:
@@ -16,11 +18,10 @@ class Reseeder:
 
     def __init__(self, chain: Any) -> None:
         self.random = np.random.RandomState()
-        self._own_ways = []  # users' steps that may keep other generators
-        for step in _randomizables(chain, set()):
+        steps = _randomizables(chain)
+        for step in steps:
             step.R = self.random
-            if not type(step).set_random_state.__module__.startswith(("monai.", "monai_fgbg.")):
-                self._own_ways.append(step)
+        self._own_ways = list(filter(_seeds_in_its_own_way, steps))
 
     def seed(self, entropy: Sequence[int]) -> None:
         self.random.seed(np.random.SeedSequence(entropy).generate_state(4))
@@ -28,15 +29,24 @@ class Reseeder:
             step.set_random_state(int(self.random.randint(2**32, dtype=np.uint32)))
 
 
-def _randomizables(value: Any, seen: set[int]) -> Iterator[Any]:
-    if id(value) in seen or isinstance(value, (type, types.ModuleType, torch.Tensor)):
-        return
-    seen.add(id(value))
-    if isinstance(value, Randomizable):
-        yield value
-    if isinstance(value, (list, tuple, dict)):
-        inside = value.values() if isinstance(value, dict) else value
-    else:
-        inside = vars(value).values() if callable(value) and hasattr(value, "__dict__") else ()
-    for item in list(inside):
-        yield from _randomizables(item, seen)
+def warn_of_unseeded_steps(chain: Any) -> None:
+    for step in filter(is_users_code, leaves(chain, any_order=True)):
+        seeded = _randomizables(step)
+        if any(map(_seeds_in_its_own_way, seeded)):
+            continue
+        if set(map(id, generators_of(step))) - {id(each.R) for each in seeded}:
+            warn(
+                f"{step_name(step)} uses a random transform or a generator that the loader's seed does not reach, so "
+                "its draws depend on the threads and are not repeated when a run is resumed. Put that transform into "
+                "the chain itself, or make the step a monai.transforms.Randomizable that draws from self.R.",
+                stacklevel=3,
+            )
+
+
+def _randomizables(chain: Any) -> list[Randomizable]:
+    return [each for each in reachable(chain) if isinstance(each, Randomizable)]
+
+
+def _seeds_in_its_own_way(step: Randomizable) -> bool:
+    """Such a step may keep other generators."""
+    return not type(step).set_random_state.__module__.startswith(("monai.", "monai_fgbg."))

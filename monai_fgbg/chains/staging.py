@@ -15,6 +15,7 @@ from .filters import with_kernel
 from .folding import Policy
 from .front import Copied, Deferring, Indexing, Protected
 from .fused import Fused, FusedSamples
+from .generators import Drawing, is_users_code
 from .indexing import add_indexer, scans_at_each_call, serves, with_compact_indexer
 from .report import AS_IT_IS, CACHED, FOLDED, Line
 from .rules import kind_of
@@ -24,6 +25,7 @@ from .swapping import is_ours, parts
 from .traits import can_fuse, is_cropper, may_write, reads_whole_volume
 
 _SAME = "it is the same at every fetch"
+_TRUSTED = "it does not say that it is random"
 _SCANS = "scans the whole label at each fetch; move the steps that are not cached after the crop"
 
 
@@ -61,7 +63,7 @@ class Staging:
         waiting = list(steps)
         while waiting:
             if self._in_front() and is_cacheable(waiting[0]):
-                self._add(waiting[0], (waiting.pop(0), CACHED, _SAME))
+                self._add(waiting[0], (waiting[0], CACHED, _TRUSTED if is_users_code(waiting.pop(0)) else _SAME))
             elif run := self._policy.run_after(waiting, None):
                 self._add_run(run)
                 waiting = waiting[len(run) :]
@@ -88,6 +90,8 @@ class Staging:
         reason = self._policy.why_not(step) or "a pad folds only right before a crop, if its indices can be cached"
         if (quickened := with_kernel(step)) is not None:
             step, reason = quickened, "it needs the whole patch; float32 on the CPU goes through a Numba kernel"
+        if isinstance(step, Drawing):
+            reason = f"it draws from {step.generator}, so it is not cached"
         if croppers:
             are_ours = all(map(is_ours, croppers))
             reason = "it is a crop that takes no other steps in" if are_ours else "it is not a cropper of monai_fgbg"
@@ -96,7 +100,7 @@ class Staging:
         if whole and croppers:
             reason += ". It scans a whole volume at each fetch; give it indices from the cached front"
         elif whole:
-            wrap = "" if isinstance(step, mt.Transform) else ", or wrap it in Lambdad so that it is cached"
+            wrap = "" if isinstance(step, mt.Transform) else ", or wrap it in Lambda so that it is cached"
             reason += f". It gets the whole volume at each fetch; move it after the crop{wrap}"
         self._add(step, (step, AS_IT_IS, reason), whole_volume=step if whole else None)
         self._views_of += [inner for inner in croppers if not isinstance(inner, Fused)] if not self._cropped else []

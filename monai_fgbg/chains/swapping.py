@@ -17,6 +17,7 @@ from ..transforms.options import built_from
 from ..transforms.pos_neg_crop import RandCropByPosNegLabel, RandCropByPosNegLabeld
 from ..transforms.uniform_crop import RandSpatialCrop, RandSpatialCropd, RandSpatialCropSamples, RandSpatialCropSamplesd
 from ..transforms.weighted_crop import RandWeightedCrop, RandWeightedCropd
+from .old_monai import make_thread_safe
 from .splitting import with_steps
 
 OURS = {
@@ -50,7 +51,7 @@ def _copied(step: Any, memo: dict[int, Any]) -> Any:
     if not isinstance(step, (mt.Randomizable, Cropper, Cropperd)):
         return step
     try:
-        return copy.deepcopy(step, memo)
+        return make_thread_safe(copy.deepcopy(step, memo))
     except Exception:  # each object that refuses has an error of its own
         shallow = copy.copy(step)
         vars(shallow).update(

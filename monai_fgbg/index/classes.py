@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._core.checks import whole_number
+from .._core.doubts import warn
 from .._core.limits import MAX_CLASSES, require_loadable
 from .._core.naming import describe, digits
 from .._core.threads import map_in_threads
@@ -134,7 +134,7 @@ def _warn_of_strays(values: np.ndarray, count: int, label: Source) -> None:
     if values[0] < 0 or not causes:
         causes.append("If they mark voxels that are not annotated, pass them as ignore_values.")
     shown = ", ".join(map(digits, values[:_SHOWN])) + (", ..." if len(values) > _SHOWN else "")
-    warnings.warn(
+    warn(
         f"The {describe('label', label)} holds values that are no class from 0 to {count - 1} and are never drawn: "
         f"{shown}. {' '.join(causes)}",
         stacklevel=3,

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import to_numpy
+from .._core.doubts import warn
 from .._core.limits import require_loadable
 from .._core.naming import describe
 from ..geometry.grid import Shape
@@ -73,7 +73,7 @@ def _warn_if_transposed(label: Source, coarse: Shape, fine: Shape) -> None:
         return
     as_it_is, turned = (abs(math.log(fine[0] * b / (fine[1] * a))) for a, b in (coarse, coarse[::-1]))
     if turned < 0.02 and as_it_is > 0.05 + 2 * turned:
-        warnings.warn(
+        warn(
             f"The {describe('label', label)} has shape {coarse}, which fits the shape {fine} of its reference only "
             "when it is transposed. If it is a picture, load it with LoadImaged(..., reverse_indexing=False).",
             stacklevel=3,

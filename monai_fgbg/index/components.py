@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import to_numpy, torch_dtype
 from .._core.checks import whole_number
+from .._core.doubts import warn
 from .._core.limits import require_loadable
 from .._core.naming import describe, digits
 from .._core.optional import require
@@ -51,7 +51,7 @@ def id_runs(channel: Any, label: Source, rule: LabelRule = PLAIN_RULE, row_lengt
             "mode='nearest', and set voxels that are not annotated to 0 or list their value in ignore_values."
         )
     if is_float(values) and (limit := EXACT_UP_TO.get(torch_dtype(values.dtype))) and (ids >= limit).any():
-        warnings.warn(
+        warn(
             f"The {describe('label', label)} has the dtype {values.dtype} and ids from {limit:,} up, which that does "
             "not tell apart, so regions may have merged. Load it with dtype=None, and store it as integers.",
             stacklevel=2,

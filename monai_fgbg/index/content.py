@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import bisect
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._core.arrays import to_numpy
+from .._core.doubts import warn
 from .._core.limits import require_loadable
 from .._core.naming import describe
 from ..geometry.grid import Shape, resolve_size
@@ -61,12 +61,12 @@ def content_indices(
     case = f"No patch of size {size} in the {describe('label', label)}"
     if not len(positives):
         wanted = "any" if min_fraction is None else f"min_fg_fraction={min_fraction:g}"
-        warnings.warn(f"{case} holds {wanted} foreground; the best fraction is {fullest / voxels:.6g}.", stacklevel=3)
+        warn(f"{case} holds {wanted} foreground; the best fraction is {fullest / voxels:.6g}.", stacklevel=3)
     if not len(negatives):
         best = f"the best fraction is {emptiest / voxels:.6g}"
         if emptiest > voxels:
             best = "every center is ignored or not above image_threshold"
-        warnings.warn(f"{case} stays within max_fg_fraction={max_fraction:g}; {best}.", stacklevel=3)
+        warn(f"{case} stays within max_fg_fraction={max_fraction:g}; {best}.", stacklevel=3)
     return positives, negatives
 
 

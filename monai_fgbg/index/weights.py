@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
 from .._core.arrays import plain, to_numpy
+from .._core.doubts import warn
 from .._core.naming import describe
 from ..geometry.plan import Window
 from ..volumes.sources import Source
@@ -37,7 +37,7 @@ class WeightIndex:
                 "border too, or on_empty='uniform' to accept"
             )
         if problem:
-            warnings.warn(f"The {describe('weight map', weights)} {problem}.", stacklevel=4)
+            warn(f"The {describe('weight map', weights)} {problem}.", stacklevel=4)
 
         with np.errstate(invalid="ignore", over="ignore"):
             self._running = np.cumsum(sums)

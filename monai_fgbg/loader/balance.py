@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._core.checks import weights
+from .._core.doubts import warn
 from ..chains.fused import Fused
 from ..index.region_index import RegionIndex
 from ..sampling.groups import choose_groups
@@ -47,7 +47,7 @@ class Balance:
             if not any(self._shares) and self._uniform_share < 1:
                 raise ValueError(f"balance=True cannot draw anything: no case has {names}.")
             if getattr(inner, "warn", True):
-                warnings.warn(f"No case has {names}, so balance=True gives that share to the others.", stacklevel=3)
+                warn(f"No case has {names}, so balance=True gives that share to the others.", stacklevel=3)
         self._count, self._exact = inner.num_samples, inner._controls.exact_ratio
 
     def draws(self, random: np.random.RandomState, case: int) -> list[tuple[int, int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections import Counter
@@ -10,12 +11,9 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from monai.data import MetaTensor
 from monai.transforms import Compose, apply_transform
 
-from .._core.arrays import plain
 from .._core.buffers import BufferPool, new_patch
-from .._core.interop import meta_state, with_meta_state
 from .._core.naming import failed_step, file_name, root_cause
 from ..cache.patch_cache import ATTEMPTS
 from ..chains.box_paths import boxes_in
@@ -28,6 +26,8 @@ from ..patches.rendering import device_of
 from ..patches.views import View
 from .balance import Balance
 from .collate import PatchCollate
+from .moving import on_device
+from .prepared import Prepared
 
 
 class Batch(NamedTuple):
@@ -48,18 +48,20 @@ class BatchMaker:
         self,
         rest: Compose,
         cases: Sequence[Any],
-        prepared: Any,
+        prepared: Prepared,
         balance: Balance | None,
         device: torch.device | None,
         pool: BufferPool,
+        collate_fn: Callable[[list[Any]], Any],
     ) -> None:
         self._rest, self._cases, self._prepared, self._balance, self._device = rest, cases, prepared, balance, device
         self._reseeder = Reseeder(rest)
         self._on_cuda = device is not None and device.type == "cuda"
         self._stream = torch.cuda.Stream(device) if self._on_cuda else None
         listed = [key for boxes in boxes_in(rest) for key in boxes.names]  # also if a step drops the cropper's note
-        self._collate = PatchCollate(pin_memory=self._on_cuda, list_keys=listed)
-        self._collate._pool = pool
+        ours = collate_fn if type(collate_fn) is PatchCollate else None
+        self._collate_fn = None if ours else collate_fn
+        self._collate = (ours or PatchCollate())._for_loader(pool, self._on_cuda, listed)
         # A lazy chain carries pending operations from step to step, so it runs as a whole.
         self._stages = (
             list(rest.transforms) if rest.lazy is False and rest.map_items == 1 and not rest.unpack_items else [rest]
@@ -105,9 +107,7 @@ class BatchMaker:
                         case, apply_transform(stage, data, lazy=self._rest.lazy, overrides=self._rest.overrides)
                     )
         with self._step("collation", cases, seconds):
-            values = self._on_device(
-                self._collate._batch([sample for _, data in pieces for sample in _listed(data)], filled)
-            )
+            values = on_device(self._collated(pieces, filled), self._device)
         return Batch(values, seconds, self._stream.record_event() if self._stream else None)
 
     def _run_fused(
@@ -148,17 +148,20 @@ class BatchMaker:
         on_cuda = self._on_cuda and stage.cropper is not None
         return (new_patch(view.shape, view.dtype, device) if on_cuda else None for view, device in zip(views, devices))  # type: ignore[arg-type]
 
-    def _on_device(self, values: Any) -> Any:
-        if isinstance(values, dict):
-            return {
-                key: list(map(self._on_device, value)) if key in self._collate._list_keys else self._on_device(value)
-                for key, value in values.items()
-            }
-        if self._device is None or not isinstance(values, torch.Tensor) or plain(values).device == self._device:
-            return values
-        voxels = plain(values).pin_memory() if self._on_cuda and plain(values).is_cpu else plain(values)
-        moved = voxels.to(self._device, non_blocking=self._on_cuda)
-        return with_meta_state(moved, meta_state(values)) if isinstance(values, MetaTensor) else moved
+    def _collated(self, pieces: list[Piece], filled: dict[Hashable, torch.Tensor]) -> Any:
+        if self._collate_fn is None:
+            samples = [(case, sample) for case, data in pieces for sample in _listed(data)]
+            return self._collate._batch(
+                [sample for _, sample in samples], filled, lambda at: f"case {self._named(samples[at][0])}"
+            )
+        results = [data for _, data in pieces]
+        if self._balance is not None:  # the patches that stand for one case may come from several
+            patches, count = [*itertools.chain(*results)], self._balance._count
+            results = [patches[first : first + count] for first in range(0, len(patches), count)]
+        return self._collate_fn(results)
+
+    def _named(self, case: int) -> str:
+        return f"{case} ({_described(self._cases[case])})"
 
     @contextmanager
     def _step(self, name: str, cases: Sequence[int], seconds: Any) -> Iterator[None]:
@@ -167,7 +170,7 @@ class BatchMaker:
         try:
             yield
         except Exception as error:
-            which = " or ".join(f"{case} ({_described(self._cases[case])})" for case in dict.fromkeys(cases))
+            which = " or ".join(map(self._named, dict.fromkeys(cases)))
             raise RuntimeError(f"{failed_step(error) or name} failed on case {which}: {root_cause(error)}") from error
         seconds[name] += time.perf_counter() - start
 
@@ -188,6 +191,9 @@ class Makers:
     def __init__(self, chains: PerThread, new_maker: Callable[[Compose], BatchMaker]) -> None:
         self._chains, self._new_maker = chains, new_maker
         self._by_chain: dict[int, BatchMaker] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Makers, (self._chains, self._new_maker)
 
     def make(self, task: tuple[Sequence[int], Sequence[int]]) -> Batch:
         with self._chains.borrow() as rest:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 import threading
-import warnings
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -20,10 +20,11 @@ from torch.utils.data import get_worker_info
 from .._core.arrays import plain, torch_can_view, torch_dtype
 from .._core.buffers import MIN_POOLED_BYTES, BufferPool
 from .._core.checks import whole_number
+from .._core.doubts import warn
 from .._core.interop import empty_shared, meta_state, meta_tensor_like
 from ..patches.boxes import LISTED
 from ..volumes.sources import default_header
-from .collate_checks import require_alike, require_in_range
+from .collate_checks import name_of, require_alike, require_in_range, require_same_keys
 
 _FORM = operator.attrgetter("dtype", "shape")
 
@@ -63,14 +64,20 @@ class PatchCollate:
         self._pool = BufferPool(whole_number(max_buffers, "max_buffers", 0))
         self._pin = pin_memory and torch.cuda.is_available()
         if pin_memory and not self._pin:
-            warnings.warn("pin_memory=True has no effect, as there is no CUDA device.", stacklevel=2)
+            warn("pin_memory=True has no effect, as there is no CUDA device.", stacklevel=2)
 
     def __call__(self, batch: Sequence[Any]) -> Any:
         samples = [sample for case in batch for sample in case] if isinstance(batch[0], list) else list(batch)
-        return self._batch(samples, {})
+        return self._batch(samples, {}, lambda at: name_of(samples[at], at))
 
-    def _batch(self, samples: list[Any], filled: Mapping[Hashable, torch.Tensor]) -> Any:
-        """`filled` has, for some keys, the memory into which their patches were cut."""
+    def _for_loader(self, pool: BufferPool, pin: bool, list_keys: Sequence[Hashable]) -> PatchCollate:
+        own = copy.copy(self)
+        own._pool, own._pin, own._list_keys = pool, pin or self._pin, (*self._list_keys, *list_keys)
+        return own
+
+    def _batch(self, samples: list[Any], filled: Mapping[Hashable, torch.Tensor], name: Callable[[int], str]) -> Any:
+        """`filled` has, for some keys, the memory into which their patches were cut. Errors `name` the samples."""
+        require_same_keys(samples, name)
         keys = list(samples[0]) if isinstance(samples[0], Mapping) else [None]
         if unknown := [key for key in self._dtypes if key not in keys]:
             raise ValueError(f"dtype must map keys of the samples, which are {keys}, to dtypes; it has {unknown}.")
@@ -106,7 +113,7 @@ class PatchCollate:
         dtype = self._dtypes.get(key) or reduce(torch.promote_types, {patch.dtype for patch in patches})
         for patch, value in zip(patches, values) if key in self._dtypes else ():
             require_in_range(patch, dtype, value, key)
-        if filled is not None and _are_rows_of(filled, patches):
+        if filled is not None and filled.dtype is dtype and _are_rows_of(filled, patches):
             collated = filled
         elif any(patch.requires_grad for patch in patches):
             collated = torch.stack(patches).to(dtype)

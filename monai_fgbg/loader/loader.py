@@ -6,29 +6,34 @@ import itertools
 import os
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
-from torch import distributed
 
-from .._core.arrays import plain
 from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
 from .._core.threads import thread_count
 from ..chains.accelerate import Accelerated, accelerate_for_threads
 from ..chains.fused import Fused
 from ..chains.per_thread import PerThread, threads_for
+from ..chains.reseeding import warn_of_unseeded_steps
 from ..chains.splitting import split
 from ..chains.swapping import own_copy
 from .balance import Balance
 from .batching import Batch, BatchMaker, Makers
+from .collate import PatchCollate
+from .cursor import Cursor
+from .moving import checked_device, hand_over
+from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
-from .prepared import InMemory, OnDisk
+from .prepared import InMemory, OnDisk, Prepared
+from .ranks import Meeting, Place, place_in_group
 from .residence import move_to_device
 from .schedule import Schedule, case_weights
+from .trial import watching_for_draws, with_drawing_steps_uncached
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
 
@@ -54,6 +59,9 @@ class PatchLoader:
         balance: have the shares of the label cropper hold over all cases, not only inside each.
         shard: under `torch.distributed`, share the cases among the ranks. Pass False if only one rank has this loader.
         progress: show a progress bar while the cases are prepared.
+        drop_last: leave out the last batch of an epoch if it has fewer cases.
+        collate_fn: makes a batch of the list of what the chain gave for each case, as in MONAI's loader. The default
+            is a `PatchCollate`.
 
     Example:
         >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
@@ -61,6 +69,9 @@ class PatchLoader:
         >>> [tuple(batch["image"].shape) for batch in PatchLoader([case] * 3, [crop], batch_size=2, progress=False)]
         [(6, 1, 4, 4), (3, 1, 4, 4)]
     """
+
+    batch_sampler = None  # Lightning looks at it in any loader that has a sampler
+    _meeting: Meeting | None  # the latest check between the ranks, unless a state was loaded since
 
     def __init__(
         self,
@@ -80,14 +91,19 @@ class PatchLoader:
         balance: bool = False,
         shard: bool = True,
         progress: bool = True,
+        drop_last: bool = False,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
     ) -> None:
         if isinstance(cases, (str, Mapping)) or not len(cases):
             raise ValueError("cases must be a list with a dictionary for each case, and it must not be empty.")
         self.batch_size = whole_number(batch_size, "batch_size")
         chances = None if weights is None else case_weights(weights, len(cases))
         steps = None if steps is None else whole_number(steps, "steps")
-        self._schedule = Schedule(len(cases), self.batch_size, shuffle, steps, chances)
-        self._device, self._fixed, self._shard = _checked_device(device), fixed, shard
+        self._schedule = Schedule(len(cases), self.batch_size, shuffle, steps, chances, bool(drop_last))
+        self._device, self._fixed, self._shard = checked_device(device), fixed, shard
+        if not (collate_fn is None or callable(collate_fn)):
+            raise TypeError(f"collate_fn must be a function of a list of samples, got {collate_fn!r:.100}.")
+        self._collate_fn = collate_fn = PatchCollate() if collate_fn is None else collate_fn
         budget = None if gpu_memory is None else number(gpu_memory, "gpu_memory")
         threads = (
             min(thread_count(), DEFAULT_MAX_THREADS)
@@ -95,18 +111,25 @@ class PatchLoader:
             else whole_number(num_threads, "num_threads")
         )
         self._seed = int(torch.randint(2**62, ())) if seed is None else whole_number(seed, "seed", 0)
-        self._seed_is_shared = seed is not None
-        self._epoch = self._position = 0
-        self._has_begun = False  # whether a pass has handed over a batch of this epoch
+        self._seed_is_given = seed is not None
+        self._at = Cursor()
+        self._cases, self._meeting, self._whole_passes = cases, None, 0
+        rank, ranks = place = place_in_group(shard)
+        self._schedule.length(ranks)
+        if ranks > 1 and cache_dir is None:  # with a cache, one rank may well make its loader before the others
+            self._meet(place, must_meet=True)
 
-        self._chain = chain if isinstance(chain, Accelerated) else accelerate_for_threads(chain)
+        accelerated = chain if isinstance(chain, Accelerated) else accelerate_for_threads(chain)
+        self._chain = with_drawing_steps_uncached(accelerated, cases[0])
         front, rest = split(self._chain._as_compose())
-        rank, ranks = self._place()
-        self._prepared: InMemory | OnDisk
-        if cache_dir is None:
-            self._prepared = InMemory(cases, front, threads, progress and not rank, rank, ranks)
-        else:
-            self._prepared = OnDisk(cases, self._chain, cache_dir, threads, progress and not rank)
+        warn_of_unseeded_steps(rest)
+        self._prepared: Prepared
+        with watching_for_draws(front):
+            if cache_dir is None:
+                self._prepared = InMemory(cases, front, threads, progress and not rank, rank, ranks)
+            else:
+                self._prepared = OnDisk(cases, self._chain, cache_dir, threads, progress and not rank)
+        self.dataset = PreparedDataset(cases, self._chain, self._prepared)
         first = next(iter(rest.transforms), None)
         consumed = first._consumed_keys() if isinstance(first, Fused) else ()
         samples = (self._prepared.open(position, consumed)[0] for position in range(len(cases)))
@@ -120,33 +143,60 @@ class PatchLoader:
         self._chains = PerThread(own_copy(rest, {}))
         self._threads = threads_for(self._chains, threads)
         pool = BufferPool(4 * (self._threads + 2))
-        makers = Makers(
-            self._chains,
-            partial(
-                BatchMaker, cases=cases, prepared=self._prepared, balance=balancing, device=self._device, pool=pool
-            ),
-        )
+        shared: Any = {"cases": cases, "prepared": self._prepared, "balance": balancing, "device": self._device}
+        makers = Makers(self._chains, partial(BatchMaker, **shared, pool=pool, collate_fn=collate_fn))
         self._prefetcher = Prefetcher(makers.make, self._threads)
         self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
 
-    def _place(self) -> tuple[int, int]:
-        """Our rank, and the number of ranks."""
-        if self._shard and distributed.is_available() and distributed.is_initialized():
-            return distributed.get_rank(), distributed.get_world_size()
-        return 0, 1
+    @property
+    def drop_last(self) -> bool:
+        return self._schedule.drop_last
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any]:
+        return self._collate_fn
+
+    @property
+    def sampler(self) -> EpochSampler:
+        """It lists the cases of the next epoch, and trainers announce each epoch to its `set_epoch`."""
+
+        def cases() -> Iterator[int]:
+            epoch = 0 if self._fixed else self._at.epoch + self._at.has_begun
+            return itertools.chain.from_iterable(self._schedule.batches(self._seed, epoch, *self._place()))
+
+        def set_epoch(epoch: int) -> None:
+            self._at.follow(epoch, len(self))
+
+        return EpochSampler(set_epoch, cases, self._schedule.cases_per_rank(self._place().ranks))
+
+    def _place(self) -> Place:
+        return place_in_group(self._shard)
+
+    def _meet(self, place: Place, must_meet: bool) -> None:
+        """Check that the ranks agree. They take the seed of rank 0, unless different ones were given and do no harm."""
+        schedule = self._schedule
+        settings = {
+            "the length": len(self),
+            "the order": "weighted" if schedule.weights is not None else "shuffled" if schedule.shuffle else "as given",
+            "the epoch and the position": ["fixed" if self._fixed else self._at.epoch, self._at.position],
+        }
+        meeting = Meeting.next(place)
+        seed = meeting.agree(self._cases, settings, self._seed, must_meet)
+        if seed is not None and (schedule.permutes or not self._seed_is_given):
+            self._seed = seed
+        self._meeting, self._whole_passes, self._seed_is_given = meeting, 0, True
 
     def __len__(self) -> int:
-        return self._schedule.length(self._place()[1])
+        return self._schedule.length(self._place().ranks)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of `epoch`. A position that was just loaded for that epoch is kept."""
-        epoch = whole_number(epoch, "epoch", 0)
-        if epoch != self._epoch or self._has_begun:
-            self._epoch, self._position, self._has_begun = epoch, 0, False
+        self._at.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, int]:
         """Plain values, from which `load_state_dict` resumes after the last batch that was handed over."""
-        return {"seed": self._seed, "epoch": self._epoch, "position": self._position, **self._layout()}
+        at = self._at
+        return {"seed": self._seed, "epoch": at.epoch, "position": at.position, "lead": at.lead, **self._layout()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Have the next pass go on where `state` was taken."""
@@ -160,45 +210,50 @@ class PatchLoader:
                 f"The loader cannot resume at batch {position} of an epoch: {', '.join(changes) or 'there is none'}. "
                 "Use set_epoch to start that epoch again."
             )
-        self._seed, self._epoch, self._position = seed, epoch, position
-        self._seed_is_shared, self._has_begun = True, False
+        self._at = Cursor(epoch, position, whole_number(state.get("lead", 0), "lead", 0), is_loaded=True)
+        self._seed, self._seed_is_given, self._meeting = seed, True, None
 
     def _layout(self) -> dict[str, int]:
         return {
             "cases": self._schedule.cases,
             "batch_size": self.batch_size,
             "length": len(self),
-            "ranks": self._place()[1],
+            "ranks": self._place().ranks,
         }
 
     def __iter__(self) -> Iterator[Any]:
-        if self._has_begun:  # the last pass was left early
-            self.set_epoch(self._epoch + 1)
-        rank, ranks = self._place()
-        if ranks > 1 and not self._seed_is_shared:  # all ranks must shuffle alike
-            shared = [self._seed]
-            distributed.broadcast_object_list(shared)
-            self._seed, self._seed_is_shared = shared[0], True
-        epoch, first, length = self._epoch, self._position, len(self)
-        batches = self._prefetcher.results(self._tasks(epoch, first, rank, ranks), length - first)
+        if self._at.has_begun:  # the last pass was left early
+            self.set_epoch(self._at.epoch + 1)
+        place = self._place()
+        if place.ranks > 1 and self._meeting is None:
+            self._meet(place, must_meet=not self._seed_is_given)
+        epoch, first, length = self._at.epoch, self._at.position, self._at.end or len(self)
+        self._at.has_begun = True
+        batches = self._prefetcher.results(self._tasks(epoch, first, place), length - first)
         with closing(batches):  # type: ignore[type-var]
             asked = time.perf_counter()
             for position, batch in enumerate(batches, first + 1):
                 self._account(batch, arrived := time.perf_counter(), asked)
-                self._epoch, self._position, self._has_begun = (
-                    (epoch + 1, 0, False) if position == length else (epoch, position, True)
-                )
-                yield _handed_over(batch, self._device)
+                self._at.epoch, self._at.position, self._at.has_begun = epoch, position, True
+                if position == length:
+                    self._end_pass(place)
+                hand_over(batch.values, batch.ready, self._device)
+                yield batch.values
                 self._elapsed += (asked := time.perf_counter()) - arrived
 
-    def _tasks(self, first_epoch: int, first: int, rank: int, ranks: int) -> Iterator[Any]:
+    def _end_pass(self, place: Place) -> None:
+        epoch = 0 if self._fixed else self._at.epoch
+        self.set_epoch(self._at.epoch + 1)
+        if place.ranks > 1 and self._meeting is not None and self._schedule.permutes:
+            self._whole_passes += 1
+            self._meeting.compare_pass(self._whole_passes, f"epoch {epoch} of seed {self._seed}")
+
+    def _tasks(self, first_epoch: int, first: int, place: Place) -> Iterator[Any]:
         """The seed and the cases of each batch from here on, also of later epochs."""
         for epoch in itertools.count(first_epoch):
-            seeded = 0 if self._fixed else epoch
-            order = self._schedule.order(self._seed, seeded, rank, ranks)
-            for position in range(first if epoch == first_epoch else 0, self._schedule.length(ranks)):
-                cases = order[position * self.batch_size : (position + 1) * self.batch_size]
-                yield (self._seed, seeded, position + 1, rank + 1), tuple(cases.tolist())
+            seeded, start = 0 if self._fixed else epoch, first if epoch == first_epoch else 0
+            for position, cases in enumerate(self._schedule.batches(self._seed, seeded, *place, start), start + 1):
+                yield (self._seed, seeded, position, place.rank + 1), cases
 
     def _account(self, batch: Batch, arrived: float, asked: float) -> None:
         """A wait is put down to the steps in proportion to their time in that batch."""
@@ -222,31 +277,3 @@ class PatchLoader:
             )
             lines += [f"{seconds:10.3f} s  {step}" for step, seconds in self._waited.most_common()]
         return "\n".join(lines)
-
-
-def _checked_device(device: Any) -> torch.device | None:
-    device = None if device is None else torch.device(device)
-    if device is None or device.type != "cuda":
-        return device
-    if not torch.cuda.is_available():
-        raise ValueError(f"device is {device}, but torch finds no CUDA device. Leave it out to get batches on the CPU.")
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-
-
-def _handed_over(batch: Batch, device: torch.device | None) -> Any:
-    """The caller's stream waits for the batch, and its memory is not used again before that stream is done with it."""
-    if batch.ready is not None:
-        stream = torch.cuda.current_stream(device)
-        stream.wait_event(batch.ready)
-        for tensor in _leaves(batch.values):
-            if isinstance(tensor, torch.Tensor) and plain(tensor).is_cuda:
-                plain(tensor).record_stream(stream)
-    return batch.values
-
-
-def _leaves(values: Any) -> Iterator[Any]:
-    if isinstance(values, (dict, list, tuple)):
-        for value in values.values() if isinstance(values, dict) else values:
-            yield from _leaves(value)
-    else:
-        yield values

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from .._core.forks import holding_off_forks
 from .._core.threads import work_alone
 
 
@@ -18,11 +19,18 @@ class Prefetcher:
         self._make, self._threads = make, threads
         self._kept: dict[Any, Future[Any]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Prefetcher, (self._make, self._threads)
+
+    def _run(self, task: Any) -> Any:
+        with holding_off_forks():
+            return self._make(task)
+
     def results(self, tasks: Iterable[Any], count: int) -> Iterator[Any]:
         """The results of the first `count` of `tasks`, in order. The threads have ended when the last is given."""
         kept, self._kept = self._kept, {}
         pool = ThreadPoolExecutor(self._threads, "monai_fgbg loader", work_alone)
-        started = ((task, kept.pop(task) if task in kept else pool.submit(self._make, task)) for task in tasks)
+        started = ((task, kept.pop(task) if task in kept else pool.submit(self._run, task)) for task in tasks)
         try:
             ahead = deque(itertools.islice(started, self._threads))
             for left in reversed(range(count)):

@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from monai.data import MetaTensor
-from monai.transforms import Compose
+from monai.transforms import Compose, MapTransform
 from torch import distributed
 
+from .._core.arrays import Array
 from .._core.copies import replicate, with_metadata_of
 from ..cache.patch_cache import PatchCacheDataset
 from ..cache.preparing import prepare_all
+from ..chains.front import Deferring, Protected
+from ..chains.generators import is_users_code
 from ..chains.per_thread import PerThread, threads_for
+from ..chains.splitting import leaves
+from ..chains.swapping import is_ours
 from ..volumes.volume import Volume
 from .memory import MemoryWatch, buffers_of
+
+
+class Prepared(Protocol):
+    """Its text says where the cases are."""
+
+    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+        """A sample that steps may change, except for the arrays that are `only_read`, and a handle on its place."""
+
+    def is_at_fault(self, handle: Any, error: BaseException) -> bool:
+        """Whether `error` came from the place of `handle`, so that opening the case again may help."""
+
+    def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
+        """Serve `volumes` from now on, in place of the equal ones of that case."""
 
 
 class InMemory:
@@ -32,7 +51,7 @@ class InMemory:
             if position % ranks == rank and watch.refusal is None:
                 case = cases[position]
                 with chains.borrow() as chain:
-                    self._samples[position] = sample = chain(dict(case) if isinstance(case, Mapping) else case)
+                    self._samples[position] = sample = chain(_out_of_reach(case, front))
                 watch.add(case, sample)
             return True
 
@@ -61,7 +80,6 @@ class InMemory:
         return None
 
     def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
-        """A sample that steps may change, except for the arrays that are `only_read`, and a handle on its place."""
         sample = self._samples[position]
         if not isinstance(sample, dict):
             return replicate(sample, 1)[0], None
@@ -75,8 +93,8 @@ class InMemory:
     def __str__(self) -> str:
         return f"in memory ({sum(buffers_of(self._samples).values()) / 1e6:,.1f} MB)"
 
-    def keep_on_device(self, position: int, sample: Any) -> None:
-        self._samples[position] = sample
+    def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
+        self._samples[position] = {**self._samples[position], **volumes}
 
 
 class OnDisk:
@@ -95,8 +113,32 @@ class OnDisk:
     def __str__(self) -> str:
         return f"in the patch cache at {self._dataset.cache_dir}"
 
-    def keep_on_device(self, position: int, sample: Any) -> None:
-        self._on_device[position] = {key: value for key, value in sample.items() if isinstance(value, Volume)}
+    def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
+        self._on_device[position] = volumes
+
+
+def _out_of_reach(case: Any, front: Compose) -> Any:
+    """`case` with copies of what `front` might change in place. Our own steps change nothing."""
+    steps = [step for step in leaves(front) if not is_ours(step) or _may_run_on_arrays(step, front)]
+    if not isinstance(case, Mapping):
+        return _own(case) if steps else case
+    keys = [case if is_users_code(step) or not isinstance(step, MapTransform) else step.keys for step in steps]
+    exposed = set(itertools.chain(*keys))
+    return {key: _own(value) if key in exposed else value for key, value in case.items()}
+
+
+def _may_run_on_arrays(step: Any, front: Compose) -> bool:
+    earlier = itertools.takewhile(lambda other: other is not step, leaves(front))
+    return isinstance(step, Deferring) and not any(isinstance(other, Protected) for other in earlier)
+
+
+def _own(value: Any) -> Any:
+    """Other objects, such as open files, may refuse to be copied."""
+    if type(value) is dict:
+        return {key: _own(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_own, value))
+    return replicate(value, 1)[0] if isinstance(value, Array) else value
 
 
 def _sharing_values(value: Any) -> Any:

@@ -12,12 +12,10 @@ from ..chains.fused import Fused
 from ..chains.indexing import scans_at_each_call
 from ..volumes.compacting import compacted, with_storage
 from ..volumes.volume import Volume
-from .prepared import InMemory, OnDisk
+from .prepared import Prepared
 
 
-def move_to_device(
-    prepared: InMemory | OnDisk, cases: int, stage: Any, device: torch.device, budget: float
-) -> tuple[int, int]:
+def move_to_device(prepared: Prepared, cases: int, stage: Any, device: torch.device, budget: float) -> tuple[int, int]:
     """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Return cases and bytes."""
     cropper = getattr(stage, "cropper", None)
     if not isinstance(stage, Fused) or scans_at_each_call(cropper) or budget <= 0:
@@ -41,8 +39,8 @@ def move_to_device(
         if used + (size := sum(voxels.nbytes for voxels in narrow.values())) > budget:
             return position, used
         used += size
-        prepared.keep_on_device(
-            position, sample | {key: with_storage(volumes[key], voxels.to(device)) for key, voxels in narrow.items()}
+        prepared.replace(
+            position, {key: with_storage(volumes[key], voxels.to(device)) for key, voxels in narrow.items()}
         )
     return cases, used
 

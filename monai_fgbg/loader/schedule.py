@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.checks import weights
+
+_DRAWN_AT_ONCE = 4096
 
 
 class Schedule(NamedTuple):
@@ -15,24 +19,44 @@ class Schedule(NamedTuple):
     shuffle: bool
     steps: int | None
     weights: np.ndarray | None  # they sum to 1
+    drop_last: bool
+
+    @property
+    def permutes(self) -> bool:
+        """Whether the ranks must have one seed in order to see each case once between them."""
+        return self.shuffle and self.weights is None
 
     def length(self, ranks: int) -> int:
-        return self.steps or -(-self._cases_per_rank(ranks) // self.batch_size)
+        return -(-self.cases_per_rank(ranks) // self.batch_size)
 
-    def _cases_per_rank(self, ranks: int) -> int:
-        return self.steps * self.batch_size if self.steps else -(-self.cases // ranks)
+    def cases_per_rank(self, ranks: int) -> int:
+        """All ranks get equally many, so an epoch may begin a further round of the cases."""
+        if self.steps:
+            return self.steps * self.batch_size
+        share = -(-self.cases // ranks)
+        if self.drop_last and share < self.batch_size:
+            raise ValueError(
+                f"drop_last=True leaves no batch: batch_size is {self.batch_size}, and an epoch has only {share} "
+                f"cases{' on each rank' * (ranks > 1)}. Lower batch_size, or pass steps."
+            )
+        return share - share % self.batch_size if self.drop_last else share
 
-    def order(self, seed: int, epoch: int, rank: int, ranks: int) -> np.ndarray:
-        """The cases of one rank. All ranks get equally many, so an epoch may begin a further round of the cases."""
-        count = self._cases_per_rank(ranks) * ranks
+    def batches(self, seed: int, epoch: int, rank: int, ranks: int, first: int = 0) -> Iterator[tuple[int, ...]]:
+        """The cases of each batch of one rank, from the batch `first` on. They are drawn as they are needed."""
+        count = self.cases_per_rank(ranks) * ranks
+        order = itertools.chain.from_iterable(part.tolist() for part in self._order(seed, epoch, count))
+        own = itertools.islice(order, first * self.batch_size * ranks + rank, count, ranks)
+        while batch := tuple(itertools.islice(own, self.batch_size)):
+            yield batch
+
+    def _order(self, seed: int, epoch: int, count: int) -> Iterator[np.ndarray]:
         random = np.random.RandomState(np.random.SeedSequence([seed, epoch]).generate_state(4))  # its stream is frozen
-        if self.weights is not None:
-            order = random.choice(self.cases, count, p=self.weights)
-        elif self.shuffle:
-            order = np.concatenate([random.permutation(self.cases) for _ in range(-(-count // self.cases))])
-        else:  # an epoch of so many steps goes on where the last one stopped
-            order = (np.arange(count) + (epoch * count if self.steps else 0)) % self.cases
-        return order[rank:count:ranks]
+        start = epoch * count if self.steps else 0  # an epoch of so many steps goes on where the last one stopped
+        while True:
+            if self.weights is not None:
+                yield random.choice(self.cases, min(count, _DRAWN_AT_ONCE), p=self.weights)
+            else:
+                yield random.permutation(self.cases) if self.shuffle else np.roll(np.arange(self.cases), -start)
 
 
 def case_weights(given: Any, cases: int) -> np.ndarray:

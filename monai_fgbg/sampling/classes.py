@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._core.checks import weights
+from .._core.doubts import warn
 from .._core.naming import describe
 from ..geometry.plan import Plan
 from .candidates import Candidates
@@ -18,13 +18,13 @@ from .placement import plan_around
 
 
 def sample_classes(
-    random: np.random.RandomState, classes: Sequence[Candidates], request: Request, ratios: Any, warn: bool
+    random: np.random.RandomState, classes: Sequence[Candidates], request: Request, ratios: Any, loud: bool
 ) -> Plan:
-    return plan_around(random, draw_classes(random, classes, request, ratios, warn), request)
+    return plan_around(random, draw_classes(random, classes, request, ratios, loud), request)
 
 
 def draw_classes(
-    random: np.random.RandomState, classes: Sequence[Candidates], request: Request, ratios: Any, warn: bool
+    random: np.random.RandomState, classes: Sequence[Candidates], request: Request, ratios: Any, loud: bool
 ) -> Any:
     """Flat positions from one group of candidates per class."""
     controls = request.controls
@@ -44,8 +44,8 @@ def draw_classes(
             controls,
         )
         uniform_share = 1.0
-    elif warn and shares != stated:
-        warnings.warn(
+    elif loud and shares != stated:
+        warn(
             f"no available indices of class {', '.join(map(str, absent()))} to crop in the {describe('label')}, "
             "setting the crop ratio of this class to zero. Pass warn=False if that is expected.",
             stacklevel=4,

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._core.doubts import warn
 from .._core.naming import describe
 from ..geometry.plan import Plan
 from .alternating import alternating_draws
@@ -52,7 +52,7 @@ def pos_neg_shares(
         )
         return pos_ratio, 1.0
     pos_ratio = 1 if foreground else 0
-    warnings.warn(
+    warn(
         f"Num foregrounds {foreground}, Num backgrounds {background} in the {describe('label')}, unable to generate "
         f"class balanced samples, setting `pos_ratio` to {pos_ratio}. Check the label and image_threshold.",
         stacklevel=4,

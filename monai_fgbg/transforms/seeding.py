@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from typing import TypeVar
@@ -12,6 +11,8 @@ from typing import TypeVar
 import numpy as np
 from monai.transforms import Randomizable
 from torch.utils.data import get_worker_info
+
+from .._core.doubts import warn
 
 Self = TypeVar("Self", bound="Seeded")
 
@@ -34,7 +35,7 @@ class Seeded(Randomizable):
             stream = np.random.MT19937([worker.seed, next(_stream_numbers(process))])
             self.set_random_state(state=np.random.RandomState(stream))
             if not worker.id:
-                warnings.warn(
+                warn(
                     f"This loader does not seed the transforms in its workers. {type(self).__name__} therefore follows "
                     "torch.manual_seed and ignores set_random_state, and the chain's other random steps repeat in "
                     "every worker and epoch. Use PatchLoader, monai.data.DataLoader or ThreadDataLoader, which seed "

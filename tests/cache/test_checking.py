@@ -27,6 +27,7 @@ from tests.helpers import (
     indexed_crop,
     one_warning,
     preprocessing,
+    unless_old_monai,
     warnings_are,
     write_cases,
 )
@@ -256,6 +257,7 @@ class Fixture(mt.Transform):
 
 
 @pytest.mark.parametrize("name", ["raw", "blosc2"])
+@unless_old_monai("gives other metadata than the fixture holds")
 def test_an_entry_of_format_1_is_verified_once(make, runs, name, monkeypatch):
     def dataset():
         return make([Fixture()], [{"case": number} for number in range(3)])

@@ -222,7 +222,8 @@ def test_running_a_transform_does_not_change_its_key(cases, step):
 
 @pytest.mark.slow
 def test_keys_are_stable_across_processes():
-    code = "from tests.helpers import *; from monai_fgbg.cache.fingerprint import digest; print(digest([preprocessing(), indexed_crop()[0], {'a', 'b', 'c'}]))"
+    code = "from tests.helpers import *; from monai_fgbg.cache.fingerprint import digest\n"
+    code += "print(digest([preprocessing(), indexed_crop()[0], {'a', 'b', 'c'}]))"
     environment = os.environ | {"PYTHONHASHSEED": "7"}
     found = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment)
     assert found.decode().strip() == digest([preprocessing(), indexed_crop()[0], {"a", "b", "c"}])

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 
 import monai_fgbg as ours
 from monai_fgbg.geometry.maps import with_rank
-from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, one_warning, warnings_are
+from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, one_warning, unless_old_monai, warnings_are
 
 MODES = {"mode": ("bilinear", "nearest")}
 WARPS = {
@@ -89,7 +89,7 @@ def test_parameters_mean_what_they_do_in_monai(name):
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
-@pytest.mark.parametrize("align", [False, True])
+@pytest.mark.parametrize("align", [False, pytest.param(True, marks=unless_old_monai("misplaces such a rotation"))])
 def test_beyond_the_volume_it_pads_as_monai_does(padding, align):
     case = dict(zip(KEYS, map(MetaTensor, blobs((9, 12, 7)))))
     steps = [mt.RandRotated(KEYS, 0.7, 0.5, prob=1, padding_mode=padding, align_corners=align, **MODES)]

@@ -1,12 +1,13 @@
 import gc
+import itertools
 import json
 import os
-import subprocess
+import pickle
 import sys
 import threading
 import time
 from collections import Counter
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import monai.data as md
 import monai.transforms as mt
@@ -18,22 +19,25 @@ from monai.data import MetaTensor
 from monai.utils import set_determinism
 
 import monai_fgbg as ours
+from monai_fgbg.cache import sketching
 from monai_fgbg.cache.entry_reader import Entry
 from monai_fgbg.loader import memory, residence
 from tests.helpers import (
+    CASES,
     KEYS,
     assert_distributed,
     assert_same,
     blobs,
-    dress,
     entries,
+    ids,
+    images,
+    light_chain,
+    loader,
     one_warning,
     preprocessing,
     warnings_are,
     write_cases,
 )
-
-CASES = [dict(zip(KEYS, (dress(array, "meta") for array in blobs((14, 15, 12), seed))), id=seed) for seed in range(7)]
 
 
 class Jitter(mt.Randomizable, mt.Transform):
@@ -48,24 +52,6 @@ class Jitter(mt.Randomizable, mt.Transform):
 
     def __call__(self, sample):
         return {**sample, "image": self.inner(sample["image"]) + self.generator.random()}
-
-
-def chain(*more):
-    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 6, num_samples=2)
-    return [crop, mt.RandFlipd(KEYS, 0.5, 0), *more, mt.RandScaleIntensityd("image", 0.5, prob=0.5)]
-
-
-def loader(cases=CASES, steps_of_chain=None, batch_size=2, **options):
-    options = {"seed": 0, "progress": False} | options
-    return ours.PatchLoader(cases, chain() if steps_of_chain is None else steps_of_chain, batch_size, **options)
-
-
-def images(batches):
-    return [batch["image"].as_tensor().tolist() for batch in batches]
-
-
-def ids(batches):
-    return [number for batch in batches for number in batch["id"].tolist()[::2]]
 
 
 def loader_threads():
@@ -96,7 +82,7 @@ def test_batches_are_those_of_monai(tmp_path, tail, tracked):
         assert_same([md.decollate_batch(batch) for batch in mine], [md.decollate_batch(batch) for batch in expected])
 
 
-@pytest.mark.parametrize("steps", [[], [mt.RandSpatialCrop(4), mt.RandFlip()], mt.Compose(chain(), lazy=True)])
+@pytest.mark.parametrize("steps", [[], [mt.RandSpatialCrop(4), mt.RandFlip()], mt.Compose(light_chain(), lazy=True)])
 def test_other_chains(steps):
     cases = CASES if isinstance(steps, mt.Compose) else [case["image"] for case in CASES]
     with warnings_are("ignore"):
@@ -110,7 +96,10 @@ def test_other_chains(steps):
 
 def test_threads_and_cache_do_not_change_the_batches(tmp_path):
     def two_epochs(**options):
-        steps = [*preprocessing(), *chain(Jitter(), mt.OneOf([mt.RandGaussianNoised("image", 1), mt.Flipd(KEYS)]))]
+        steps = [
+            *preprocessing(),
+            *light_chain(Jitter(), mt.OneOf([mt.RandGaussianNoised("image", 1), mt.Flipd(KEYS)])),
+        ]
         steps.insert(5, mt.RandRotated(KEYS, 0.3, prob=0.5))
         own = loader(cases, ours.accelerate(steps, resample_once=True), **options)
         return images(own) + images(own)
@@ -232,7 +221,7 @@ def test_steps_that_write_in_place_change_no_case():
         sample["image"] += 1
         return sample
 
-    for steps in ([spoil, *chain()], chain(spoil), [mt.RandAffined(KEYS, prob=0), *chain(spoil)]):
+    for steps in ([spoil, *light_chain()], light_chain(spoil), [mt.RandAffined(KEYS, prob=0), *light_chain(spoil)]):
         with warnings_are("ignore"):
             own = loader(CASES[:2], steps, fixed=True)
         assert_same(*([batch["image"] for batch in own] for _ in range(2)))
@@ -279,13 +268,13 @@ def test_a_bad_case_names_its_file_and_the_step(tmp_path):
 
     cases = write_cases(tmp_path)
     with pytest.raises(RuntimeError, match="Picky failed on case 1 .*image1.nii.gz.*too odd"):
-        list(loader(cases, [*preprocessing(), *chain(Picky())]))
+        list(loader(cases, [*preprocessing(), *light_chain(Picky())]))
     with pytest.raises(RuntimeError, match="RandCropByPosNegLabeld.* failed on case .*nii.gz.*larger than the image"):
         list(loader(cases, [*preprocessing(), mt.RandCropByPosNegLabeld(KEYS, "label", 99)]))
     os.remove(cases[2]["label"])
     for cache_dir in (None, tmp_path / "cache"):
         with pytest.raises(RuntimeError, match="label2.nii.gz.*in LoadImaged"):
-            loader(cases, [*preprocessing(), *chain()], cache_dir=cache_dir)
+            loader(cases, [*preprocessing(), *light_chain()], cache_dir=cache_dir)
     assert loader_threads() == []
 
 
@@ -305,7 +294,7 @@ def test_data_that_will_not_fit(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: 50e6)
     with pytest.raises(MemoryError, match="1.0 GB.*cache_dir"):
         loader([{}] * 1000, [grow], num_threads=1)
-    assert len(prepared_cases) == 3
+    assert len(prepared_cases) == 2 + 3  # a user's step is first tried twice
     with one_warning("cache_dir"):
         loader([{}] * 60, [grow])
     monkeypatch.undo()
@@ -328,7 +317,7 @@ def test_other_devices_and_the_summary(tmp_path, capsys):
         time.sleep(0.01)
         return sample
 
-    own = loader(CASES, chain(dawdle), cache_dir=tmp_path, progress=True)
+    own = loader(CASES, light_chain(dawdle), cache_dir=tmp_path, progress=True)
     assert "7/7" in capsys.readouterr().err
     list(own)
     *_, place, waited, longest = own.summary().splitlines()[: len(own._chain.report.lines) + 4]
@@ -365,79 +354,6 @@ def test_memory_stays_flat():
     assert sizes[1] - sizes[0] < 5e6
 
 
-@pytest.mark.slow
-def test_in_monai_s_trainer():
-    pytest.importorskip("ignite")
-    from monai.engines import SupervisedTrainer
-
-    network, seen = torch.nn.Conv3d(1, 1, 1), []
-    network.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].tolist()))
-    optimizer = torch.optim.SGD(network.parameters(), 0.1)
-    SupervisedTrainer(torch.device("cpu"), 2, loader(), network, optimizer, torch.nn.MSELoss()).run()
-    whole = loader()
-    assert seen == images(whole) + images(whole)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("stop", [4, 6])
-def test_lightning_resumes_from_its_checkpoint(tmp_path, stop):
-    lightning = pytest.importorskip("lightning")
-    seen = []
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.network = torch.nn.Conv3d(1, 1, 1)
-
-        def training_step(self, batch, _):
-            seen.extend(images([batch]))
-            return self.network(batch["image"].as_tensor()).square().mean()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 0.1)
-
-    def fit(steps, **options):
-        saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "at{step}", every_n_train_steps=1, save_top_k=-1)
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_steps=steps, logger=False, callbacks=saving, enable_progress_bar=False
-        )
-        trainer.fit(Model(), loader(), **options)
-
-    fit(stop)
-    fit(12, ckpt_path=tmp_path / f"atstep={stop}.ckpt")
-    whole = loader()
-    assert seen == images(whole) + images(whole) + images(whole)
-
-
-RANK = """
-import json, sys, torch, monai.transforms as mt
-from tests.loader.test_loader import *
-rank = int(sys.argv[1])
-torch.distributed.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
-torch.manual_seed(rank)
-prepared_here = []
-own = loader(CASES, [mt.Lambdad("id", lambda number: prepared_here.append(number) or number), *chain()], seed=None)
-twins = loader([CASES[0]] * 4)
-print(json.dumps([len(own), ids(own), prepared_here, images(twins), len(loader(shard=False))]))
-torch.distributed.destroy_process_group()
-"""
-
-
-@pytest.mark.slow
-def test_two_ranks(tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    options = {"cwd": Path(__file__).parents[2], "env": environment, "stdout": subprocess.PIPE}
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, str(rank), tmp_path / "meet"], **options) for rank in (0, 1)]
-    lengths, used, made, patches, alone = zip(
-        *(json.loads(rank.communicate(timeout=200)[0].splitlines()[-1]) for rank in ranks)
-    )
-    assert (lengths, alone, [len(own) for own in used]) == ((2, 2), (4, 4), [4, 4])
-    assert set(used[0] + used[1]) == set(range(7))
-    assert sorted(made[0] + made[1]) == list(range(7))
-    assert patches[0] != patches[1]
-
-
 def test_an_entry_that_is_pruned_while_it_is_opened(tmp_path, monkeypatch):
     own, sample = loader(CASES[:1], cache_dir=tmp_path, num_threads=1), Entry.sample
 
@@ -448,3 +364,82 @@ def test_an_entry_that_is_pruned_while_it_is_opened(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Entry, "sample", prune_first)
     assert images(own) == images(loader(CASES[:1]))
+
+
+def test_after_an_error_in_the_first_batch_comes_the_next_epoch():
+    def picky(sample):
+        if sample["id"] == first:
+            raise ValueError("too odd")
+        return sample
+
+    whole = loader(batch_size=1, steps=1)
+    (first,), second = ids(whole), images(whole)
+    own = loader(CASES, [*light_chain(), picky], 1, steps=1)
+    with pytest.raises(RuntimeError, match="too odd"):
+        list(own)
+    assert images(own) == second
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": False}, {"weights": range(7)}], ids=str)
+def test_an_epoch_is_drawn_as_it_goes(options):
+    """No memory holds the order of this many steps."""
+    endless = loader(steps=10**15, **options)
+    assert images(itertools.islice(endless, 5)) == images(loader(steps=5, **options))
+
+
+def test_a_loader_can_be_pickled_between_epochs():
+    own = loader()
+    list(own)
+    assert images(pickle.loads(pickle.dumps(own))) == images(own)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_while_batches_are_made():
+    lock, held = threading.Lock(), threading.Event()
+
+    def with_a_lock(sample):  # as Numba's compiler has one
+        with lock:
+            held.set()
+            time.sleep(0.1)
+        return sample
+
+    batches = iter(loader(CASES, [mt.RandSpatialCropd(KEYS, 4), with_a_lock], 1, steps=99, num_threads=2))
+    for _ in range(3):
+        next(batches)
+        held.clear()
+        held.wait(1)
+        dataset = md.Dataset(CASES[:1], ours.accelerate([*light_chain(), with_a_lock]))
+        assert len(next(iter(md.DataLoader(dataset, num_workers=1, timeout=60)))["image"]) == 2
+
+
+def test_arrays_are_hashed_once(tmp_path, monkeypatch):
+    hashed, digest = [], sketching.digest
+    monkeypatch.setattr(sketching, "digest", lambda value: hashed.append(type(value)) or digest(value))
+    case = dict(zip(KEYS, blobs((20, 20, 20))))
+    list(loader([case] * 3, cache_dir=tmp_path, steps=5, num_threads=1))
+    assert hashed.count(tuple) == 1  # the others are outlines, which are lists
+
+    dataset = ours.PatchCacheDataset([case, {"image": torch.zeros(1, 99, 99)}], [], tmp_path)
+    for item, place in zip(dataset.data, (..., (0, 1, 2))):
+        before = dataset[dataset.data[1] is item]["image"].sum()
+        item["image"][place] += 1
+        assert dataset[dataset.data[1] is item]["image"].sum() > before
+
+
+@pytest.mark.slow
+def test_pruning_without_a_pause(tmp_path):
+    own, done = loader(cache_dir=tmp_path, batch_size=7, steps=15, num_threads=2), threading.Event()
+
+    def prune():
+        while not done.is_set():
+            for entry in entries(tmp_path):
+                entry.unlink(missing_ok=True)
+
+    with ThreadPoolExecutor(1) as pool:
+        pruning = pool.submit(prune)
+        try:
+            found = images(own)
+        finally:
+            done.set()
+    assert pruning.result() is None and found == images(loader(batch_size=7, steps=15))

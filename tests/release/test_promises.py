@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import monai_fgbg as ours
-from tests.helpers import OLD_MONAI, warnings_are
+from tests.helpers import unless_old_monai, warnings_are
 from tests.release import loaders, snapshot
 
 HERE = Path(__file__).parent
@@ -18,7 +18,7 @@ every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(R
 releases_with_a_loader = pytest.mark.parametrize(
     "name", [name for name in RELEASES if "loader_state" in RELEASES[name]]
 )
-same_monai = pytest.mark.skipif(OLD_MONAI, reason="cache keys hash the attributes of MONAI's steps")
+same_monai = unless_old_monai("gives its steps other attributes, which cache keys hash")
 
 
 def assert_close(found, recorded, what=""):

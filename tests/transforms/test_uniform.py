@@ -18,6 +18,7 @@ from tests.helpers import (
     seeds,
     shapes,
     small_case,
+    unless_old_monai,
     write_cases,
 )
 from tests.transforms.test_parity import make_case, modes
@@ -101,6 +102,7 @@ def test_copy(copy):
 
 
 @pytest.mark.parametrize("name", NAMES[1::2])
+@unless_old_monai("leaves pixdim as it was before Spacing")
 def test_the_patch_cache_reads_only_the_patch(name, tmp_path, monkeypatch):
     def chain(module):
         return mt.Compose([*preprocessing(), build(module, name, 5)]).set_random_state(0)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import itertools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ import torch
 
 from ..._core.arrays import copy_into
 from ..._core.compiled import has_numba
-from ..._core.doubts import warn_once
+from ..._core.doubts import warn, warn_once
 from . import on_torch
 from .job import Job, is_plain_picture
 
@@ -61,8 +60,6 @@ def _ran_on_triton(jobs: Sequence[Job]) -> bool:
         raise
     except Exception as error:  # it is absent, or it lacks its C compiler, or it does not know this GPU
         _triton_failed.append(error)
-        warnings.warn(
-            f"Patches are cut with plain torch, which is slower, because Triton failed: {error}", stacklevel=2
-        )
+        warn(f"Patches are cut with plain torch, which is slower, because Triton failed: {error}", stacklevel=2)
         return False
     return True

@@ -8,13 +8,13 @@ import importlib.util
 import io
 import math
 import os
-import warnings
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 from nibabel.fileslice import calc_slicedefs, read_segments, threshold_heuristic
 
+from ..._core.doubts import warn
 from ..._core.limits import require_loadable
 from ...geometry.plan import Window
 from .reader import Stamp, require_unchanged
@@ -97,7 +97,7 @@ def _seek_points(path: str, stamp: Stamp, spacing: int) -> bytes:
 
 @cache
 def _say_once_that_gzip_is_slow() -> None:
-    warnings.warn(
+    warn(
         "Gzip cannot seek, so each read from a .nii.gz Volume inflates the whole file. Install the extra "
         "monai_fgbg[gzip], or have PatchCacheDataset store it once in a form that is fast to crop.",
         stacklevel=2,

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import mmap
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from monai.utils import MetaKeys, SpaceKeys
 
 from ...geometry.plan import Window
-from .reader import FORTRAN_GRAIN, Opened, Reader, Stamp, require_unchanged, stamp_of
+from .reader import FORTRAN_GRAIN, FileError, Opened, Reader, Stamp, require_unchanged, stamp_of
 
 MAX_OPEN_FILES = 64  # each map holds a file descriptor
 MAX_GAP_BYTES = 1 << 13  # rows that lie closer than this are requested as one range
@@ -21,9 +23,14 @@ MAX_REQUESTS = 2048
 QUIET_READS = 64
 
 
+_held: WeakValueDictionary[tuple[str, Stamp], mmap.mmap] = WeakValueDictionary()
+
+
 @lru_cache(maxsize=MAX_OPEN_FILES)
 def open_map(path: str, stamp: Stamp) -> mmap.mmap:
     """For a `stamp` that was taken just now; otherwise use `mapped_file`."""
+    if (held := _held.get((path, stamp))) is not None:
+        return held
     with open(path, "rb") as file:
         require_unchanged(path, stamp, os.fstat(file.fileno()))
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -31,8 +38,25 @@ def open_map(path: str, stamp: Stamp) -> mmap.mmap:
 
 def mapped_file(path: str, stamp: Stamp) -> mmap.mmap:
     """The file as it was at `stamp`. A read-only map has no position, so forked workers can share it."""
+    if (held := _held.get((path, stamp))) is not None and _has_lost_its_name(held, path, stamp):
+        return held
     require_unchanged(path, stamp)  # touching a map past the end of a truncated file would kill the process
     return open_map(path, stamp)
+
+
+def holding(data: mmap.mmap, path: str, stamp: Stamp) -> mmap.mmap:
+    """For as long as the caller keeps `data`, readers go on with it if its file is removed or replaced."""
+    return _held.setdefault((path, stamp), data)
+
+
+def _has_lost_its_name(data: mmap.mmap, path: str, stamp: Stamp) -> bool:
+    with suppress(FileNotFoundError):
+        if os.stat(path).st_ino == stamp[2]:
+            return False
+    try:
+        return data.size() == stamp[0]
+    except OSError:  # a network file system keeps no file that another machine has removed
+        return False
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +72,7 @@ class MappedReader(Reader):
     def __post_init__(self) -> None:
         needed = self.offset + math.prod(self.shape) * np.dtype(self.dtype).itemsize
         if self.stamp[0] < needed:
-            raise OSError(f"{self.path} is truncated: it has {self.stamp[0]} bytes of {needed}.")
+            raise FileError(f"{self.path} is truncated: it has {self.stamp[0]} bytes of {needed}.", self.path)
 
     @property
     def grain(self) -> tuple[int, ...]:

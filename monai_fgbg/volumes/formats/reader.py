@@ -91,6 +91,19 @@ def bare_meta() -> dict[Any, Any]:
     return {MetaKeys.SPACE: SpaceKeys.RAS}
 
 
+class FileError(OSError):
+    """The file at `path` is not what it should be."""
+
+    def __init__(self, message: str, path: str | None = None) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def file_at_fault(error: BaseException) -> Any:
+    """The path that `error` is about, if any."""
+    return error.path if isinstance(error, FileError) else error.filename if isinstance(error, OSError) else None
+
+
 def stamp_of(status: os.stat_result) -> Stamp:
     """What changes when a file is rewritten or replaced."""
     return status.st_size, status.st_mtime_ns, status.st_ino
@@ -98,7 +111,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 def require_unchanged(path: str, stamp: Stamp, status: os.stat_result | None = None) -> None:
     if stamp_of(status or os.stat(path)) != stamp:
-        raise OSError(f"{path} was changed, truncated or replaced after it was opened. Open it again.")
+        raise FileError(f"{path} was changed, truncated or replaced after it was opened. Open it again.", path)
 
 
 @contextmanager
@@ -109,10 +122,10 @@ def errors_naming(path: str) -> Iterator[None]:
     except (ImportError, MemoryError, Warning):
         raise
     except Exception as error:
-        if isinstance(error, OSError) and path in str(error):
+        if file_at_fault(error) is not None:
             raise
         reason = TOO_DEEP if isinstance(error, RecursionError) else str(error) or type(error).__name__
-        raise OSError(f"Cannot read {path}: {reason}") from error
+        raise FileError(f"Cannot read {path}: {reason}", path) from error
 
 
 def require_level(level: int, levels: int) -> None:

@@ -1,0 +1,68 @@
+"""A trial of the steps that are about to be cached: a user's own may be random without saying so."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from monai.transforms import Compose
+
+from .._core.doubts import warn
+from ..cache.fingerprint import digest
+from ..cache.randomness import varies
+from ..chains.accelerate import Accelerated
+from ..chains.generators import generator_states, is_users_code
+from ..chains.splitting import leaves, split, step_name, with_steps
+
+_WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
+
+
+def with_drawing_steps_uncached(chain: Accelerated, case: Any) -> Accelerated:
+    """`chain`, or one like it whose cached front ends before the first step that draws when it is given `case`."""
+    front, _ = split(chain._as_compose())
+    steps = [*itertools.dropwhile(lambda step: not is_users_code(step), [*leaves(front)][::-1])][::-1]
+    data = case
+    for original in steps:
+        step = original
+        with suppress(Exception):  # running may change the attributes that cache keys hash
+            step = copy.deepcopy(original)
+        alone, before = with_steps(front, [step]), generator_states(step)
+        try:
+            result = alone(copy.deepcopy(data))
+        except Exception:  # preparing the cases names it, and a cache may serve where the chain cannot run
+            return chain
+        if is_users_code(step):
+            if drawn := [name for name, state in generator_states(step).items() if state != before[name]]:
+                return chain._with_drawing(original, drawn[0])
+            if _is_unrepeatable(alone, data, result):
+                problem = "gives another result each time, but it is cached, so each case keeps one outcome."
+                warn(f"{step_name(step)} {problem} {_WAY_OUT}", stacklevel=3)
+        data = result
+    return chain
+
+
+def _is_unrepeatable(alone: Compose, data: Any, result: Any) -> bool:
+    if digest(alone(copy.deepcopy(data))) == digest(result):
+        return False
+    with tempfile.TemporaryDirectory() as scratch:  # this comparison allows for rounding
+        return varies(alone, data, result, Path(scratch))
+
+
+@contextmanager
+def watching_for_draws(front: Compose) -> Iterator[None]:
+    """For steps that draw only on cases other than that of the trial."""
+    suspects = list(filter(is_users_code, leaves(front)))
+    before = generator_states()
+    yield
+    if suspects and (drawn := [name for name, state in generator_states().items() if state != before[name]]):
+        names = " or ".join(dict.fromkeys(map(step_name, suspects)))
+        warn(
+            f"Something drew from {drawn[0]} while the cases were prepared. If that was {names}, it is random for "
+            f"some cases, and each of those keeps one outcome. {_WAY_OUT}",
+            stacklevel=4,
+        )
