@@ -74,21 +74,23 @@ def blobs(shape, seed=0, classes=3):
     return random.normal(size=(1, *shape)).astype(np.float32), label[None].astype(np.float32)
 
 
-def assert_same(ours, theirs, where="result"):
+def assert_same(ours, theirs, where="result", rounding=0.0):
     """Equal in type, values, metadata and trace, all the way down. Only object ids may differ."""
     assert type(ours) is type(theirs), where
     if isinstance(ours, dict):
         assert set(ours) == set(theirs), where
         for key in set(ours) - {TraceKeys.ID}:
-            assert_same(ours[key], theirs[key], f"{where}[{key!r}]")
+            assert_same(ours[key], theirs[key], f"{where}[{key!r}]", rounding)
     elif isinstance(ours, (list, tuple)):
         assert len(ours) == len(theirs), where
         for position, pair in enumerate(zip(ours, theirs)):
-            assert_same(*pair, f"{where}[{position}]")
+            assert_same(*pair, f"{where}[{position}]", rounding)
     elif isinstance(ours, (np.ndarray, torch.Tensor)):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
         values = [item.detach().cpu().numpy() if torch.is_tensor(item) else item for item in (ours, theirs)]
-        if where.endswith("affine]") or where.endswith("affine']"):
+        if rounding and values[0].dtype.kind == "f":
+            np.testing.assert_allclose(*values, rounding, rounding, err_msg=where)
+        elif where.endswith("affine]") or where.endswith("affine']"):
             np.testing.assert_allclose(*values, atol=1e-9, err_msg=where)
         else:
             np.testing.assert_array_equal(*values, err_msg=where)
@@ -96,11 +98,109 @@ def assert_same(ours, theirs, where="result"):
             # MONAI fills a crop_center tensor with whatever metadata the weight map had.
             names = () if "crop_center" in where else ("meta", "applied_operations", "pending_operations", "is_batch")
             for name in names:
-                assert_same(getattr(ours, name), getattr(theirs, name), f"{where}.{name}")
+                assert_same(getattr(ours, name), getattr(theirs, name), f"{where}.{name}", rounding)
             if names and not OLD_MONAI:
                 assert ours.spatial_ndim == theirs.spatial_ndim, where
     else:
         assert ours == theirs or (ours != ours and theirs != theirs), where
+
+
+def assert_close(found, expected, rounding=1e-5, ties=0.0):
+    """As `assert_same`, up to float rounding. The share `ties` of an array's voxels may have another neighbor's value."""
+    for mine, theirs in zip(*(each if isinstance(each, list) else [each] for each in (found, expected)), strict=True):
+        assert list(mine) == list(theirs)
+        for key in (key for key in mine if ties and torch.is_tensor(mine[key]) and mine[key].ndim > 2):
+            assert (mine[key].dtype, mine[key].shape) == (theirs[key].dtype, theirs[key].shape), key
+            apart = ~np.isclose(*(np.asarray(each[key].cpu()) for each in (mine, theirs)), rounding, rounding)
+            assert apart.mean() <= ties, (key, apart.mean())
+            mine[key] = mine[key].clone()
+            torch.Tensor.copy_(mine[key].data, theirs[key].data)
+    assert_same(found, expected, rounding=rounding)
+
+
+def each_op(rank):
+    """For each name, a function that makes a step which is folded on images with `rank` axes."""
+    modes, linear = ("bilinear", "nearest"), ("bilinear" if rank == 2 else "trilinear", "nearest")
+    ranges = {"rotate_range": (0.4,) * rank, "scale_range": (0.2,) * rank, "translate_range": (2,) * rank}
+    flips = lambda: [
+        mt.RandFlipd(KEYS, 0.7, 0),
+        mt.RandRotate90d(KEYS, 0.7),
+        mt.RandShiftIntensityd("image", 1, prob=1),
+    ]
+    elastic = (
+        lambda **more: mt.Rand2DElasticd(KEYS, 4, (0.2, 0.5), **more),
+        lambda **more: mt.Rand3DElasticd(KEYS, (1, 2), (5, 20), **more),
+    )[rank - 2]
+    return {
+        "affine": lambda: mt.RandAffined(KEYS, prob=0.7, mode=modes, shear_range=(0.1,), **ranges),
+        "affine to a size": lambda: mt.RandAffined(KEYS, (7,) * rank, 0.6, mode=modes, padding_mode="zeros", **ranges),
+        "cached affine": lambda: mt.RandAffined(
+            KEYS, (6,) * rank, 1, mode=modes, padding_mode="border", cache_grid=True, **ranges
+        ),
+        "fixed affine": lambda: mt.Affined(KEYS, 0.3, scale_params=(1.13,) * rank, mode=modes),
+        "rotation": lambda: mt.RandRotated(KEYS, 0.5, 0.3, 0.2, 0.7, mode=modes),
+        "growing rotation": lambda: mt.RandRotated(
+            KEYS, 0.5, prob=1, keep_size=False, mode=modes, padding_mode="zeros", align_corners=True
+        ),
+        "fixed rotation": lambda: mt.Rotated(KEYS, 0.3, mode=modes, padding_mode="reflection"),
+        "area zoom": lambda: mt.RandZoomd(KEYS, 0.8, 0.7, 1.4, ("area", "nearest")),
+        "linear zoom": lambda: mt.RandZoomd(KEYS, 0.8, 0.7, 1.4, linear, "constant", (True, None)),
+        "fixed zoom": lambda: mt.Zoomd(KEYS, 1.3, (linear[0], "nearest-exact"), keep_size=False),
+        "resize": lambda: mt.Resized(KEYS, (13, 5, 8)[:rank], mode=linear),
+        "longest resize": lambda: mt.Resized(KEYS, 11, "longest", ("area", "nearest-exact")),
+        "elastic": lambda: elastic(prob=0.8, mode=modes, **ranges),
+        "elastic to a size": lambda: elastic(spatial_size=(7,) * rank, prob=0.6, mode=modes, padding_mode="zeros"),
+        "center crop": lambda: mt.CenterSpatialCropd(KEYS, (5, -1, 4)[:rank]),
+        "fixed crop": lambda: mt.SpatialCropd(KEYS, roi_start=(1,) * rank, roi_end=(6,) * rank),
+        "pad or crop": lambda: mt.ResizeWithPadOrCropd(KEYS, (12, 4, 9)[:rank], ("edge", "constant")),
+        "pad": lambda: mt.SpatialPadd(KEYS, 11, value=3),
+        "border": lambda: mt.BorderPadd(KEYS, 1, "reflect"),
+        "divisible": lambda: mt.DivisiblePadd(KEYS, 4),
+        "flip": lambda: mt.Flipd(KEYS, (0, -1)),
+        "axis flip": lambda: mt.RandAxisFlipd(KEYS, 0.7),
+        "turns": lambda: mt.RandRotate90d(KEYS, 0.7, 4, (rank - 1, 0)),
+        "fixed turns": lambda: mt.Rotate90d(KEYS, -1),
+        "shift": lambda: mt.RandShiftIntensityd("image", 0.3, prob=0.6, channel_wise=True),
+        "scale": lambda: mt.RandScaleIntensityd("image", (-2, 1), prob=0.6),
+        "fixed shift": lambda: mt.ShiftIntensityd("image", 1),
+        "fixed scale": lambda: mt.ScaleIntensityd("image", None, None, -3),
+        "window": lambda: mt.ScaleIntensityRanged("image", -1, 1.5, 0, 2, clip=True),
+        "contrast": lambda: mt.RandAdjustContrastd("image", 0.7, (0.9, 2.5)),
+        "retained contrast": lambda: mt.RandAdjustContrastd("image", 1, (0.9, 1.5), True, True),
+        "fixed mean": lambda: mt.RandScaleIntensityFixedMeand("image", 0.3, preserve_range=True, prob=0.7),
+        "deviation shift": lambda: mt.RandStdShiftIntensityd("image", 0.5, 0.7, channel_wise=True),
+        "histogram": lambda: mt.RandHistogramShiftd("image", (4, 9), 0.7),
+        "bias": lambda: mt.RandBiasFieldd("image", prob=0.7),
+        "noise": lambda: mt.RandGaussianNoised("image", 0.7),
+        "smooth": lambda: mt.RandGaussianSmoothd("image", prob=0.7),
+        "sharpen": lambda: mt.RandGaussianSharpend("image", alpha=(1, 3), prob=0.7),
+        "normalize": lambda: mt.NormalizeIntensityd("image", channel_wise=True),
+        "low resolution": lambda: mt.RandSimulateLowResolutiond("image", 0.7, upsample_mode=linear[0]),
+        "dropout": lambda: mt.RandCoarseDropoutd("image", 2, 3, max_holes=4, max_spatial_size=4, prob=0.8),
+        "kept holes": lambda: mt.RandCoarseDropoutd(KEYS, 3, 4, False, 0.0, prob=0.8),
+        "tensor": lambda: mt.ToTensord(KEYS),
+        "type": lambda: mt.EnsureTyped(KEYS, dtype=torch.float32),
+        "cast": lambda: mt.CastToTyped("label", np.uint8),
+        "identity": lambda: mt.Identityd(KEYS),
+        "threshold": lambda: mt.AsDiscreted("label", threshold=1.5),
+        "one of": lambda: mt.OneOf(flips(), (1, 2, 3)),
+        "some of": lambda: mt.SomeOf(flips(), (1, 3)),
+        "any order": lambda: mt.RandomOrder([*flips(), mt.Compose(flips())]),
+    }
+
+
+def two_channel_case(shape, seed=0, backend="meta", label_dtype="f4"):
+    image, label = blobs(shape, seed)
+    arrays = np.concatenate([image, 1 - image / 2]), label.astype(label_dtype)
+    return {key: dress(array, backend) for key, array in zip(KEYS, arrays)}
+
+
+def unfolded(fast):
+    return [
+        f"{line.name}: {line.reason}"
+        for line in fast.report.lines
+        if line.status == "run as it is" and line.name[0] != "("
+    ]
 
 
 def assert_same_place(ours, theirs):

@@ -86,3 +86,11 @@ def copy_into(destination: torch.Tensor, values: Array) -> torch.Tensor:
         np.copyto(target, values, casting="unsafe")
         return destination
     return destination.copy_(copy_as_tensor(values, destination.dtype) if isinstance(values, np.ndarray) else values)
+
+
+def as_tensor_for_reading(data: Array) -> torch.Tensor:
+    """`data` as a tensor that must not be written to; a copy only where torch has no such layout or dtype."""
+    if not isinstance(data, np.ndarray):
+        return data
+    viewable = torch_can_view(data) and (data.dtype.kind != "u" or data.itemsize == 1)
+    return tensor_for_reading(data) if viewable else copy_as_tensor(data, torch_dtype(data.dtype))

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 import numpy as np
 import torch
@@ -54,11 +55,19 @@ class BufferPool:
 
 _MAX_PATCH_BYTES = 1 << 24
 _small_patches, _large_patches = BufferPool(64), BufferPool(16)  # at most 256 MiB each
+own_pool: ContextVar[BufferPool | None] = ContextVar("monai_fgbg_pool", default=None)  # a loader's goes with it
 
 
 def new_patch(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Memory for one patch."""
     size = math.prod(shape) * dtype.itemsize
+    if device.type == "cpu" and size >= MIN_POOLED_BYTES and (pool := own_pool.get()) is not None:
+        return pool.empty(shape, dtype)
     if device.type != "cpu" or not MIN_POOLED_BYTES <= size <= _MAX_PATCH_BYTES:
         return torch.empty(tuple(shape), dtype=dtype, device=device)
     return (_small_patches if size <= _MAX_PATCH_BYTES // 4 else _large_patches).empty(shape, dtype)
+
+
+def new_like(beside: np.ndarray | torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Memory for one patch, on the device of `beside`."""
+    return new_patch(shape, dtype, torch.device("cpu") if isinstance(beside, np.ndarray) else beside.device)

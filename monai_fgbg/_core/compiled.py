@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -14,21 +16,62 @@ from numpy.lib.stride_tricks import as_strided
 
 from .doubts import warn
 
+_plain_torch = ContextVar("monai_fgbg_plain_torch", default=False)
+is_on_plain_torch = _plain_torch.get
+
+
+@contextmanager
+def on_plain_torch() -> Iterator[None]:
+    """For work that is too small to be worth loading a kernel."""
+    token = _plain_torch.set(True)
+    try:
+        yield
+    finally:
+        _plain_torch.reset(token)
+
+
+def is_numba_installed() -> bool:
+    return sys.modules.get("numba", True) is not None and importlib.util.find_spec("numba") is not None
+
 
 def has_numba() -> bool:
-    return sys.modules.get("numba", True) is not None and _numba_imports()
+    return not _plain_torch.get() and sys.modules.get("numba", True) is not None and _numba_imports()
+
+
+def numba_module(name: str) -> Any:
+    """One of the modules of `kernels`, or None where Numba is not to be had."""
+    full = f"monai_fgbg.kernels.{name}"
+    return importlib.import_module(full) if has_numba() else None
 
 
 @cache
 def _numba_imports() -> bool:
-    if importlib.util.find_spec("numba") is None:
+    if not is_numba_installed():
         return False
     try:
         importlib.import_module("numba")
     except ImportError as error:  # such as a NumPy that is too new for it
         warn(f"Numba cannot be imported, so slower code takes its place: {error}", stacklevel=2)
         return False
+    _announce_compiling()
     return True
+
+
+def _announce_compiling() -> None:
+    event = importlib.import_module("numba.core.event")
+
+    class Announcer(event.Listener):  # type: ignore[name-defined]
+        has_spoken = False
+
+        def on_start(self, started: Any) -> None:
+            if not self.has_spoken and started.data["dispatcher"].py_func.__module__.startswith("monai_fgbg."):
+                self.has_spoken = True
+                print("monai_fgbg is compiling its kernels, which later runs will find on disk.", file=sys.stderr)
+
+        def on_end(self, ended: Any) -> None:
+            """There is nothing to add."""
+
+    event.register("numba:compile", Announcer())
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -40,6 +40,11 @@ def shape_of(tensor: torch.Tensor) -> torch.Size:
         return tensor.shape
 
 
+def spatial_rank(header: MetaTensor, rank: int) -> int:
+    """How many of the `rank` axes after the first MONAI 1.6 takes for spatial ones."""
+    return min(int(getattr(header, "spatial_ndim", rank)), rank)
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     """A number that grows whenever torch changes `tensor` in place."""
     with as_plain_tensors():

@@ -40,6 +40,9 @@ class SampleObject:
         """Check `state`, whose arrays may be NumPy's or torch's, and take it on."""
         raise NotImplementedError
 
+    def _pickled_state(self) -> dict[str, Any]:
+        return stored_state(self)
+
     def _assign(self: Self, **fields: Any) -> Self:
         for name, value in fields.items():
             object.__setattr__(self, name, value)
@@ -61,7 +64,7 @@ class SampleObject:
         # weights_only admits tensors but not ndarrays.
         return {
             name: torch.from_numpy(value.copy()) if isinstance(value, np.ndarray) else value
-            for name, value in stored_state(self).items()
+            for name, value in self._pickled_state().items()
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -98,7 +101,7 @@ def from_state(cls: type[Self], state: dict[str, Any]) -> Self:
 
 def _reduce_for_process(value: SampleObject) -> tuple[Any, ...]:
     # Between processes each tensor costs a shared-memory file descriptor; ndarrays go as bytes.
-    return from_state, (type(value), stored_state(value))
+    return from_state, (type(value), value._pickled_state())
 
 
 collate_as_list(SampleObject)

@@ -152,6 +152,7 @@ class PatchCacheDataset(Dataset):
         reads = reads_of(rest)
         cropped, consumed = reads or ((), ())
         sample = entry.sample(cropped, consumed, keep_volumes=reads is not None)
+        sample = self._front.recipe.late_indices.added_to(sample, entry)
         if case.passed:
             if not isinstance(sample, dict):
                 raise ValueError("case_keys needs a chain whose stored part returns one dictionary.")

@@ -11,10 +11,12 @@ from typing import Any
 from monai.data import get_track_meta
 from monai.transforms import Compose
 
+from ..chains.front import Indexing, Unstored
 from ..chains.per_thread import PerThread
-from ..chains.splitting import leaves, split
+from ..chains.splitting import leaves, split, with_steps
 from .cases import Case
 from .fingerprint import digest
+from .late_indices import LateIndices
 from .sketching import digest_once
 
 
@@ -22,7 +24,10 @@ class Recipe:
     """The front of `chain` as it is now. `key` names it."""
 
     def __init__(self, chain: Compose, compression: str | None, tracked: bool) -> None:
-        self.front, self.rest = split(chain)
+        front, self.rest = split(chain)
+        self.front = with_steps(front, [step for step in front.transforms if not isinstance(step, Unstored)])
+        unstored = [step.step for step in front.transforms if isinstance(step, Unstored)]
+        self.late_indices = LateIndices([step for step in unstored if isinstance(step, Indexing)])
         self.compression = compression
         self.tracked = tracked  # without metadata, Spacing and its kin give other results
         self._settings = (chain.map_items, chain.unpack_items, chain.lazy, chain.overrides)

@@ -10,6 +10,8 @@ from monai.transforms import Compose, RandomizableTrait
 
 from .._core.arrays import Array, plain
 from ..chains.fused import Fused
+from ..chains.readers.row import Reading
+from ..chains.reading import read
 from ..chains.splitting import leaves, runs_in_order, step_name
 from ..transforms.cropper import LARGE_BYTES, Cropper, Cropperd
 from ..volumes.volume import Volume
@@ -28,7 +30,7 @@ def reads_of(rest: Compose) -> Reads | None:
     while runs_in_order(step) and step.transforms:
         step, lazy = step.transforms[0], step.lazy if lazy is None else lazy
     if isinstance(step, Fused):
-        return Reads(step.keys, step._consumed_keys())
+        return Reads(step.array_keys, step.index_keys)
     cropper = step.cropper if isinstance(step, Cropperd) else step
     # A lazy crop is merged with the transforms after it, which may then read beyond the patch.
     if not isinstance(cropper, Cropper) or cropper._defers(step.lazy if lazy is None else lazy):
@@ -39,11 +41,7 @@ def reads_of(rest: Compose) -> Reads | None:
 def why_slow(rest: Compose, sample: Any) -> str | None:
     """What makes each fetch of `sample` read whole volumes although the chain only wants patches, and the way out."""
     steps = list(leaves(rest, any_order=True))
-    croppers = [
-        step
-        for step in steps
-        if isinstance(step, (Cropper, Cropperd)) or "Crop" in step_name(step) or getattr(step, "cropper", None)
-    ]
+    croppers = [step for step in steps if read(step, Reading({})).crops]
     if not croppers:
         return None
     first = next(leaves(rest))
@@ -56,11 +54,12 @@ def why_slow(rest: Compose, sample: Any) -> str | None:
         if isinstance(first, RandomizableTrait):
             return f"{name} comes before the crop. Move it after {step_name(croppers[0])}"
         return f"{name} is not a monai.transforms.Transform, so it is not stored. Wrap it in monai.transforms.Lambda"
-    if isinstance(first, Fused) and first.cropper is None:
-        return f"{step_name(first.steps[0])} comes before the crop. Move it after that"
-    first = first.cropper if isinstance(first, Fused) else first
+    if isinstance(first, Fused) and not first.crops:
+        return f"{first.steps[0].name} comes before the crop. Move it after that"
     if not isinstance(sample, Mapping):
         return None
+    if isinstance(first, Fused):
+        first = first.crops[0].indexed or first.crops[0].cropper
     loaded = [key for key, value in sample.items() if isinstance(value, Array) and key not in first._consumed_keys()]
     if large := [key for key in loaded if plain(sample[key]).nbytes >= LARGE_BYTES]:
         return f"{name} does not crop {large}. Add them to its keys, or remove them with DeleteItemsd before it"

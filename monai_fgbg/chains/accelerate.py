@@ -2,37 +2,45 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from monai.transforms import Compose
 
+from .._core.compiled import numba_module
 from .._core.doubts import warn
-from ..patches import kernels
 from .box_paths import box_paths
 from .folding import Policy
 from .fused import Fused
 from .generators import Drawing
+from .label_checks import warn_of_blended_labels, warn_of_separate_draws, with_labels_named
+from .laziness import adopt_overrides, is_lazy, with_lazy_moves_folded
+from .readers.row import Reading
+from .reading import read
 from .report import Report
-from .rules import kind_of
-from .rules.rule import WARP
-from .splitting import acts_as_flat, is_cacheable, runs_in_order, with_steps
+from .self_check import why_not_swapped
+from .splitting import acts_as_flat, runs_in_order, with_steps
 from .staging import Staging
+from .steps import crops_in
 from .swapping import own_copy
+from .tracing import for_any_copy, invertible_names
 
 
-def accelerate(chain: Any, *, resample_once: bool = False, strict: bool = False) -> Accelerated:
+def accelerate(
+    chain: Any, *, resample_once: bool = False, strict: bool = False, fast_noise: bool = False
+) -> Accelerated:
     """A faster `Compose` for `chain`, which is left as it is. Print its ``report`` to see what became of each step.
 
     From one seed it gives the values, affines, keys and trace of `chain`. See :doc:`accelerate`.
 
     Args:
         chain: a `Compose` or a list, of any transforms.
-        resample_once: also fold rotations, zooms and changes of spacing into one resampling of each patch. Their
+        resample_once: merge the warps around a crop, and changes of spacing, into one resampling of each patch. Their
             parameters keep their meaning, but the values differ from MONAI's.
         strict: raise a ValueError if a step passes over a whole volume at each fetch.
+        fast_noise: draw Gaussian noise from a faster generator, and only where a patch needs it. It has MONAI's
+            distribution, but other values.
 
     Example:
         >>> from monai.transforms import RandFlipd, RandSpatialCropd
@@ -40,71 +48,61 @@ def accelerate(chain: Any, *, resample_once: bool = False, strict: bool = False)
         >>> fast({"image": np.ones((1, 8, 8))})["image"].shape
         torch.Size([1, 4, 4])
     """
-    fast = accelerate_for_threads(chain, resample_once, strict)
+    fast = Accelerated(chain, Options(resample_once, fast_noise))._warned(strict)
     if any(isinstance(stage, Fused) for stage in fast.transforms):
-        kernels.numba_kernels()  # imported now, so that forked workers inherit it
+        numba_module("on_numba")  # imported now, so that forked workers inherit it
     return fast
 
 
-def accelerate_for_threads(chain: Any, resample_once: bool = False, strict: bool = False) -> Accelerated:
-    """`accelerate` for a chain that stays in this process, where Numba can be loaded if and when it is needed."""
-    if isinstance(chain, Accelerated):
-        chain = chain._original
-    steps = chain if isinstance(chain, (list, tuple)) else [chain]
-    if strays := [step for step in steps if not callable(step)]:
-        raise TypeError(f"accelerate takes a Compose or a list of transforms, but it got {strays[0]!r:.100}.")
-    memo: dict[int, Any] = {}
-    copies = [own_copy(step, memo) for step in steps]
-    original = copies[0] if isinstance(chain, Compose) else Compose(copies)
-    return _checked(Accelerated(original, resample_once), strict)
-
-
-def _checked(fast: Accelerated, strict: bool) -> Accelerated:
-    slow = [line for line in fast.report.lines if line.whole_volume]
-    problem = " ".join(f"{line.name}: {line.reason}." for line in slow)
-    if slow and strict:
-        raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
-    if fast._crops and any("weight map" not in line.reason for line in slow):
-        warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=4)
-    if astray := [f"{line.name}: {line.reason}." for line in fast.report.lines if line.leaves_boxes]:
-        warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=4)
-    return fast
+class Options(NamedTuple):
+    resample_once: bool = False
+    fast_noise: bool = False
+    drawing: tuple[Drawing, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
 
 
 class Accelerated(Compose):
-    """Its `transforms` are the stages. They hold the steps of a chain with the original nesting, which seeds them."""
+    """Its `transforms` are the stages. They hold copies of the user's steps, whose original nesting seeds them."""
 
-    def __init__(self, original: Compose, resample_once: bool) -> None:
+    def __init__(self, chain: Any, options: Options) -> None:
         self._seeded: Compose | None = None
-        self._resample_once = resample_once
+        self._users_chain, self._options = chain._users_chain if isinstance(chain, Accelerated) else chain, options
+        original, user_ids = _own_chain(self._users_chain, options.drawing)
         in_order = runs_in_order(original)
-        settings = {
-            name: getattr(original, name) for name in ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
-        }
-        super().__init__((), **settings if in_order else {"lazy": None})
-        self._original = own_copy(original, {})  # for accelerating it again, as staging changes the steps
+        names = ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
+        super().__init__((), **{name: getattr(original, name) for name in names} if in_order else {"lazy": None})
         self._seeded, self.R = original, original.R
-        lazy = in_order and _is_lazy(original)
-        if lazy and resample_once:
+        lazy = in_order and is_lazy(original)
+        if lazy and options.resample_once:
             self.lazy = lazy = False
-            _adopt_overrides(original)
-        steps = list(_flat_steps(original, self)) if in_order else [original]
-        obstacle = "MONAI's lazy mode runs it; pass resample_once=True, or lazy=False to Compose" if lazy else None
-        if self.unpack_items or not self.map_items:
-            obstacle = "the chain has unpack_items or no map_items"
-        staging = Staging(steps, Policy(resample_once, obstacle, box_paths(steps)), lazy)
+            adopt_overrides(original)
+        reading = Reading(user_ids, options.fast_noise)
+        self._steps = with_labels_named(
+            [read(each, reading) for each in (_flat(original, self) if in_order else [original])]
+        )
+        steps = with_lazy_moves_folded(self._steps, self) if lazy else self._steps
+        obstacle = "the chain has unpack_items or no map_items" if self.unpack_items or not self.map_items else None
+        staging = Staging(steps, Policy(options.resample_once, obstacle, lazy, box_paths(steps)))
         self.transforms = tuple(staging.stages)
-        self._lines, self._crops = staging.lines, staging._cropped
+        self._lines, self._crops, self._unfolded = staging.lines, staging.crops, [] if lazy else staging.unfolded
+
+    def _warned(self, strict: bool = False) -> Accelerated:
+        """Say what is slow or suspect about it."""
+        slow = [line for line in self._lines if line.whole_volume]
+        problem = " ".join(f"{line.name}: {line.reason}." for line in slow)
+        if slow and strict:
+            raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
+        if self._crops and not all(line.is_unavoidable for line in slow):
+            warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=3)
+        if astray := [f"{line.name}: {line.reason}." for line in self._lines if line.leaves_boxes]:
+            warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=3)
+        warn_of_separate_draws(self._steps)
+        warn_of_blended_labels(self._unfolded, [crop.label_key for crop in crops_in(self._steps)])
+        return self
 
     @property
     def report(self) -> Report:
         """What became of each step, and why. Call it with a case to time the steps."""
         return Report(self._lines, self._as_compose())
-
-    def _with_drawing(self, step: Any, generator: str) -> Accelerated:
-        """A chain like this one, in which `step` is known to draw from `generator`."""
-        marked = own_copy(self._original, {id(step): Drawing(step, generator)})
-        return _checked(Accelerated(marked, self._resample_once), strict=False)
 
     def _as_compose(self) -> Compose:
         plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
@@ -121,21 +119,19 @@ class Accelerated(Compose):
             self._seeded.flatten()
         return with_steps(self._as_compose(), [*_inlined(self.transforms)])
 
+    def inverse(self, data: Any) -> Any:
+        """It does not matter which thread, copy or cache has made `data`."""
+        return super().inverse(for_any_copy(data, invertible_names(self._seeded)))
 
-def _adopt_overrides(chain: Compose) -> None:
-    """In a lazy chain the `overrides` decide how a key is resampled. Its warps now take those as their own."""
-    for at, step in enumerate(chain.transforms):
-        if isinstance(step, Compose):
-            step.overrides = {**(chain.overrides or {}), **(step.overrides or {})}
-            _adopt_overrides(step)
-        elif chain.overrides and kind_of(step) == WARP and hasattr(step, "padding_mode"):
-            step = copy.copy(step) if is_cacheable(step) else step  # deterministic steps are shared
-            for name in ("mode", "padding_mode"):
-                given = [
-                    chain.overrides.get(key, {}).get(name, own) for key, own in zip(step.keys, getattr(step, name))
-                ]
-                setattr(step, name, tuple({0: "nearest", 1: "bilinear"}.get(each, each) for each in given))
-            chain.transforms = (*chain.transforms[:at], step, *chain.transforms[at + 1 :])
+
+def _own_chain(chain: Any, drawing: Sequence[Drawing]) -> tuple[Compose, dict[int, int]]:
+    """A `Compose` that can run without touching `chain`, and for each object in it the id of the user's."""
+    steps = chain if isinstance(chain, (list, tuple)) else [chain]
+    if strays := [step for step in steps if not callable(step)]:
+        raise TypeError(f"accelerate takes a Compose or a list of transforms, but it got {strays[0]!r:.100}.")
+    memo: dict[int, Any] = {id(each.step): each for each in drawing}
+    copies = [own_copy(step, memo, lambda cropper: not why_not_swapped(cropper)) for step in steps]
+    return copies[0] if isinstance(chain, Compose) else Compose(copies), {id(own): user for user, own in memo.items()}
 
 
 def _inlined(steps: Sequence[Any]) -> Iterator[Any]:
@@ -143,14 +139,6 @@ def _inlined(steps: Sequence[Any]) -> Iterator[Any]:
         yield from _inlined(step.transforms) if type(step) is Compose else [step]
 
 
-def _is_lazy(chain: Compose) -> bool:
-    if chain.lazy is not None:
-        return chain.lazy
-    return any(
-        _is_lazy(step) if isinstance(step, Compose) else getattr(step, "lazy", False) for step in chain.transforms
-    )
-
-
-def _flat_steps(chain: Compose, outer: Compose) -> Iterator[Any]:
+def _flat(chain: Compose, outer: Compose) -> Iterator[Any]:
     for step in chain.transforms:
-        yield from _flat_steps(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]
+        yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]  # type: ignore[arg-type]

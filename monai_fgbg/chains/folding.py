@@ -1,102 +1,127 @@
-"""Which steps around a crop can be folded into it."""
+"""Which steps are folded, and which of them draw along with a crop."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
 
 import monai.transforms as mt
-import numpy as np
 
-from ..patches.views import view_of
-from ..transforms.center_cropper import CenterCropperd
-from ..transforms.content_indices import PatchContentToIndicesd
+from ..ops.crops import Crop
+from ..ops.elastic import Elastic
+from ..ops.moves import Squeeze
+from ..ops.op import Kind
+from ..ops.points import ToneOp
+from ..ops.warps import WarpOp
 from ..transforms.to_volume import ToVolumed
 from .box_paths import BoxPaths
-from .indexing import serves
-from .rules import RULES, fold, kind_of
-from .rules.rule import PAD, TONE, WARP
-from .splitting import is_cacheable
+from .indexing import indexer_of
+from .self_check import why_not_trusted
+from .steps import Step
+
+LAZY = "MONAI's lazy mode runs it; pass resample_once=True, or lazy=False to Compose"
 
 
-class Policy(NamedTuple):
-    """`obstacle` is what keeps every step of the chain from being folded, if anything does."""
-
+@dataclass
+class Policy:
     resample_once: bool
-    obstacle: str | None
+    obstacle: str | None  # what keeps every step of the chain from being folded, if anything does
+    lazy: bool
     boxes: BoxPaths
+    _distrusted: dict[int, str | None] = field(default_factory=dict)
 
-    def why_not(self, step: Any) -> str | None:
-        """Why `step` cannot be folded anywhere, with the way out if there is one."""
-        if (kind := kind_of(step)) is None:
-            bases = [known.__name__ for known in RULES if isinstance(step, known)]
-            return f"it is a subclass of {bases[0]}, which may do anything" if bases else "no rule folds it"
-        if kind == WARP and not self.resample_once:
-            return "folding it changes its values, so pass resample_once=True to allow that"
-        return self.obstacle or self.boxes.obstacles.get(id(step)) or RULES[type(step)].obstacle(step)
-
-    def run_after(self, steps: Sequence[Any], keys: Collection[Hashable] | None) -> list[Any]:
-        """The first of `steps` that fold into a copy of `keys`. A pad would show the voxels around a patch."""
-
-        def folds(step: Any) -> bool:
-            return not self.why_not(step) and kind_of(step) != PAD and (keys is None or set(step.keys) <= set(keys))
-
-        return list(itertools.takewhile(folds, steps))
-
-    def run_before(self, earlier: Sequence[Any], cropper: Any, in_front: bool) -> list[Any]:
-        """The last of the `earlier` steps that the crop takes over: those that fold, and the cropper's indexer."""
-        cached = len(list(itertools.takewhile(is_cacheable, earlier))) if in_front else 0
-        indexer = next((step for step in reversed(earlier) if serves(step, cropper)), None)
-        if cropper._consumed_keys() and (
-            indexer is None or isinstance(indexer, PatchContentToIndicesd) or getattr(indexer, "reference_key", None)
+    def why_not(self, step: Step, merging: bool = False) -> str | None:
+        """Why `step` cannot be folded, with the way out if there is one."""
+        op = step.op
+        if op is None:
+            return step.why_opaque
+        if self.obstacle or (self.lazy and step.can_be_lazy and not step.is_lazy and not _is_eager_crop(step)):
+            return self.obstacle or LAZY
+        if isinstance(op, WarpOp) and op.inexact and not merging:
+            return op.inexact
+        if id(step.transform) in self.boxes.left_behind and any(
+            isinstance(leaf.op, (Elastic, Squeeze)) for leaf in step.leaves()
         ):
-            return []
-        scanned = {
-            getattr(owner, name, None) for owner in (cropper, indexer) for name in ("label_key", "w_key", "image_key")
-        }
-        scanned = (scanned | set(getattr(indexer, "keys", ()))) - {None}
-        if not scanned <= set(cropper.keys):
+            return "no box can follow it"
+        if step.children and step.boxes:
+            return "its croppers have boxes"
+        for child in step.children:
+            if reason := self.why_not(child):
+                return f"of its {child.name}, {reason}"
+        return self.boxes.obstacles.get(id(step.transform)) or self._distrust(step)
+
+    def _distrust(self, step: Step) -> str | None:
+        if isinstance(step.op, Crop) or (isinstance(step.op, WarpOp) and step.op.inexact):
+            return None  # a cropper was checked when it was swapped, and the other has no values to be compared with
+        if id(step.transform) not in self._distrusted:
+            self._distrusted[id(step.transform)] = why_not_trusted(step)
+        return self._distrusted[id(step.transform)]
+
+    def joined(self, step: Step, after_a_crop: bool = False) -> Step | None:
+        """`step` as a member of a larger group, if it can be one. Warps can only if they merge."""
+        op = step.op
+        if isinstance(op, WarpOp):
+            joins = self.resample_once and op.can_merge and (step.joins or after_a_crop)
+            merged = replace(step, op=replace(op, merges=True), joins=True)
+            return merged if joins and not self.lazy and not self.why_not(step, merging=True) else None
+        return step if step.joins and not self.lazy and not self.why_not(step) else None
+
+    def run_after(self, steps: Sequence[Step], keys: Collection[Hashable] | None, after_a_crop: bool) -> list[Step]:
+        """The first of `steps` that form a group on `keys`."""
+        suited = itertools.takewhile(
+            lambda step: not is_pad(step) and (keys is None or set(step.keys) <= set(keys)), steps
+        )
+        return list(itertools.takewhile(bool, (self.joined(step, after_a_crop) for step in suited)))  # type: ignore[arg-type]
+
+    def run_before(self, earlier: Sequence[Step], crop: Crop, in_front: bool) -> list[Step]:
+        """The last of the `earlier` steps that are in the group of `crop`, with its indexer among them."""
+        cached = len(list(itertools.takewhile(lambda step: step.is_fixed, earlier))) if in_front else 0
+        indexer, indexed_keys = indexer_of(earlier, crop)
+        scanned = crop.scanned | indexed_keys
+        if (crop.index_keys and not indexed_keys) or not scanned <= set(crop.keys) or self.lazy or self.obstacle:
             return []
         start = len(earlier)
         while start and (
-            earlier[start - 1] is indexer or self._folds_before(earlier[start - 1], cropper, scanned, start <= cached)
+            earlier[start - 1] is indexer or self._joins_before(earlier[start - 1], crop, scanned, start <= cached)
         ):
             start -= 1
         run = list(earlier[start:])
-        if indexer is not None and (indexer not in run or any(map(is_cacheable, run[run.index(indexer) + 1 :]))):
+        if indexer is not None and (indexer not in run or any(step.is_fixed for step in run[run.index(indexer) + 1 :])):
             return []
         if self.resample_once:
             # Fixed steps on arrays stay cached. Only a pad at the very end is worth leaving to the crop.
             while start < cached and _are_arrays(earlier[:start]) and not _only_pads(earlier[start:cached], indexer):
                 start += 1
-            return list(earlier[start:])
-        # The exact fold of a pad needs indices of the padded grid, which only the cached front can make.
-        is_indexed_in_front = hasattr(cropper, "label_key") and cached == len(earlier)
-        can_index = is_indexed_in_front or not isinstance(cropper, CenterCropperd)
+            return [self.joined(step) or step for step in earlier[start:]]
+        # A pad needs indices of the padded grid, which only the cached front can make.
+        can_index = (crop.label_key is not None and cached == len(earlier)) or not crop.draws_centers
         is_one_pad = sum(step is not indexer for step in run) == 1
-        return run if can_index and is_one_pad and cropper.cropper._padding is None else []
+        return run if can_index and is_one_pad and crop.cropper.cropper._padding is None else []
 
-    def _folds_before(self, step: Any, cropper: Any, scanned: set[Any], cached: bool) -> bool:
-        if self.why_not(step) or not set(step.keys) <= set(cropper.keys):
+    def _joins_before(self, step: Step, crop: Crop, scanned: Collection[Hashable], cached: bool) -> bool:
+        if not (self.resample_once or is_pad(step)) or not set(step.keys) <= set(crop.keys) or not self.joined(step):
             return False
-        if kind_of(step) == TONE and scanned & set(step.keys):
+        if isinstance(step.op, ToneOp) and set(scanned) & set(step.keys):
             # The index must see what it would have seen: a fixed threshold can be carried back through a rising window.
-            only_image = not {getattr(cropper, "label_key", None), getattr(cropper, "w_key", None)} & set(step.keys)
-            return self.resample_once and cached and only_image and hasattr(cropper, "label_key") and _is_rising(step)
-        return self.resample_once or kind_of(step) == PAD
+            only_image = crop.label_key is not None and crop.label_key not in step.keys
+            return cached and only_image and bool(step.op.tone.scale > 0)
+        return True
 
 
-def _are_arrays(earlier: Sequence[Any]) -> bool:
+def is_pad(step: Step) -> bool:
+    return step.op is not None and step.op.kind is Kind.PAD
+
+
+def _is_eager_crop(step: Step) -> bool:
+    return isinstance(step.op, Crop) and not step.op.cropper.cropper._defers(lazy=True)
+
+
+def _are_arrays(earlier: Sequence[Step]) -> bool:
     """Whether the steps so far are known to give arrays. Cases can also come as Volumes."""
-    loaders = [step for step in earlier if isinstance(step, (mt.LoadImaged, ToVolumed))]
+    loaders = [step.transform for step in earlier if isinstance(step.transform, (mt.LoadImaged, ToVolumed))]
     return bool(loaders) and isinstance(loaders[-1], mt.LoadImaged)
 
 
-def _only_pads(steps: Sequence[Any], indexer: Any) -> bool:
-    return all(step is indexer or kind_of(step) == PAD for step in steps)
-
-
-def _is_rising(step: Any) -> bool:
-    views = fold(step, dict.fromkeys(step.keys, view_of(np.zeros((1, 1, 1), np.float32))))
-    return all(view.tone is not None and view.tone.scale[0] > 0 for view in views.values())
+def _only_pads(steps: Sequence[Step], indexer: Step | None) -> bool:
+    return all(step is indexer or is_pad(step) for step in steps)

@@ -8,22 +8,39 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from monai.data import MetaTensor
-from monai.transforms import InvertibleTransform, MapTransform
+from monai.transforms import InvertibleTransform, MapTransform, Transform
 
 from .._core.copies import with_metadata_of
 from .._core.doubts import warn_once
-from ..patches.kernels.job import Tone
-from ..patches.views import deferred, deferred_state, is_deferred, view_of
+from ..ops.op import KeyedOp
+from ..ops.points import ToneOp
+from ..ops.warps import WarpOp
+from ..patches.deferring import Deferred, Tone, deferred_on, has_deferred_steps, is_deferred
 from ..transforms.options import Sample
 from ..volumes.compacting import compacted
-from ..volumes.volume import Volume
-from .results import inverse_of, loaded
-from .rules import fold, input_obstacle, source_obstacle
+from ..volumes.volume import Volume, volume_of_array
+from .inversion import inverse_of
+from .making import loaded
+from .merging import merged, patch_of, why_not_a_patch
+from .placing import in_voxels_of
+from .readers import TABLE
+from .readers.row import Reading
 from .splitting import step_name
+
+
+class Unstored(Transform):
+    """A `step` that only saves time. The patch cache leaves it out of its entries and their names."""
+
+    def __init__(self, step: Transform) -> None:
+        self.step = step
+
+    def __call__(self, data: Any) -> Any:
+        return self.step(data)
 
 
 class Protected(MapTransform):
@@ -38,11 +55,12 @@ class Protected(MapTransform):
         return {**data, **{key: self._wrapped(key, data[key]) for key in self.key_iterator(data)}}
 
     def _wrapped(self, key: Hashable, value: Any) -> Any:
-        if isinstance(value, Volume) or source_obstacle([value]):
+        if isinstance(value, Volume) or why_not_a_patch(value):
             return value
         if key == self.weights_key and not isinstance(value, MetaTensor):
             return value  # the type of a weight map decides the type of the centers
-        return compacted(Volume(value)) if self.compact and key != self.weights_key else Volume(value)
+        volume = volume_of_array(value)
+        return compacted(volume) if self.compact and key != self.weights_key else volume
 
 
 class Deferring(MapTransform, InvertibleTransform):
@@ -55,13 +73,15 @@ class Deferring(MapTransform, InvertibleTransform):
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
         sources = {key: data[key] for key in self.key_iterator(data)}
         volumes = {key: source for key, source in sources.items() if isinstance(source, Volume)}
-        if len(volumes) < len(sources) and not any(map(deferred_state, volumes.values())):
+        if len(volumes) < len(sources) and not any(map(has_deferred_steps, volumes.values())):
             return self.step({**data, **{key: volume.load() for key, volume in volumes.items()}})
-        reason = source_obstacle(sources.values())
+        reason = next(filter(None, map(why_not_a_patch, sources.values())), None)
         if reason is None:
-            views = {key: view_of(volumes.get(key) or Volume(source)) for key, source in sources.items()}
-            if (reason := input_obstacle(self.step, views)) is None:
-                return {**data, **{key: deferred(view) for key, view in fold(self.step, views).items()}}
+            op = TABLE[type(self.step)].read(self.step, Reading({}))
+            assert isinstance(op, KeyedOp)
+            wrapped = {key: volumes.get(key) or volume_of_array(source) for key, source in sources.items()}
+            if (reason := op.obstacle({key: patch_of(volume) for key, volume in wrapped.items()})) is None:
+                return {**data, **{key: noted.noted() for key, noted in _deferring(op, wrapped).items()}}
         warn_once(self, "whole", f"{step_name(self.step)} loads whole volumes, because {reason}.")
         return self.step({**data, **{key: loaded(volume) for key, volume in volumes.items()}})
 
@@ -71,6 +91,19 @@ class Deferring(MapTransform, InvertibleTransform):
             return without_markers(sample, self.key_iterator(sample))[0]
         sample, undone = without_markers(sample, self.key_iterator(sample))
         return sample if undone else inverse_of(self.step, sample, self.allow_missing_keys)
+
+
+def _deferring(op: KeyedOp, volumes: Mapping[Hashable, Volume]) -> dict[Hashable, Deferred]:
+    deferred = {key: deferred_on(volume) for key, volume in volumes.items()}
+    if isinstance(op, ToneOp):
+        return {key: earlier.toned(op.tone) for key, earlier in deferred.items()}
+    op = replace(op, merges=True) if isinstance(op, WarpOp) else op
+    for key, effect in op.draw((), {key: patch_of(volume) for key, volume in volumes.items()}).items():
+        view, tone, records = deferred[key]
+        for action in effect.actions:
+            view = merged(view, action, merging=True)
+        deferred[key] = Deferred(view, tone, (*records, *filter(None, [effect.record])))
+    return deferred
 
 
 def without_markers(sample: dict[Hashable, Any], keys: Iterable[Hashable]) -> tuple[dict[Hashable, Any], bool]:
@@ -101,14 +134,17 @@ class Indexing(MapTransform):
         if indexer.image_key not in data and indexer.allow_missing_keys:
             indexer.image_key = None  # as a cropper that scans would do
         for key in self.key_iterator(data):
-            if not isinstance(data[key], Volume) or deferred_state(data[key]) is None:
+            if not has_deferred_steps(data[key]):
                 continue
-            view = view_of(data[key])
+            view, tone, _ = deferred_on(data[key])
             if not self.on_source and view.size != data[key].shape[1:]:
                 inputs[key] = loaded(data[key])  # smaller than the patch on some axis
-            elif view.tone is not None and key == indexer.image_key:
+            elif tone is not None and key == indexer.image_key:
                 indexer.converter = copy.copy(indexer.converter)
-                indexer.converter.image_threshold = _threshold_before(view.tone, indexer.converter.image_threshold)
+                indexer.converter.image_threshold = _threshold_before(tone, indexer.converter.image_threshold)
+        image, label = inputs.get(indexer.image_key), inputs.get(indexer.keys[0])
+        if not (why_not_a_patch(image) or why_not_a_patch(label)) and image.shape[1:] != label.shape[1:]:  # type: ignore[union-attr]
+            inputs[indexer.image_key] = in_voxels_of(image, label, indexer.image_key)  # type: ignore[arg-type]
         return {**indexer(inputs), **{key: data[key] for key in self.key_iterator(data)}}
 
 
@@ -125,6 +161,8 @@ class Copied(MapTransform):
         super().__init__(keys or (None,), allow_missing_keys=True)
 
     def __call__(self, data: Any) -> Any:
+        if isinstance(data, (list, tuple)):
+            return type(data)(map(self, data))
         if not isinstance(data, Mapping):
             return self._copy(data)
         return {**data, **{key: self._copy(data[key]) for key in self.key_iterator(data)}}

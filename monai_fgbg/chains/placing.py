@@ -1,42 +1,42 @@
-"""The plan of a crop whose inputs are views, since the steps before it were folded."""
+"""The random crop of inputs that are patches themselves, since the steps before it were folded."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from monai.utils import ImageMetaKey, MetaKeys
 
+from .._core.arrays import as_tensor_for_reading, plain, torch_dtype
 from .._core.interop import meta_state, meta_tensor_like
+from .._core.limits import require_paddable
 from .._core.naming import describe
-from ..geometry.maps import identity_map, shift_map, with_rank
-from ..geometry.plan import Box, Plan, translations
+from ..geometry.maps import shift_map, turn_of, with_rank
+from ..geometry.plan import Box, is_inside, translations
 from ..index.blending import is_named_like_a_label
-from ..patches.kernels.job import BORDER, CONSTANT
-from ..patches.rendering import device_of, render
-from ..patches.views import View
+from ..index.flipped import flipped_indices
+from ..kernels.job import BORDER, CONSTANT
+from ..ops.crops import Crop
+from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
+from ..patches.deferring import deferred_on, has_deferred_steps
+from ..patches.records import CropTrace
+from ..patches.rendering import device_of, render, values_of
+from ..patches.views import Result, View
+from ..sampling.controls import Order
 from ..sampling.placement import center_bounds, jitter_offsets
-from ..transforms.center_cropper import CenterCropperd
-from ..transforms.cropper import Planned
+from ..transforms.cropper import Cropperd, Planned
 from ..volumes.agreement import lie_apart
 from ..volumes.formats.reader import Reader
 from ..volumes.header import no_voxels
-from ..volumes.sources import header_of, spatial_shape
+from ..volumes.sources import Source, grid_of
 from ..volumes.volume import Volume, volume_from_reader
-from .rules.rule import Views
-from .splitting import step_name
+from .making import Data, Sample, make
+from .merging import Patch, after, patch_of, shared
+from .steps import Group, Step
 
-
-class Placed(NamedTuple):
-    """A plan, and for each of its patches the matrix from its voxels to those of the views."""
-
-    plan: Plan
-    moves: np.ndarray
+Patches = dict[Hashable, Patch]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,81 +48,159 @@ class _NoVoxels(Reader):
         return False  # which keeps the checks that read voxels away
 
 
-def is_moved(view: View) -> bool:
-    identity = identity_map(len(view.size))
-    same = view.matrix is identity or np.array_equal(view.matrix, identity)
-    return not same or view.size != spatial_shape(view.source, "input")
+def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
+    """The samples that the crop of `step` makes of `sample`, which has patches at its keys, and is used up."""
+    op = step.op
+    assert isinstance(op, Crop)
+    patches = {key: sample[key] for key in op.keys if key in sample}
+    make([sample], sample.keys() - patches.keys())
+    if group.resample_once:
+        patches = _on_one_grid(op, patches)
+    reference = patches.get(op.label_key or op.weights_key)
+    carries = group.on_source and reference is not None
+    seen = sample | {key: stand_in(patch) for key, patch in patches.items()}
+    scanned = {key: _at_start(patch) if carries else patch for key, patch in patches.items() if key in op.scanned}
+    if carries and reference is not None and op.image_key in scanned:
+        scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(reference), op.image_key)
+    cropper, drawn_on = _ready_to_draw(op, seen, scanned)
+    if carries and reference is not None and reference.view.is_moved:
+        is_fixed = all(earlier.is_fixed for earlier in group.steps[: group.crop_at])
+        planned, moves = _carried(step, cropper, drawn_on, reference, order, is_fixed)
+    elif (drawn := cropper._plan(drawn_on, order)) is None or not patches:
+        rest = {key: sample[key] for key in drawn_on}
+        return cropper._assemble(rest, {}, len(drawn.plan.boxes) if drawn else 1)  # type: ignore[no-any-return]
+    else:
+        planned, moves = drawn, translations([box.start for box in drawn.plan.boxes], len(drawn.plan.shape))
+    cropper._for_each_key(seen, planned, lambda _: None)
+
+    plan, merging = planned.plan, group.resample_once
+    trace = op.stamps and CropTrace(plan, [record_of(stamp, (), {}) for stamp in op.stamps], step.is_lazy)
+    casts = (TO_FLOAT,) if step.is_lazy else ()
+    columns: dict[Hashable, list[Patch]] = {key: [] for key in patches}
+    for key, patch in patches.items():
+        records = trace and (trace.pending_records(len(plan.shape)) if step.is_lazy else trace.records())
+        for number, (box, note, matrix) in enumerate(zip(plan.boxes, plan.notes, moves)):
+            padding = cropper._padding_of(key)
+            if padding := None if padding is None or is_inside(box, plan.shape) else padding:
+                require_paddable(box.size)
+            effect = Effect((Move(matrix, box.size, padding), *casts), records[number] if records else None, matrix)
+            columns[key].append(after(shared(patch, note), effect, merging))
+    return cropper._assemble({key: sample[key] for key in drawn_on}, columns, len(plan.boxes))  # type: ignore[no-any-return]
 
 
-def _stand_in(view: View) -> Any:
-    """What a cropper needs to know of `view`: its grid, and its file for messages."""
-    if not is_moved(view):
-        return view.source
-    source = header_of(view.source)
+def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, Sample]:
+    """A cropper, and a sample with the indices that it needs, or else with the voxels of what it `scanned`."""
+    sample, has_indices = dict(seen), bool(op.index_keys) and all(key in seen for key in op.index_keys)
+    if has_indices and op.indexed is None:
+        return op.cropper, sample | {key: stand_in(patch) for key, patch in scanned.items()}
+    indices = [sample.pop(key, None) for key in op.index_keys] if op.indexed else []
+    if has_indices and op.indexed is not None and len(flips := {_flips_of(patch) for patch in scanned.values()}) == 1:
+        (flipped,) = flips
+        if flipped is not None and (op.flips_indices or not any(flipped)):
+            sample |= {key: stand_in(patch) for key, patch in scanned.items()}
+            if any(flipped):
+                grid = grid_of(sample[op.label_key], "label")
+                pair = flipped_indices(indices if len(indices) == 2 else indices[0], flipped, grid)
+                indices = pair if len(indices) == 2 else [pair]  # type: ignore[list-item]
+            return op.indexed, sample | dict(zip(op.index_keys, indices))
+    return op.cropper, sample | {key: _voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
+
+
+def _shows_source_values(view: View) -> bool:
+    source = view.source
+    if isinstance(source, Result) or view.points or view.path is not None:
+        return False
+    kept = source.dtype if isinstance(source, Volume) else torch_dtype(plain(source).dtype)
+    return view.dtype is kept or (view.dtype is torch.float32 and kept.itemsize < 4)
+
+
+def _flips_of(patch: Patch) -> tuple[bool, ...] | None:
+    """For each axis, whether it is flipped, if that is all that has happened to the source."""
+    view = patch.view
+    if not _shows_source_values(view) or view.size != view.source_size or (turn := turn_of(view.matrix)) is None:
+        return None
+    ends = [(length - 1) * flipped for length, flipped in zip(view.size, turn[1])]
+    return turn[1] if turn[0] == tuple(range(len(ends))) and view.matrix[:-1, -1].round().tolist() == ends else None
+
+
+def _at_start(patch: Patch) -> Patch:
+    """The input of the group, with the intensities that were deferred on it."""
+    view = patch.start
+    if has_deferred_steps(view.source) and (tone := deferred_on(view.source).tone):  # type: ignore[arg-type]
+        view = view._replace(points=tone.points(), dtype=torch.float32)
+    return patch._replace(view=view, matrix=np.eye(len(view.size) + 1), records=patch.records[: patch.start_records])
+
+
+def _with_grid_of(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
+    header = patch.trail.header
     names = (ImageMetaKey.FILENAME_OR_OBJ, MetaKeys.ORIGINAL_AFFINE)
-    meta = {name: source.meta[name] for name in names if name in source.meta}
-    header = meta_tensor_like(
-        meta_state(source), no_voxels(view.ndim), meta | {MetaKeys.AFFINE: torch.from_numpy(view.affine)}, [], []
-    )
+    meta = {name: header.meta[name] for name in names if name in header.meta}
+    meta[MetaKeys.AFFINE] = torch.from_numpy(patch.affine)
+    return meta_tensor_like(meta_state(header), voxels, meta, [*header.applied_operations, *patch.records], [])
+
+
+def stand_in(patch: Patch) -> Source:
+    """What a cropper needs to know of `patch`: its grid, and its file for messages."""
+    view = patch.view
+    if not isinstance(view.source, Result) and not view.is_moved and not view.points:
+        return view.source
+    header = _with_grid_of(patch, no_voxels(len(view.shape)))
     return volume_from_reader(_NoVoxels(view.shape), view.dtype, torch.device("cpu"), header)
 
 
-def reference_key(cropper: Any, views: Views) -> Hashable:
-    named = getattr(cropper, "label_key", None) or getattr(cropper, "w_key", None)
-    return named if named in views else next(iter(views), None)
+def _voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
+    """The type of a weight map decides that of the centers. Anything else may come in a smaller dtype."""
+    view = patch.view
+    if _shows_source_values(view) and not view.is_moved and not (keeps_dtype and patch.records):
+        return stand_in(patch)
+    return _with_grid_of(patch, render([view])[0] if keeps_dtype else as_tensor_for_reading(values_of(view))[...])
 
 
-def on_one_grid(cropper: Any, views: Views) -> Views:
-    """`views`, with those whose source has another grid moved to the place of the reference in the world."""
-    key = reference_key(cropper, views)
-    if key is None:
-        return views
-    reference, aligned = views[key], dict(views)
-    for name, view in views.items():
-        if name != key and len(view.size) == len(reference.size) and lie_apart(view.source, reference.source):
-            rank = len(view.size)
-            matrix = np.linalg.solve(*(with_rank(each.affine, rank) for each in (view, reference)))
-            is_image = view.dtype.is_floating_point and not is_named_like_a_label(name)
-            padding = CONSTANT if view.linear is None else view.padding
-            warped = view.warped(matrix, reference.size, is_image or bool(view.linear), padding)
-            aligned[name] = warped._replace(fill=view.fill, dtype=torch.float32 if warped.linear else view.dtype)
-    return aligned
+def on_grid_of(patch: Patch, reference: Patch, key: Hashable) -> Patch:
+    """`patch`, moved to the place of `reference` in the world if its source has another grid."""
+    starts = (stand_in(_at_start(each)) for each in (patch, reference))
+    if len(patch.size) != len(reference.size) or not lie_apart(*starts):
+        return patch
+    view = patch.view
+    matrix = np.linalg.solve(*(with_rank(each.affine, len(view.size)) for each in (patch, reference)))
+    linear = (view.dtype.is_floating_point and not is_named_like_a_label(key)) or bool(view.linear)
+    warp = Warp(matrix, reference.size, linear, CONSTANT if view.linear is None else view.padding, merges=True)
+    moved = after(patch, Effect((warp,), None, matrix), merging=True)
+    kept = (
+        {"fill": view.fill, "points_before_fill": view.points_before_fill} if moved.view.source is view.source else {}
+    )
+    return moved._replace(view=moved.view._replace(dtype=torch.float32 if moved.view.linear else view.dtype, **kept))
 
 
-def place(cropper: Any, sample: dict[Hashable, Any], views: Views, on_source: bool, is_fixed: bool) -> Placed | None:
-    """Draw as `cropper` does, and take its indices out of `sample`.
-
-    With `on_source`, centers are drawn in the source and carried through its view, which may be the same at each fetch.
-    """
-    seen = {**sample, **{key: _stand_in(view) for key, view in views.items()}}
-    reference = views.get(reference_key(cropper, views))
-    moved, moves = reference is not None and is_moved(reference), None
-    if on_source and reference is not None and moved and isinstance(cropper, CenterCropperd):
-        planned, moves = _carried(cropper, sample, reference, is_fixed)
-    else:
-        scanned = [getattr(cropper, name, None) for name in ("label_key", "image_key", "w_key")]
-        drawn_on = seen | {key: sample[key] for key in scanned if key in sample and (on_source or not moved)}
-        planned = cropper._plan(drawn_on)
-        for key in set(sample) - set(drawn_on):
-            del sample[key]
-    if planned is None or not views:
-        return planned and Placed(planned.plan, np.empty(0))
-    cropper._for_each_key(seen, planned, lambda _: None)
-    plan = planned.plan
-    return Placed(plan, translations([box.start for box in plan.boxes], len(plan.shape)) if moves is None else moves)
+def in_voxels_of(image: Source, label: Source, key: Hashable) -> Source:
+    """`image` on the grid of `label`, if the two lie apart. Their deferred steps are left out."""
+    own, reference = (
+        patch._replace(view=patch.start, matrix=np.eye(len(patch.size) + 1)) for patch in map(patch_of, (image, label))
+    )
+    return _voxels_of(on_grid_of(own, reference, key), keeps_dtype=False)
 
 
-def _carried(cropper: Any, sample: dict[Hashable, Any], view: View, is_fixed: bool) -> tuple[Planned, np.ndarray]:
-    inner = cropper.cropper
-    random, request = inner._random(), inner._request(view.size)
-    planned = _of_single_voxels(cropper)._plan(sample)
+def _on_one_grid(op: Crop, patches: Patches) -> Patches:
+    reference = patches.get(op.label_key or op.weights_key) or next(iter(patches.values()), None)
+    if reference is None:
+        return patches
+    return {key: patch if patch is reference else on_grid_of(patch, reference, key) for key, patch in patches.items()}
+
+
+def _carried(
+    step: Step, cropper: Cropperd, sample: Sample, reference: Patch, order: Order, is_fixed: bool
+) -> tuple[Planned, np.ndarray]:
+    """Centers that are drawn in the input of the group, and carried through the steps before the crop."""
+    inner, view = cropper.cropper, reference.view
+    random, request = inner._random(order), inner._request(view.size, order)
+    planned = cropper._plan(sample, order._replace(single_voxels=True))
+    assert planned is not None
     voxels = np.array([box.start for box in planned.plan.boxes])
     try:
-        back = np.linalg.inv(view.matrix)
+        back = np.linalg.inv(reference.matrix)
     except np.linalg.LinAlgError as error:
-        raise ValueError(
-            f"A transform before {step_name(cropper)} flattens the {describe('label', view.source)}."
-        ) from error
+        label = describe("label", reference.trail.header)
+        raise ValueError(f"A transform before {step.name} flattens the {label}.") from error
     exact = voxels @ back[:-1, :-1].T + back[:-1, -1]
     points = np.rint(exact).astype(np.int64)
 
@@ -140,33 +218,20 @@ def _carried(cropper: Any, sample: dict[Hashable, Any], view: View, is_fixed: bo
     return planned._replace(plan=plan.noting("crop_center", map(tuple, (starts + halves).tolist()))), moves
 
 
-_single_voxel_croppers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-
-
-def _of_single_voxels(cropper: Any) -> Any:
-    """`cropper` with patches of one voxel. It is the same object each time, so that it gives each warning once."""
-    if cropper not in _single_voxel_croppers:
-        _single_voxel_croppers[cropper] = copy.copy(cropper)
-        _single_voxel_croppers[cropper].cropper = copy.copy(cropper.cropper)
-    single = _single_voxel_croppers[cropper]
-    controls = replace(cropper.cropper._controls, padded=True, keep_center=True, jitter=0.0)
-    vars(single.cropper).update(vars(cropper.cropper), spatial_size=1, _controls=controls)
-    return single
-
-
 def _shows(view: View, voxel: np.ndarray, point: np.ndarray, box: Box, look_around: bool) -> bool:
     """Whether the patch at `box` shows the source's `voxel` at `point`, or its value next to that."""
     if np.array_equal(np.rint(view.matrix[:-1] @ [*point, 1]), voxel):
         return True
     source = view.source
-    is_cheap_to_read = device_of(source).type == "cpu" and (not isinstance(source, Volume) or source._reader.seekable)
-    if not (look_around and is_cheap_to_read):
+    if not look_around or isinstance(source, Result) or device_of(source).type != "cpu":
+        return False
+    if isinstance(source, Volume) and not source._reader.seekable:
         return False
     low = np.maximum(point - 1, box.start)
     size = tuple((np.minimum(point + 2, np.add(box.start, box.size)) - low).astype(int).tolist())
-    bare = view._replace(linear=None, tone=None, padding=BORDER)
+    bare = view._replace(linear=None, points=(), padding=BORDER)
     drawn = bare._replace(matrix=shift_map(voxel.tolist()), size=(1,) * len(size))
     around, value = (
-        patch.reshape(view.channels, -1) for patch in render([bare.moved(shift_map(low.tolist()), size, None), drawn])
+        patch.reshape(view.channels, -1) for patch in render([bare.moved(shift_map(low.tolist()), size), drawn])
     )
     return bool((around == value).all(0).any())

@@ -27,6 +27,7 @@ class Line(NamedTuple):
     whole_volume: bool = False  # it passes over a whole volume at each fetch
     milliseconds: float | None = None
     leaves_boxes: bool = False  # it moves the image, and the detection boxes do not follow
+    is_unavoidable: bool = False  # no other order of the steps would spare that pass over a whole volume
 
 
 class Report:

@@ -16,8 +16,8 @@ from .splitting import leaves, step_name
 class Reseeder:
     """Gives every `Randomizable` in `chain`, however deep, one generator that can be seeded in microseconds."""
 
-    def __init__(self, chain: Any) -> None:
-        self.random = np.random.RandomState()
+    def __init__(self, chain: Any, random: np.random.RandomState | None = None) -> None:
+        self.random = random or np.random.RandomState()
         steps = _randomizables(chain)
         for step in steps:
             step.R = self.random

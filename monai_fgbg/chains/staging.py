@@ -2,175 +2,255 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Hashable, Sequence
-from typing import Any
+from dataclasses import dataclass, replace
 
 import monai.transforms as mt
 
-from ..transforms.center_cropper import CenterCropperd
+from ..ops.bookkeeping import Rearrange
+from ..ops.crops import Crop
+from ..ops.points import ToneOp
+from ..ops.warps import WarpOp
 from ..transforms.to_volume import ToVolumed
-from ..transforms.weighted_crop import RandWeightedCropd
-from .filters import with_kernel
-from .folding import Policy
-from .front import Copied, Deferring, Indexing, Protected
-from .fused import Fused, FusedSamples
-from .generators import Drawing, is_users_code
-from .indexing import add_indexer, scans_at_each_call, serves, with_compact_indexer
+from .explaining import Remark, as_it_is, folded
+from .folding import Policy, is_pad
+from .front import Copied, Deferring, Indexing, Protected, Unstored
+from .fused import Fused, FusedSamples, array_keys_of
+from .indexing import add_indexer, serves, with_compact_indexer
 from .report import AS_IT_IS, CACHED, FOLDED, Line
-from .rules import kind_of
-from .rules.rule import PAD
-from .splitting import is_cacheable, leaves, step_name
-from .swapping import is_ours, parts
-from .traits import can_fuse, is_cropper, may_write, reads_whole_volume
+from .splitting import is_cacheable, step_name
+from .steps import Group, Step, Transform, crops_in, leaves_of
+from .swapping import parts
+from .tracing import Retraced
 
 _SAME = "it is the same at every fetch"
-_TRUSTED = "it does not say that it is random"
-_SCANS = "scans the whole label at each fetch; move the steps that are not cached after the crop"
+_PROTECTED = Remark("(Volumes)", CACHED, "added, so that no cache copies whole volumes")
+
+
+@dataclass
+class _Item:
+    """A stage, or a group that shares one with the groups next to it."""
+
+    work: Group | Transform
+    remarks: Sequence[Remark] = ()
+    step: Step | None = None  # that it runs as it is
 
 
 class Staging:
-    """Goes through flat `steps` from left to right. In a `lazy` chain, crops stay pending as MONAI's do."""
+    """Goes through flat `steps` from left to right.
 
-    def __init__(self, steps: Sequence[Any], policy: Policy, lazy: bool) -> None:
-        self.stages: list[Any] = []
-        self.lines: list[Line] = []
-        self._policy, self._lazy, self._cropped = policy, lazy, False
-        self._views_of: list[Any] = []  # the crops whose patches may still be views of their volume
+    What it adds to the cached front decides the names of stored entries, so new additions must be `Unstored`.
+    """
+
+    def __init__(self, steps: Sequence[Step], policy: Policy) -> None:
+        self._items: list[_Item] = []
+        self._policy, self.crops = policy, False
+        self._views_of: list[Step] = []  # the crops whose patches may still be views of their volume
         waiting = list(steps)
-        while (at := next((at for at, step in enumerate(waiting) if can_fuse(step)), None)) is not None:
+        while (at := next((at for at, step in enumerate(waiting) if isinstance(step.op, Crop)), None)) is not None:
             waiting = self._add_crop(waiting[:at], waiting[at], waiting[at + 1 :])
         self._add_others(waiting)
         self._end_views()
+        self._add_unstored_front()
+        self._mark_scanned_keys()
+        self.unfolded = [item.step for item in self._items if item.step is not None]
+        if traced := [step for step in self.unfolded[self._count_cached() :] if step.user_ids]:
+            retraced = Retraced([step.transform for step in traced], [step.user_ids for step in traced])
+            self._add(retraced, Remark("(trace)", AS_IT_IS, "added, so that your own chain can invert the result"))
+        self.stages, self.lines = self._assembled()
 
-    def _add(self, stage: Any, *lines: tuple[Any, str, str], whole_volume: Any = None) -> None:
-        """`whole_volume` is the step of `lines`, if any, that passes over a whole volume at each fetch."""
-        for step, status, reason in lines:
-            name = step if isinstance(step, str) else step_name(step)
-            left = self._policy.boxes.left_behind.get(id(step)) if status == AS_IT_IS else None
-            if left is not None:
-                reason += f". It moves the image but not the boxes {left.key!r}; use MONAI's box transforms instead"
-            elif status == CACHED and id(step) in self._policy.boxes.obstacles:
-                reason += f"; {self._policy.boxes.obstacles[id(step)]}"
-            line = Line(name, status, reason, len(self.stages), step is whole_volume, leaves_boxes=left is not None)
-            self.lines.append(line)
-        self.stages.append(stage)
+    def _add(self, work: Group | Transform, *remarks: Remark, step: Step | None = None) -> None:
+        self._items.append(_Item(work, remarks, step))
+
+    def _front(self) -> list[_Item]:
+        return list(itertools.takewhile(lambda item: is_cacheable(item.work), self._items))
+
+    def _count_cached(self) -> int:
+        return sum(item.step is not None for item in self._front())
 
     def _in_front(self) -> bool:
-        return all(map(is_cacheable, self.stages))
+        return len(self._front()) == len(self._items)
 
-    def _add_others(self, steps: Sequence[Any]) -> None:
-        waiting = list(steps)
+    def _has(self, *kinds: type) -> bool:
+        return any(isinstance(item.work, kinds) for item in self._items)
+
+    def _add_others(self, steps: Sequence[Step]) -> None:
+        waiting, policy = list(steps), self._policy
         while waiting:
-            if self._in_front() and is_cacheable(waiting[0]):
-                self._add(waiting[0], (waiting[0], CACHED, _TRUSTED if is_users_code(waiting.pop(0)) else _SAME))
-            elif run := self._policy.run_after(waiting, None):
-                self._add_run(run)
-                waiting = waiting[len(run) :]
+            step, run = waiting[0], None
+            if self._in_front() and step.is_fixed:
+                self._add(step.transform, self._cached(step), step=step)
+            elif run := policy.run_after(waiting, None, self.crops):
+                self._protect(list(dict.fromkeys(key for each in run for key in each.keys)), None)
+                self._add_group(Group(tuple(run), policy.boxes.of(run), policy.resample_once))
+            elif reason := policy.why_not(step):
+                self._add_as_it_is(step, reason)
             else:
-                self._add_as_it_is(waiting.pop(0))
+                self._add_group(Group((step,), policy.boxes.of([step])))
+            waiting = waiting[len(run or [step]) :]
 
-    def _add_run(self, run: list[Any]) -> None:
-        """Steps that fold into one copy, with no crop among them."""
+    def _cached(self, step: Step, further: str = "") -> Remark:
+        reason = "it does not say that it is random" if step.is_users_code else _SAME
+        obstacle = self._policy.boxes.obstacles.get(id(step.transform))
+        return Remark(step.name, CACHED, reason + further + (f"; {obstacle}" if obstacle else ""))
+
+    def _add_group(self, group: Group) -> None:
         self._end_views()
-        fused = Fused((), None, run, False, self._policy.resample_once, self._policy.boxes.of(run))
-        crops = any(getattr(getattr(step, "rand_affine", None), "spatial_size", None) for step in run)
-        if self._cropped or crops:
-            reason, whole = "into one copy of the patch", None
-        else:
-            reason, whole = "into one copy of the whole volume at each fetch; move it after the crop", run[0]
-        self._protect(fused.keys, None)
-        self._add(fused, *((step, FOLDED, reason) for step in run), whole_volume=whole)
-        self._cropped |= crops
+        for crop in crops_in(group.steps):
+            for part in parts(crop.cropper)[1:]:
+                part._copy = True  # for input that the kernels cannot read
+        self._add(group)
+        self.crops |= any(step.crops for step in group.steps) or _has_fixed_size(group)
 
-    def _add_as_it_is(self, step: Any) -> None:
-        if not (self._lazy and isinstance(step, mt.LazyTrait) and not any(map(may_write, leaves(step, True)))):
+    def _add_as_it_is(self, step: Step, reason: str) -> None:
+        if not (self._policy.lazy and step.can_be_lazy and not step.may_write):
             self._end_views()
-        croppers = [inner for inner in leaves(step, any_order=True) if is_cropper(inner)]
-        reason = self._policy.why_not(step) or "a pad folds only right before a crop, if its indices can be cached"
-        if (quickened := with_kernel(step)) is not None:
-            step, reason = quickened, "it needs the whole patch; float32 on the CPU goes through a Numba kernel"
-        if isinstance(step, Drawing):
-            reason = f"it draws from {step.generator}, so it is not cached"
-        if croppers:
-            are_ours = all(map(is_ours, croppers))
-            reason = "it is a crop that takes no other steps in" if are_ours else "it is not a cropper of monai_fgbg"
-        scans = any(map(reads_whole_volume, croppers))
-        whole = not self._cropped and (scans or not croppers) and not isinstance(step, Fused)
-        if whole and croppers:
-            reason += ". It scans a whole volume at each fetch; give it indices from the cached front"
-        elif whole:
-            wrap = "" if isinstance(step, mt.Transform) else ", or wrap it in Lambda so that it is cached"
-            reason += f". It gets the whole volume at each fetch; move it after the crop{wrap}"
-        self._add(step, (step, AS_IT_IS, reason), whole_volume=step if whole else None)
-        self._views_of += [inner for inner in croppers if not isinstance(inner, Fused)] if not self._cropped else []
-        self._cropped |= bool(croppers)
+        remark = as_it_is(step, reason, self.crops, self._policy.boxes.left_behind.get(id(step.transform)))
+        self._add(step.transform, remark, step=step)
+        if not self.crops:
+            self._views_of += [leaf for leaf in step.leaves() if leaf.crops and not isinstance(leaf.transform, Fused)]
+        self.crops |= step.crops
 
     def _end_views(self) -> None:
         if self._views_of:
-            keys = list(dict.fromkeys(key for step in self._views_of for key in getattr(step, "keys", ())))
+            keys = list(dict.fromkeys(key for step in self._views_of for key in step.keys))
             self._views_of = []
-            self._add(Copied(keys), ("(copy)", AS_IT_IS, "added, so that no later step can write into a cache"))
+            self._add(Copied(keys), Remark("(copy)", AS_IT_IS, "added, so that no later step can write into a cache"))
 
     def _protect(self, keys: Sequence[Hashable], weights_key: Hashable) -> None:
-        if self._in_front() and not any(isinstance(stage, Protected) for stage in self.stages):
-            from_files = any(isinstance(stage, mt.LoadImaged) for stage in self.stages)
-            line = "(Volumes)", CACHED, "added, so that no cache copies whole volumes"
-            self._add(Protected(keys, weights_key, from_files), line)
+        if self._in_front() and not self._has(Protected):
+            self._add(Protected(keys, weights_key, self._has(mt.LoadImaged)), _PROTECTED)
 
-    def _add_crop(self, earlier: list[Any], cropper: Any, later: list[Any]) -> list[Any]:
-        """Add all up to `cropper` and what folds into it, and return the steps that remain."""
-        earlier = with_compact_indexer(earlier, cropper)
-        run = [] if self._policy.obstacle else self._policy.run_before(earlier, cropper, self._in_front())
+    def _add_crop(self, earlier: list[Step], step: Step, later: list[Step]) -> list[Step]:
+        """Add all up to the crop of `step` and the rest of its group, and return the steps that remain."""
+        policy, crop = self._policy, step.op
+        assert isinstance(crop, Crop)
+        earlier = with_compact_indexer(earlier, crop)
+        run = policy.run_before(earlier, crop, self._in_front())
         self._add_others(earlier[: len(earlier) - len(run)])
-        on_source, deferred_steps = self._add_front(run, cropper)
-        if self._policy.obstacle is not None:
-            self._add_as_it_is(cropper)
+        steps = [each for each in run if not serves(each, crop)]
+        fixed = list(itertools.takewhile(lambda each: each.is_fixed, steps)) if self._in_front() else []
+        on_source = self._add_front(run, fixed, crop)
+        if reason := policy.why_not(step):
+            self._add_as_it_is(replace(step, scans=step.scans and not crop.index_keys), reason)
             return later
-
-        self._end_views()
-        before = [step for step in run if not serves(step, cropper)][deferred_steps:]
-        after = self._policy.run_after(later, cropper.keys)
-        for part in parts(cropper)[1:]:
-            part._copy = True  # for input that the kernels cannot read
-        kind = FusedSamples if isinstance(cropper, mt.MultiSampleTrait) else Fused
-        slow = not self._cropped and reads_whole_volume(cropper)
-        reason = "each patch is read and written once"
-        if slow and isinstance(cropper, RandWeightedCropd):
-            reason += ". It sums the whole weight map at each fetch; a label cropper would need only cached indices"
-        elif slow:
-            reason += f". It {_SCANS}"
-        fused = kind(before, cropper, after, on_source, self._policy.resample_once, self._policy.boxes.of([cropper]))
-        lines = [(step, FOLDED, reason if step is cropper else "into the crop") for step in fused.steps]
-        self._add(fused, *lines, whole_volume=cropper if slow else None)
-        self._cropped = True
+        after = policy.run_after(later, crop.keys, after_a_crop=True)
+        boxes = step.boxes or policy.boxes.of([step])
+        members = (*steps[len(fixed) :], step, *after)
+        self._add_group(Group(members, boxes, policy.resample_once, on_source, _clipped_first(fixed)))
         return later[len(after) :]
 
-    def _add_front(self, run: list[Any], cropper: Any) -> tuple[bool, int]:
-        """Add the fixed steps of `run` and the indexer. Return whether indices count in the source, and how many."""
-        indexer = next((step for step in run if serves(step, cropper)), None)
-        steps = [step for step in run if step is not indexer]
-        in_front = self._in_front()
-        fixed = list(itertools.takewhile(is_cacheable, steps)) if in_front else []
-        exact = all(kind_of(step) == PAD for step in steps) and len(steps) < 2 and cropper.cropper._padding is None
-        indexed = not isinstance(cropper, CenterCropperd) or (hasattr(cropper, "label_key") and in_front)
+    def _add_front(self, run: list[Step], fixed: list[Step], crop: Crop) -> bool:
+        """Add the `fixed` steps of `run` and the indexer. Return whether indices count in the source."""
+        indexer = next((step for step in run if serves(step, crop)), None)
+        steps, in_front = [step for step in run if step is not indexer], self._in_front()
+        exact = all(map(is_pad, steps)) and len(steps) < 2 and crop.cropper.cropper._padding is None
+        indexed = not crop.draws_centers or (crop.label_key is not None and in_front)
         on_source = bool(steps) and not (exact and indexed)
-        weights_key = getattr(cropper, "w_key", None)
         for at, step in enumerate(fixed):
-            if all(kind_of(later) == PAD for later in fixed[at:]):
-                self._protect(cropper.keys, weights_key)
-            if any(isinstance(stage, (Protected, ToVolumed)) for stage in self.stages):
-                self._add(Deferring(step), (step, FOLDED, "into the crop"))
-            else:
-                self._add(Deferring(step), (step, CACHED, f"{_SAME}; on Volumes it is folded into the crop"))
-        if indexer is not None:
-            line = (indexer, CACHED, _SAME) if in_front else (indexer, AS_IT_IS, f"it {_SCANS}")
-            whole = None if in_front or self._cropped else indexer
-            self._add(Indexing(indexer, on_source) if fixed else indexer, line, whole_volume=whole)
-        elif in_front and scans_at_each_call(cropper):
-            added = add_indexer(cropper)
-            line = f"({step_name(added)})", CACHED, "added, so that the label is scanned once"
-            self._add(Indexing(added, on_source), line)
-        if self._policy.obstacle is None:
-            self._protect(cropper.keys, weights_key)
-        return on_source, len(fixed)
+            if all(map(is_pad, fixed[at:])):
+                self._protect(crop.keys, crop.weights_key)
+            remark = Remark(step.name, FOLDED, "into the crop")
+            is_on_volumes = self._has(Protected, ToVolumed)
+            self._add(
+                Deferring(step.transform),
+                remark if is_on_volumes else self._cached(step, "; on Volumes it is folded into the crop"),
+            )
+        if indexer is not None and in_front:
+            self._add(Indexing(indexer.transform, on_source) if fixed else indexer.transform, self._cached(indexer))
+        elif indexer is not None:
+            self._add(
+                indexer.transform, as_it_is(indexer, "it comes after a step that is not cached", self.crops, None)
+            )
+        elif in_front and crop.scans_label:
+            added = add_indexer(crop.cropper)
+            self._add(Indexing(added, on_source), _of_indexer(added))
+        if not (self._policy.obstacle or self._policy.lazy):
+            self._protect(crop.keys, crop.weights_key)
+        return on_source
+
+    def _add_unstored_front(self) -> None:
+        """Indices and Volumes for the groups right after the front, where those do not begin with their crop."""
+        front = self._front()
+        items = list(itertools.takewhile(lambda item: isinstance(item.work, Group), self._items[len(front) :]))
+        added: list[_Item] = []
+        written: set[Hashable] = set()
+
+        def indexed(step: Step) -> Step:
+            if isinstance(step.op, Rearrange):
+                written.update(name for _, name in step.op.copies)
+            if not (isinstance(step.op, Crop) and step.op.scans_label) or step.op.scanned & written:
+                return step
+            cropper = copy.copy(step.op.cropper)
+            indexer = add_indexer(cropper, str(len(added)))
+            added.append(_Item(Unstored(Indexing(indexer, on_source=False)), [_of_indexer(indexer)]))
+            return replace(step, op=replace(step.op, indexed=cropper))
+
+        groups = [item.work for item in items if isinstance(item.work, Group)]
+        for item, group in zip(items, groups):
+            item.work = replace(group, steps=tuple(step.changing_leaves(indexed) for step in group.steps))
+            if any(step.crops for step in group.steps):
+                break
+        protected = [key for item in front if isinstance(item.work, Protected) for key in item.work.keys]
+        if keys := [key for key in array_keys_of(groups) if key not in protected]:
+            weights = next((crop.weights_key for group in groups for crop in crops_in(group.steps)), None)
+            added.append(_Item(Unstored(Protected(keys, weights, self._has(mt.LoadImaged))), [_PROTECTED]))
+        self._items[len(front) : len(front)] = added
+
+    def _mark_scanned_keys(self) -> None:
+        """One voxel of a label more or less moves the centers that are drawn from it, so there no tie is rare."""
+        scanned: set[Hashable] = set()
+
+        def marked(step: Step) -> Step:
+            if isinstance(step.op, WarpOp) and not step.op.merges and scanned & set(step.keys):
+                return replace(step, op=replace(step.op, scanned=frozenset(scanned)))
+            return step
+
+        for item in reversed(self._items):
+            if isinstance(group := item.work, Group):
+                item.work = replace(group, steps=tuple(step.changing_leaves(marked) for step in group.steps))
+                scanned.update(key for crop in crops_in(group.steps) for key in crop.scanned)
+            elif item.step is not None and item.step.crops:
+                scanned.update(item.step.keys)
+
+    def _assembled(self) -> tuple[list[Transform], list[Line]]:
+        stages: list[Transform] = []
+        lines, cropped = [], False
+        for are_groups, run in itertools.groupby(self._items, lambda item: isinstance(item.work, Group)):
+            items = list(run)
+            if not are_groups:
+                for item in items:
+                    assert not isinstance(item.work, Group)
+                    lines += [remark.line(len(stages)) for remark in item.remarks]
+                    stages.append(item.work)
+                    cropped |= item.step is not None and item.step.crops and not item.step.is_fixed
+                continue
+            groups = [item.work for item in items if isinstance(item.work, Group)]
+            steps = [step for group in groups for step in group.steps]
+            lines += [remark.line(len(stages)) for remark in folded(groups, cropped)]
+            makes_lists = any(isinstance(leaf.transform, mt.MultiSampleTrait) for leaf in leaves_of(steps))
+            stages.append((FusedSamples if makes_lists else Fused)(groups))
+            cropped |= any(step.crops for step in steps) or any(map(_has_fixed_size, groups))
+        return stages, lines
+
+
+def _of_indexer(indexer: object) -> Remark:
+    return Remark(f"({step_name(indexer)})", CACHED, "added, so that the label is scanned once")
+
+
+def _has_fixed_size(group: Group) -> bool:
+    return any(isinstance(step.op, WarpOp) and step.op.crops for step in group.steps)
+
+
+def _clipped_first(fixed: Sequence[Step]) -> frozenset[Hashable]:
+    """The keys on which, of these deferred steps, a clip comes before the first that interpolates."""
+    clipped: set[Hashable] = set()
+    first: dict[Hashable, bool] = {}
+    for step in fixed:
+        if isinstance(step.op, ToneOp) and step.op.tone.clips:
+            clipped.update(step.keys)
+        elif isinstance(step.op, WarpOp):
+            first = {key: key in clipped for key, mode in step.op.modes.items() if mode.linear} | first
+    return frozenset(key for key, is_clipped in first.items() if is_clipped)

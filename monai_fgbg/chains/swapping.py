@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from collections.abc import Callable
 from typing import Any
 
 import monai.transforms as mt
@@ -19,6 +20,7 @@ from ..transforms.uniform_crop import RandSpatialCrop, RandSpatialCropd, RandSpa
 from ..transforms.weighted_crop import RandWeightedCrop, RandWeightedCropd
 from .old_monai import make_thread_safe
 from .splitting import with_steps
+from .tracing import Retraced
 
 OURS = {
     getattr(mt, kind.__name__): kind
@@ -31,24 +33,26 @@ OURS = {
 }
 
 
-def own_copy(step: Any, memo: dict[int, Any]) -> Any:
-    """A chain like `step`, with our transforms for MONAI's, that can be seeded and run without touching `step`.
+def own_copy(step: Any, memo: dict[int, Any], swaps: Callable[[Any], bool] | None = None) -> Any:
+    """A chain like `step`, that can be seeded and run without touching `step`.
 
+    With `swaps`, our transforms take the place of MONAI's, and that function has the last word on dictionary croppers.
     Deterministic steps are shared, since they may hold what cannot be copied. A step that occurs twice stays one.
     """
     if id(step) not in memo:
-        memo[id(step)] = _copied(step, memo)
+        memo[id(step)] = _copied(step, memo, swaps)
     return memo[id(step)]
 
 
-def _copied(step: Any, memo: dict[int, Any]) -> Any:
+def _copied(step: Any, memo: dict[int, Any], swaps: Callable[[Any], bool] | None) -> Any:
     if isinstance(step, Compose) and type(step).set_random_state is Compose.set_random_state:
-        chain = with_steps(step, [own_copy(inner, memo) for inner in step.transforms])
+        chain = with_steps(step, [own_copy(inner, memo, swaps) for inner in step.transforms])
         chain.R = copy.deepcopy(step.R, memo)
         return chain
-    if (swapped := _swapped(step, memo)) is not None:
-        return swapped
-    if not isinstance(step, (mt.Randomizable, Cropper, Cropperd)):
+    is_cropper = isinstance(step, mt.MapTransform) and isinstance(step, mt.Randomizable)
+    if swaps and type(step) in OURS and (not is_cropper or swaps(step)) and (ours := swapped(step, memo)) is not None:
+        return ours
+    if not isinstance(step, (mt.Randomizable, Cropper, Cropperd, Retraced)):
         return step
     try:
         return make_thread_safe(copy.deepcopy(step, memo))
@@ -68,7 +72,7 @@ def parts(step: Any) -> list[Any]:
     return [step] if inner is None else [step, *parts(inner)]
 
 
-def _swapped(step: Any, memo: dict[int, Any]) -> Any:
+def swapped(step: Any, memo: dict[int, Any]) -> Any:
     if type(step) not in OURS or not all(type(part) in OURS for part in parts(step)):
         return None
     arguments = {name: value for part in reversed(parts(step)) for name, value in vars(part).items()}
@@ -77,6 +81,7 @@ def _swapped(step: Any, memo: dict[int, Any]) -> Any:
     except ValueError:  # arguments that we refuse and MONAI lets pass
         return None
     for mine, theirs in zip(parts(ours), parts(step)):
+        memo[id(theirs)] = mine
         if "R" in vars(theirs):
             Randomizable.set_random_state(mine, state=copy.deepcopy(theirs.R, memo))
             mine._seeded_in = os.getpid()

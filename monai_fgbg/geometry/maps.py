@@ -80,3 +80,21 @@ def extent(matrix: np.ndarray, size: Shape) -> list[tuple[float, float]]:
             (origin + sum([span for span in spans if span < 0]), origin + sum([span for span in spans if span > 0]))
         )
     return ranges
+
+
+def turn_of(matrix: np.ndarray) -> tuple[tuple[int, ...], tuple[bool, ...]] | None:
+    """If `matrix` only shifts, flips and turns: the source's axis for each of the result, and whether it is flipped."""
+    if (whole := as_whole_steps(matrix)) is None:
+        return None
+    columns = whole[:-1, :-1].T.tolist()
+    axes = tuple([max(range(len(column)), key=lambda axis: abs(column[axis])) for column in columns])
+    if len(set(axes)) < len(axes) or any(sum(map(abs, column)) != 1 for column in columns):
+        return None
+    return axes, tuple([sum(column) < 0 for column in columns])
+
+
+@lru_cache(maxsize=256)
+def turned_map(shape: Shape, axes: tuple[int, ...], flipped: tuple[bool, ...]) -> tuple[np.ndarray, Shape]:
+    """The inverse of `turn_of`, with the new shape."""
+    flips = flip_map(shape, tuple(axis for axis, is_flipped in zip(axes, flipped) if is_flipped))
+    return flips[:, [*axes, -1]], tuple(shape[axis] for axis in axes)

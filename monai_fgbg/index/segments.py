@@ -133,6 +133,17 @@ class Segments:
             offset = _nth_bit(int.from_bytes(self.rows[slot].data, "big"), offset)
         return self.starts.item(segment) + offset
 
+    def count_before(self, position: int) -> int:
+        """How many of the positions, which must be ascending, lie before `position`."""
+        segment = bisect.bisect_right(self.starts.data, position) - 1
+        if segment < 0:
+            return 0
+        first, last = self.ranks.item(segment), self.ranks.item(segment + 1)
+        offset = position - self.starts.item(segment)
+        if len(self.slots) and (slot := self.slots.item(segment)) >= 0:
+            offset = (int.from_bytes(self.rows[slot].data, "big") >> max(ROW_BITS - offset, 0)).bit_count()
+        return min(first + offset, last)
+
     def expand(self) -> np.ndarray:
         """All positions, as int64."""
         positions = np.ones(self.count, np.int64)

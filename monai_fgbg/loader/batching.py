@@ -1,170 +1,217 @@
-"""From prepared cases to one batch. Each thread has a `BatchMaker`, with a copy of the chain."""
+"""From prepared cases to one batch. Each thread has a `BatchMaker`, with copies of the steps that are not folded."""
 
 from __future__ import annotations
 
-import itertools
+import copy
 import os
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from monai.transforms import Compose, apply_transform
+from monai.transforms.lazy.functional import apply_pending_transforms
 
-from .._core.buffers import BufferPool, new_patch
+from .._core.buffers import BufferPool, new_patch, own_pool
 from .._core.naming import failed_step, file_name, root_cause
 from ..cache.patch_cache import ATTEMPTS
-from ..chains.box_paths import boxes_in
-from ..chains.fused import Draft, Fused
+from ..chains.fused import Fused
+from ..chains.making import Data, make, samples_in
+from ..chains.merging import Patch
 from ..chains.per_thread import PerThread
 from ..chains.reseeding import Reseeder
-from ..chains.rules import kind_of
 from ..chains.splitting import step_name
+from ..chains.steps import Step, Transform
+from ..ops.op import Dice
 from ..patches.rendering import device_of
-from ..patches.views import View
+from ..patches.views import origin_of
+from ..sampling.controls import Order
+from ..transforms.cropper import Cropperd
 from .balance import Balance
 from .collate import PatchCollate
 from .moving import on_device
 from .prepared import Prepared
 
+Task = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
+Aim = tuple[int, int] | None
+_FOLDED = "making the patches"
+
 
 class Batch(NamedTuple):
-    values: Any
+    values: object
     seconds: Mapping[str, float]  # that each step took
-    ready: Any  # a CUDA event, or None
+    ready: torch.cuda.Event | None
 
 
-class Piece(NamedTuple):
+@dataclass(frozen=True)
+class Setup:
+    """What all threads share."""
+
+    rest: Compose
+    cases: Sequence[object]
+    prepared: Prepared
+    balance: Balance | None
+    device: torch.device | None
+    collate: PatchCollate
+    collate_fn: Callable[[list[Data]], object] | None  # in place of `collate`, which then only lends its memory
+    scratch: BufferPool
+
+
+@dataclass
+class _Piece:
     """The data of one case on its way through the chain."""
 
     case: int
-    data: Any
+    aim: Aim
+    data: Data
+
+
+class _OneGenerator:
+    """The hands of a thread. Every op draws from `random`, and the first crop has the `aim` of its piece."""
+
+    def __init__(self, random: np.random.RandomState) -> None:
+        self._random, self._dice = random, (random,) * 4
+        self._copies: dict[Step, Transform] = {}
+        self.aim: Aim = None
+
+    def dice(self, step: Step) -> Dice:
+        return self._dice
+
+    def order(self, step: Step) -> Order:
+        return Order(self._random, self.aim)
+
+    def live(self, step: Step) -> Transform:
+        if step not in self._copies:
+            self._copies[step] = copy.deepcopy(step.transform)
+            Reseeder(self._copies[step], self._random)
+        return self._copies[step]
 
 
 class BatchMaker:
-    def __init__(
-        self,
-        rest: Compose,
-        cases: Sequence[Any],
-        prepared: Prepared,
-        balance: Balance | None,
-        device: torch.device | None,
-        pool: BufferPool,
-        collate_fn: Callable[[list[Any]], Any],
-    ) -> None:
-        self._rest, self._cases, self._prepared, self._balance, self._device = rest, cases, prepared, balance, device
-        self._reseeder = Reseeder(rest)
-        self._on_cuda = device is not None and device.type == "cuda"
-        self._stream = torch.cuda.Stream(device) if self._on_cuda else None
-        listed = [key for boxes in boxes_in(rest) for key in boxes.names]  # also if a step drops the cropper's note
-        ours = collate_fn if type(collate_fn) is PatchCollate else None
-        self._collate_fn = None if ours else collate_fn
-        self._collate = (ours or PatchCollate())._for_loader(pool, self._on_cuda, listed)
-        # A lazy chain carries pending operations from step to step, so it runs as a whole.
-        self._stages = (
-            list(rest.transforms) if rest.lazy is False and rest.map_items == 1 and not rest.unpack_items else [rest]
-        )
-        # The steps that have a rule write to no input, so the keys that a crop copies after them need no copy before.
-        first = next((step for step in rest.transforms if kind_of(step) is None), None)
-        self._only_read = (*first.keys, *first._consumed_keys()) if isinstance(first, Fused) and first.cropper else ()
-        self._last_copy = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.keys}
+    def __init__(self, setup: Setup, opaque: Compose) -> None:
+        self._setup, self._reseeder, rest = setup, Reseeder(opaque), setup.rest
+        self._hands, own = _OneGenerator(self._reseeder.random), iter(opaque.transforms)
+        self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
+        self._runs = {id(stage): stage.runs(self._hands) for stage in self._stages if isinstance(stage, Fused)}
+        self._on_cuda = setup.device is not None and setup.device.type == "cuda"
+        self._stream = torch.cuda.Stream(setup.device) if self._on_cuda else None  # type: ignore[no-untyped-call]
+        self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
+        self._only_read = only_read_by(rest)
+        self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
+        self._seconds: dict[str, float] = {}
 
     def make(self, entropy: Sequence[int], cases: Sequence[int]) -> Batch:
         """Made again from the same seed if an entry of the patch cache was damaged or removed meanwhile."""
+        own_pool.set(self._setup.scratch)
         for attempts_left in reversed(range(ATTEMPTS)):
-            handles: list[Any] = []
+            handles: list[object] = []
             try:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
                     return self._make(entropy, cases, handles)
             except Exception as error:
-                if not (attempts_left and any(self._prepared.is_at_fault(each, root_cause(error)) for each in handles)):
+                if not (
+                    attempts_left and any(self._setup.prepared.is_at_fault(each, root_cause(error)) for each in handles)
+                ):
                     raise
         raise AssertionError("unreachable")
 
-    def _make(self, entropy: Sequence[int], cases: Sequence[int], handles: list[Any]) -> Batch:
+    def _make(self, entropy: Sequence[int], cases: Sequence[int], handles: list[object]) -> Batch:
         self._reseeder.seed(entropy)
-        seconds = Counter[str]()
-        aims: list[Any] = [(case, None, None) for case in cases]
-        if self._balance is not None:
-            aims = [draw for case in cases for draw in self._balance.draws(self._reseeder.random, case)]
-        pieces = []
-        for case, _, _ in aims:
-            with self._step("reading the prepared case", [case], seconds):
-                sample, handle = self._prepared.open(case, self._only_read)
-            pieces.append(Piece(case, sample))
+        self._seconds, balance, pieces = defaultdict(float), self._setup.balance, []
+        draws = [
+            draw
+            for case in cases
+            for draw in (balance.draws(self._reseeder.random, case) if balance else [(case, None)])
+        ]
+        for case, aim in draws:
+            with self._timed("reading the prepared case", [case]):
+                sample, handle = self._setup.prepared.open(case, self._only_read)
+            pieces.append(_Piece(case, aim, sample))
             handles.append(handle)
 
         filled: dict[Hashable, torch.Tensor] = {}
-        for number, stage in enumerate(self._stages):
-            if isinstance(stage, Fused):
-                pieces = self._run_fused(stage, pieces, aims if self._balance and not number else None, filled, seconds)
-                continue
-            for at, (case, data) in enumerate(pieces):
-                with self._step(step_name(stage), [case], seconds):
-                    pieces[at] = Piece(
-                        case, apply_transform(stage, data, lazy=self._rest.lazy, overrides=self._rest.overrides)
-                    )
-        with self._step("collation", cases, seconds):
-            values = on_device(self._collated(pieces, filled), self._device)
-        return Batch(values, seconds, self._stream.record_event() if self._stream else None)
+        for together in [[piece] for piece in pieces] if self._is_case_by_case else [pieces]:
+            for stage in self._stages:
+                if isinstance(stage, Fused):
+                    self._draw(stage, together)
+                    if stage is not self._stages[-1]:
+                        self._make_patches(stage, together, None if self._is_case_by_case else filled)
+                else:
+                    self._run(stage, together)
+        if self._stages and isinstance(last := self._stages[-1], Fused):
+            self._make_patches(last, pieces, filled)
+        with self._timed("collation", cases):
+            values = on_device(self._collated(pieces, filled), self._setup.device)
+        return Batch(values, self._seconds, self._stream.record_event() if self._stream else None)
 
-    def _run_fused(
-        self, stage: Fused, pieces: list[Piece], aims: Any, filled: dict[Hashable, torch.Tensor], seconds: Any
-    ) -> list[Piece]:
-        """All cases are drawn first and then cut together, into the batch itself where no later stage copies them."""
-        name = ", ".join(map(step_name, stage.steps))
-        drafts = []
-        for at, (case, data) in enumerate(pieces):
-            with self._step(name, [case], seconds):
-                if aims and self._balance:
-                    self._balance.aim(stage, *aims[at][1:])
-                drafts += [Piece(case, stage.draft(sample)) for sample in _listed(data)]
-        keyed = [
-            item for _, draft in drafts if isinstance(draft, Draft) for views in draft.patches for item in views.items()
-        ]
-        with self._step(name, [case for case, _ in pieces], seconds):
-            rows = {
-                key: self._rows(key, [view for own, view in keyed if own == key], stage, filled) for key in dict(keyed)
-            }
-            voxels = iter(stage.voxels([view for _, view in keyed], [next(rows[key]) for key, _ in keyed]))
-        results = []
-        for case, draft in drafts:
-            with self._step(name, [case], seconds):
-                results.append(Piece(case, stage.finish(draft, voxels) if isinstance(draft, Draft) else draft))
-        return results
+    def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
+        rest = self._setup.rest
+        for piece in pieces:
+            with self._timed(step_name(stage), [piece.case]):
+                settings = {"lazy": rest.lazy, "overrides": rest.overrides}
+                piece.data = apply_transform(stage, piece.data, rest.map_items, rest.unpack_items, **settings)  # type: ignore[arg-type]
+                if stage is self._stages[-1]:
+                    piece.data = self._without_pending(piece.data)
+
+    def _without_pending(self, data: Data) -> Data:
+        return apply_pending_transforms(data, None, self._setup.rest.overrides) if self._is_case_by_case else data  # type: ignore[arg-type,no-any-return]
+
+    def _draw(self, stage: Fused, pieces: Sequence[_Piece]) -> None:
+        for piece in pieces:
+            with self._timed(stage.groups[0].name, [piece.case]):
+                piece.data = stage.entered(self._without_pending(piece.data))
+        for group, run in zip(stage.groups, self._runs[id(stage)]):
+            for turn in (run.begin, run.end):
+                for piece in pieces:
+                    self._hands.aim, piece.aim = piece.aim, None
+                    with self._timed(group.name, [piece.case]):
+                        piece.data = turn(piece.data)
+
+    def _make_patches(
+        self, stage: Fused, pieces: Sequence[_Piece], filled: dict[Hashable, torch.Tensor] | None
+    ) -> None:
+        with self._timed(_FOLDED, [piece.case for piece in pieces]):
+            for piece in pieces:
+                piece.data = stage.left(piece.data)
+            samples = [sample for piece in pieces for sample in samples_in(piece.data)]
+            make(samples, memory=partial(self._rows, stage, filled))
 
     def _rows(
-        self, key: Hashable, views: list[View], stage: Fused, filled: dict[Hashable, torch.Tensor]
-    ) -> Iterator[Any]:
-        """Where the patches of `key` go; None leaves that to the stage."""
-        devices = [self._device if self._on_cuda else device_of(view.source) for view in views]
-        forms = {(view.shape, view.dtype, device) for view, device in zip(views, devices)}
-        if len(forms) == 1 and self._last_copy[key] is stage:
-            shape, dtype, device = forms.pop()
-            filled[key] = self._collate._empty((len(views), *shape), dtype, device)  # type: ignore[arg-type]
-            return iter(filled[key].unbind())
-        on_cuda = self._on_cuda and stage.cropper is not None
-        return (new_patch(view.shape, view.dtype, device) if on_cuda else None for view, device in zip(views, devices))  # type: ignore[arg-type]
+        self, stage: Fused, filled: dict[Hashable, torch.Tensor] | None, key: Hashable, patches: Sequence[Patch]
+    ) -> Sequence[torch.Tensor | None]:
+        """Patches go straight into the batch, unless a later stage copies them."""
+        given = self._setup.device if self._on_cuda else None
+        forms = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
+        if filled is not None and len(set(forms)) == 1 and self._last.get(key, stage) is stage:
+            shape, dtype, device = forms[0]
+            filled[key] = self._setup.collate._empty((len(patches), *shape), dtype, device)
+            return filled[key].unbind()
+        return [new_patch(*form) if self._on_cuda and stage.crops else None for form in forms]
 
-    def _collated(self, pieces: list[Piece], filled: dict[Hashable, torch.Tensor]) -> Any:
-        if self._collate_fn is None:
-            samples = [(case, sample) for case, data in pieces for sample in _listed(data)]
-            return self._collate._batch(
-                [sample for _, sample in samples], filled, lambda at: f"case {self._named(samples[at][0])}"
-            )
-        results = [data for _, data in pieces]
-        if self._balance is not None:  # the patches that stand for one case may come from several
-            patches, count = [*itertools.chain(*results)], self._balance._count
-            results = [patches[first : first + count] for first in range(0, len(patches), count)]
-        return self._collate_fn(results)
+    def _collated(self, pieces: Sequence[_Piece], filled: Mapping[Hashable, torch.Tensor]) -> object:
+        setup = self._setup
+        cases = [piece.case for piece in pieces for _ in _listed(piece.data)]
+        samples = [sample for piece in pieces for sample in _listed(piece.data)]
+        if setup.collate_fn is None:
+            return setup.collate._batch(samples, filled, lambda at: f"case {self._named(cases[at])}")
+        if setup.balance is None:
+            return setup.collate_fn([piece.data for piece in pieces])
+        count = setup.balance.count  # the patches that stand for one case may come from several
+        return setup.collate_fn([samples[first : first + count] for first in range(0, len(samples), count)])
 
     def _named(self, case: int) -> str:
-        return f"{case} ({_described(self._cases[case])})"
+        given = self._setup.cases[case]
+        values = list(given.values()) if isinstance(given, Mapping) else [given]
+        names = [str(value) for value in values if isinstance(value, (str, os.PathLike, list))]
+        return f"{case} ({', '.join(names) or file_name(*values) or 'in memory':.300})"
 
     @contextmanager
-    def _step(self, name: str, cases: Sequence[int], seconds: Any) -> Iterator[None]:
+    def _timed(self, name: str, cases: Sequence[int]) -> Iterator[None]:
         """Time a step, and have its error name it and the case."""
         start = time.perf_counter()
         try:
@@ -172,31 +219,35 @@ class BatchMaker:
         except Exception as error:
             which = " or ".join(map(self._named, dict.fromkeys(cases)))
             raise RuntimeError(f"{failed_step(error) or name} failed on case {which}: {root_cause(error)}") from error
-        seconds[name] += time.perf_counter() - start
+        self._seconds[name] += time.perf_counter() - start
 
 
-def _listed(data: Any) -> list[Any]:
-    return data if isinstance(data, list) else [data]
+def _listed(data: Data) -> list[Data]:
+    return [sample for item in data for sample in _listed(item)] if isinstance(data, list) else [data]
 
 
-def _described(case: Any) -> str:
-    values = list(case.values()) if isinstance(case, Mapping) else [case]
-    names = [str(value) for value in values if isinstance(value, (str, os.PathLike, list))]
-    return f"{', '.join(names) or file_name(*values) or 'in memory':.300}"
+def only_read_by(rest: Compose) -> tuple[Hashable, ...]:
+    """The keys of a prepared case that need no copy, since its first stage crops them or takes them out."""
+    first = next(iter(rest.transforms), None)
+    if isinstance(first, Cropperd):  # its patches are copied before any step can write to them
+        return (*first.keys, *first._consumed_keys())
+    if not isinstance(first, Fused):
+        return ()
+    return (*(first.crops[0].keys if first.groups[0].crop_at == 0 else ()), *first.index_keys)
 
 
 class Makers:
-    """Lends each thread a `BatchMaker` with a copy of the chain."""
+    """Lends each thread a `BatchMaker` with a copy of the `opaque` stages."""
 
-    def __init__(self, chains: PerThread, new_maker: Callable[[Compose], BatchMaker]) -> None:
-        self._chains, self._new_maker = chains, new_maker
+    def __init__(self, setup: Setup, opaque: PerThread) -> None:
+        self._setup, self._opaque = setup, opaque
         self._by_chain: dict[int, BatchMaker] = {}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Makers, (self._chains, self._new_maker)
+    def __reduce__(self) -> tuple[type, tuple[Setup, PerThread]]:
+        return Makers, (self._setup, self._opaque)
 
-    def make(self, task: tuple[Sequence[int], Sequence[int]]) -> Batch:
-        with self._chains.borrow() as rest:
-            if id(rest) not in self._by_chain:
-                self._by_chain[id(rest)] = self._new_maker(rest)
-            return self._by_chain[id(rest)].make(*task)
+    def make(self, task: Task) -> Batch:
+        with self._opaque.borrow() as opaque:
+            if id(opaque) not in self._by_chain:
+                self._by_chain[id(opaque)] = BatchMaker(self._setup, opaque)
+            return self._by_chain[id(opaque)].make(*task)

@@ -8,24 +8,26 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
 
 from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
+from .._core.doubts import warn
 from .._core.threads import thread_count
-from ..chains.accelerate import Accelerated, accelerate_for_threads
+from ..cache.fingerprint import digest
+from ..chains.accelerate import Accelerated, Options
 from ..chains.fused import Fused
 from ..chains.per_thread import PerThread, threads_for
 from ..chains.reseeding import warn_of_unseeded_steps
-from ..chains.splitting import split
+from ..chains.splitting import split, with_steps
 from ..chains.swapping import own_copy
 from .balance import Balance
-from .batching import Batch, BatchMaker, Makers
+from .batching import Batch, Makers, Setup
 from .collate import PatchCollate
 from .cursor import Cursor
+from .edits import settings_of
 from .moving import checked_device, hand_over
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
@@ -36,6 +38,7 @@ from .schedule import Schedule, case_weights
 from .trial import watching_for_draws, with_drawing_steps_uncached
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
+SCRATCH_BUFFERS = 12  # idle ones for each thread, for the passes below the last
 
 
 class PatchLoader:
@@ -119,34 +122,61 @@ class PatchLoader:
         if ranks > 1 and cache_dir is None:  # with a cache, one rank may well make its loader before the others
             self._meet(place, must_meet=True)
 
-        accelerated = chain if isinstance(chain, Accelerated) else accelerate_for_threads(chain)
+        accelerated = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
         self._chain = with_drawing_steps_uncached(accelerated, cases[0])
         front, rest = split(self._chain._as_compose())
-        warn_of_unseeded_steps(rest)
         self._prepared: Prepared
         with watching_for_draws(front):
             if cache_dir is None:
                 self._prepared = InMemory(cases, front, threads, progress and not rank, rank, ranks)
             else:
                 self._prepared = OnDisk(cases, self._chain, cache_dir, threads, progress and not rank)
-        self.dataset = PreparedDataset(cases, self._chain, self._prepared)
-        first = next(iter(rest.transforms), None)
-        consumed = first._consumed_keys() if isinstance(first, Fused) else ()
-        samples = (self._prepared.open(position, consumed)[0] for position in range(len(cases)))
-        balancing = Balance(first, samples, chances) if balance else None
+        self._wanted_threads, self._balances = threads, balance
+        self._start(self._chain)
         self._resident = (0, 0)
         if self._device is not None and self._device.type == "cuda":
             budget = torch.cuda.mem_get_info(self._device)[0] / 4 if budget is None else budget
+            first = next(iter(rest.transforms), None)
             self._resident = move_to_device(self._prepared, len(cases), first, self._device, budget)
             torch.cuda.synchronize(self._device)  # the threads read them on other streams
-
-        self._chains = PerThread(own_copy(rest, {}))
-        self._threads = threads_for(self._chains, threads)
-        pool = BufferPool(4 * (self._threads + 2))
-        shared: Any = {"cases": cases, "prepared": self._prepared, "balance": balancing, "device": self._device}
-        makers = Makers(self._chains, partial(BatchMaker, **shared, pool=pool, collate_fn=collate_fn))
-        self._prefetcher = Prefetcher(makers.make, self._threads)
         self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
+
+    def _start(self, chain: Accelerated) -> None:
+        """Make batches from now on with the rest of `chain`, whose front has made the prepared cases."""
+        _, rest = split(chain._as_compose())
+        opaque = with_steps(rest, [stage for stage in rest.transforms if not isinstance(stage, Fused)])
+        warn_of_unseeded_steps(opaque)
+        copies = PerThread(own_copy(opaque, {}))
+        self._threads = threads_for(copies, self._wanted_threads)
+        on_cuda = self._device is not None and self._device.type == "cuda"
+        listed = [key for step in chain._steps if step.boxes for key in step.boxes.names]  # also without their note
+        ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
+        collate = (ours or PatchCollate())._for_loader(BufferPool(4 * (self._threads + 2)), on_cuda, listed)
+        balance = self._balance(next(iter(rest.transforms), None)) if self._balances else None
+        other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * self._threads)
+        setup = Setup(rest, self._cases, self._prepared, balance, self._device, collate, other_fn, scratch)
+        self._prefetcher = Prefetcher(Makers(setup, copies).make, self._threads)
+        self._chain, self._settings = chain, settings_of(chain._users_chain)
+        self.dataset = PreparedDataset(self._cases, chain, self._prepared)
+
+    def _balance(self, first: object) -> Balance:
+        crop = first.crops[0] if isinstance(first, Fused) and first.groups[0].crop_at is not None else None
+        samples = (self._prepared.open(at, crop.index_keys if crop else ())[0] for at in range(len(self._cases)))
+        return Balance(crop, samples, self._schedule.weights)
+
+    def _follow_edits(self) -> None:
+        if (settings := settings_of(self._chain._users_chain)) == self._settings:
+            return
+        edited = Accelerated(self._chain, self._chain._options)
+        if len({digest(split(each._as_compose())[0].transforms) for each in (edited, self._chain)}) == 1:
+            self._start(edited)
+        else:
+            self._settings = settings
+            warn(
+                "The chain was changed in a way that affects the cases which the loader has prepared, such as in a "
+                "cached step or in what a cropper scans for. Its changes are ignored; make a new PatchLoader.",
+                stacklevel=3,
+            )
 
     @property
     def drop_last(self) -> bool:
@@ -224,6 +254,7 @@ class PatchLoader:
     def __iter__(self) -> Iterator[Any]:
         if self._at.has_begun:  # the last pass was left early
             self.set_epoch(self._at.epoch + 1)
+        self._follow_edits()
         place = self._place()
         if place.ranks > 1 and self._meeting is None:
             self._meet(place, must_meet=not self._seed_is_given)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform
+from monai.utils import TraceKeys
 from torch import distributed
 
 from .._core.arrays import Array
@@ -20,6 +21,7 @@ from ..chains.generators import is_users_code
 from ..chains.per_thread import PerThread, threads_for
 from ..chains.splitting import leaves
 from ..chains.swapping import is_ours
+from ..chains.tracing import id_table, retrace, retraced, traceable_parts
 from ..volumes.volume import Volume
 from .memory import MemoryWatch, buffers_of
 
@@ -44,14 +46,15 @@ class InMemory:
         self, cases: Sequence[Any], front: Compose, threads: int, progress: bool, rank: int, ranks: int
     ) -> None:
         self._samples: dict[int, Any] = {}
-        chains = PerThread(front)
+        chains, user_ids = PerThread(front), [id(part) for part in traceable_parts(front)]
         watch = MemoryWatch(len(cases), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
         def build(position: int, wait: bool) -> bool:
             if position % ranks == rank and watch.refusal is None:
                 case = cases[position]
                 with chains.borrow() as chain:
-                    self._samples[position] = sample = chain(_out_of_reach(case, front))
+                    sample = retraced(chain(_out_of_reach(case, front)), id_table(chain, user_ids))
+                self._samples[position] = sample
                 watch.add(case, sample)
             return True
 
@@ -74,9 +77,9 @@ class InMemory:
             return failure
         for first in range(0, count, ranks):
             distributed.all_gather_object(gathered, self._samples.get(first + rank))
-            self._samples.update(
-                {first + other: gathered[other] for other in range(min(ranks, count - first)) if other != rank}
-            )
+            received = {first + other: gathered[other] for other in range(min(ranks, count - first)) if other != rank}
+            retrace(received, lambda _: TraceKeys.NONE)  # the ids of another process mean nothing here
+            self._samples.update(received)
         return None
 
     def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:

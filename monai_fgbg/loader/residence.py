@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 
 from ..cache.slides import is_slide
 from ..chains.fused import Fused
-from ..chains.indexing import scans_at_each_call
 from ..volumes.compacting import compacted, with_storage
-from ..volumes.volume import Volume
+from ..volumes.volume import Volume, volume_of_array
 from .prepared import Prepared
 
 
-def move_to_device(prepared: Prepared, cases: int, stage: Any, device: torch.device, budget: float) -> tuple[int, int]:
+def move_to_device(
+    prepared: Prepared, cases: int, stage: object, device: torch.device, budget: float
+) -> tuple[int, int]:
     """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Return cases and bytes."""
-    cropper = getattr(stage, "cropper", None)
-    if not isinstance(stage, Fused) or scans_at_each_call(cropper) or budget <= 0:
+    if not isinstance(stage, Fused) or any(crop.scans_label for crop in stage.crops) or budget <= 0:
         return 0, 0
-    keys = [key for key in stage.keys if key != getattr(cropper, "w_key", None)]  # a draw from the device would wait
+    weights = {crop.weights_key for crop in stage.crops}  # a draw from the device would wait
+    keys = [key for key in stage.array_keys if key not in weights]
     used = 0
     for position in range(cases):
-        sample, _ = prepared.open(position, stage._consumed_keys())
+        sample, _ = prepared.open(position, stage.index_keys)
         if not isinstance(sample, dict):
             return position, used
         volumes = {
@@ -47,4 +47,4 @@ def move_to_device(prepared: Prepared, cases: int, stage: Any, device: torch.dev
 
 def _narrowest(volume: Volume) -> torch.Tensor:
     (voxels,) = volume._read([tuple(slice(0, length) for length in volume.shape[1:])])
-    return compacted(Volume(voxels))._reader.tensor  # type: ignore[attr-defined]
+    return compacted(volume_of_array(voxels))._reader.tensor  # type: ignore[attr-defined]

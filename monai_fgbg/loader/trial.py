@@ -16,7 +16,7 @@ from .._core.doubts import warn
 from ..cache.fingerprint import digest
 from ..cache.randomness import varies
 from ..chains.accelerate import Accelerated
-from ..chains.generators import generator_states, is_users_code
+from ..chains.generators import Drawing, generator_states, is_users_code
 from ..chains.splitting import leaves, split, step_name, with_steps
 
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
@@ -38,7 +38,8 @@ def with_drawing_steps_uncached(chain: Accelerated, case: Any) -> Accelerated:
             return chain
         if is_users_code(step):
             if drawn := [name for name, state in generator_states(step).items() if state != before[name]]:
-                return chain._with_drawing(original, drawn[0])
+                options = chain._options._replace(drawing=(*chain._options.drawing, Drawing(original, drawn[0])))
+                return Accelerated(chain, options)._warned()
             if _is_unrepeatable(alone, data, result):
                 problem = "gives another result each time, but it is cached, so each case keeps one outcome."
                 warn(f"{step_name(step)} {problem} {_WAY_OUT}", stacklevel=3)

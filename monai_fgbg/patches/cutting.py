@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .._core.arrays import Array, copy_as_tensor, copy_into, torch_can_view, torch_dtype
+from .._core.arrays import Array, copy_as_tensor, torch_can_view, torch_dtype
 from .._core.interop import as_plain_tensors
 from .._core.naming import describe
 from ..geometry.plan import Box, Plan, all_channels, is_inside, window_of
@@ -18,27 +18,15 @@ from ..volumes.volume import Volume
 from .padding import Padding, pad, source_box
 
 
-def cut(
-    source: Source,
-    plan: Plan,
-    padding: Padding | None = None,
-    copy: bool = False,
-    out: Sequence[torch.Tensor] | None = None,
-) -> list[torch.Tensor]:
-    """A plain tensor for each patch of `plan`.
-
-    The patches are written into `out` if it is given. Otherwise they are views of `source`, unless `copy` is set or no
-    view is possible.
-    """
+def cut(source: Source, plan: Plan, padding: Padding | None = None, copy: bool = False) -> list[torch.Tensor]:
+    """A plain tensor for each patch of `plan`: a view of `source`, unless `copy` is set or no view is possible."""
     if plan.channel_boxes:
-        patches = _cut_per_channel(source, plan, padding)
-    elif padding is not None and not all(is_inside(box, plan.shape) for box in plan.boxes):
-        patches = _cut_padded(source, plan, padding, copy and out is None)
-    elif isinstance(source, Volume):
-        return source._read([window_of(box) for box in plan.boxes], out)
-    else:
-        patches = _views(source, plan.boxes, copy and out is None)
-    return patches if out is None else list(map(copy_into, out, patches))
+        return _cut_per_channel(source, plan, padding)
+    if padding is not None and not all(is_inside(box, plan.shape) for box in plan.boxes):
+        return _cut_padded(source, plan, padding, copy)
+    if isinstance(source, Volume):
+        return source._read([window_of(box) for box in plan.boxes])
+    return _views(source, plan.boxes, copy)
 
 
 def _views(data: Array, boxes: Sequence[Box], copy: bool) -> list[torch.Tensor]:

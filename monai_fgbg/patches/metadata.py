@@ -17,7 +17,7 @@ from .._core.copies import container_copier, outline, replicate
 from .._core.interop import meta_state, meta_tensor_like
 from ..geometry.plan import Note
 from ..volumes.sources import affine_of
-from .records import CropTrace
+from .records import CropTrace, Record
 
 _AFFINE = MetaKeys.AFFINE
 
@@ -29,17 +29,10 @@ def annotate(
     template = template_of(header)
     affines = template.affine @ trace.moves(len(template.affine) - 1)
     records = trace.records() if trace.enabled else [None] * len(voxels)
-    state = meta_state(header)
-    patches: list[torch.Tensor] = []
-    add: Any = dict.update if {int, tuple}.issuperset([type(value) for _, value in notes[0]]) else add_note
-    for values, affine, note, record in zip(voxels, affines, notes, records):
-        meta, operations = template.new_meta(), template.new_trace()
-        meta[_AFFINE] = torch.from_numpy(affine)
-        add(meta, note)
-        if record is not None:
-            operations.append(record)
-        patches.append(meta_tensor_like(state, values, meta, operations, []))
-    return patches
+    return [
+        template.patch(header, values, affine, note, () if record is None else (record,), has_same_spacing=True)
+        for values, affine, note, record in zip(voxels, affines, notes, records)
+    ]
 
 
 def annotate_pending(
@@ -77,6 +70,23 @@ class Template:
         self._values = list(map(np.ndarray.tobytes, self._watched))
         self.new_meta = container_copier(meta.copy(), changeable.items())
         self.new_trace = container_copier(list(trace), enumerate(trace))
+
+    def patch(
+        self,
+        header: MetaTensor,
+        voxels: torch.Tensor,
+        affine: np.ndarray,
+        note: Note,
+        records: Sequence[Record],
+        has_same_spacing: bool = False,
+    ) -> MetaTensor:
+        """`voxels`, which nobody else may hold, with the metadata of `header`. Its trace gains `records`."""
+        meta, trace = add_note(self.new_meta(), note), self.new_trace()
+        meta[_AFFINE] = torch.from_numpy(affine)
+        if not has_same_spacing and len(self._watched) > 1:
+            meta["pixdim"] = with_spacing_of(affine, meta["pixdim"])
+        trace += records
+        return meta_tensor_like(meta_state(header), voxels, meta, trace, [])
 
     def fits(self, header: MetaTensor) -> bool:
         try:  # objects that are still the same ones are not compared by value

@@ -14,17 +14,20 @@ from .._core.limits import require_paddable
 from .._core.naming import describe
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, all_channels, is_inside, window_of
+from ..kernels.job import BORDER, CONSTANT, MIRROR, SYMMETRIC, folded
 from ..volumes.sources import Source
 
-PAD_MODES = ("constant", "reflect", "edge")
+# Every name that NumPy, torch or MONAI has for a padding of the kernels.
+PADDINGS = {"constant": CONSTANT, "zeros": CONSTANT, "edge": BORDER, "border": BORDER, "replicate": BORDER}
+PADDINGS |= {"reflect": MIRROR, "reflection": SYMMETRIC, "symmetric": SYMMETRIC}
+PAD_MODES = ("constant", "reflect", "edge")  # those that our croppers take
 
 
 @dataclass(frozen=True)
 class Padding:
-    """The modes are those of ``np.pad``."""
-
-    mode: str
-    value: float
+    mode: int
+    value: float = 0.0
+    owner: str | None = None  # the step that has it, unless it comes from the options of a cropper
 
     @classmethod
     def from_options(cls, pad_mode: Any, pad_value: Any) -> Padding | None:
@@ -34,46 +37,40 @@ class Padding:
             raise ValueError(f"pad_value must be a number, got {pad_value!r}.")
         if pad_mode is None and pad_value != 0:
             raise ValueError(f"pad_value={pad_value!r} has no effect without pad_mode='constant'.")
-        return None if pad_mode is None else cls(str(pad_mode), float(pad_value))
+        return None if pad_mode is None else cls(PADDINGS[str(pad_mode)], float(pad_value))
+
+    def require_fit(self, dtype: torch.dtype, data: Source) -> None:
+        if dtype.is_floating_point or dtype.is_complex:
+            return
+        low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if not (low <= self.value <= high and self.value.is_integer()):
+            option, way_out = "pad_value", "Give one pad_value per key"
+            if self.owner is not None:
+                option, way_out = f"The {self.owner} with value", f"Give that key a {self.owner} of its own"
+            raise ValueError(
+                f"{option}={self.value:g} does not fit the dtype {dtype} of the {describe('input', data)}. "
+                f"{way_out}, or cast that key first."
+            )
 
 
-def _source_positions(positions: Any, length: int, mode: str) -> Any:
-    """Which voxel of an axis is shown at each of `positions`, an array or a tensor."""
-    if mode != "reflect" or length == 1:
-        return positions.clip(0, length - 1)
-    period = 2 * (length - 1)
-    return length - 1 - abs(positions % period - (length - 1))
-
-
-def source_box(box: Box, shape: Shape, mode: str) -> Box:
+def source_box(box: Box, shape: Shape, mode: int) -> Box:
     """The part of the volume that the padded patch shows."""
     if is_inside(box, shape):
         return box
     require_paddable(box.size)
-    shown = [_source_positions(np.arange(start, start + size), n, mode) for start, size, n in zip(*box, shape)]
+    shown = [folded(np.arange(start, start + size), n, mode) for start, size, n in zip(*box, shape)]
     return Box(tuple(int(axis.min()) for axis in shown), tuple(int(np.ptp(axis)) + 1 for axis in shown))
 
 
 def pad(inside: torch.Tensor, source: Box, box: Box, shape: Shape, padding: Padding, data: Source) -> torch.Tensor:
     """The patch at `box`, from the voxels `inside` its `source_box`."""
-    if padding.mode == "constant":
-        require_fit(padding.value, inside.dtype, data)
+    if padding.mode == CONSTANT:
+        padding.require_fit(inside.dtype, data)
         patch = inside.new_full((len(inside), *box.size), padding.value)
         patch[all_channels(window_of(Box(tuple(map(operator.sub, source.start, box.start)), source.size)))] = inside
         return patch
     for axis, (start, size, length, low) in enumerate(zip(*box, shape, source.start), 1):
         if start < 0 or start + size > length:
             positions = torch.arange(start, start + size, device=inside.device)  # made there, so no copy waits
-            inside = inside.index_select(axis, _source_positions(positions, length, padding.mode) - low)
+            inside = inside.index_select(axis, folded(positions, length, padding.mode) - low)
     return inside
-
-
-def require_fit(value: float, dtype: torch.dtype, data: Source) -> None:
-    if dtype.is_floating_point or dtype.is_complex:
-        return
-    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    if not (low <= value <= high and value.is_integer()):
-        raise ValueError(
-            f"pad_value={value:g} does not fit the dtype {dtype} of the {describe('input', data)}. "
-            "Give one pad_value per key, or cast that key first."
-        )

@@ -1,152 +1,267 @@
-"""From views to voxels, with one read of each source box and one write of each patch."""
+"""From views to voxels. Each asks its source for the box that it needs, so no pass makes more than a patch shows."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
-from monai.utils import MetaKeys
 
+from .. import kernels
 from .._core.arrays import Array, copy_as_tensor, numpy_dtype, numpy_if_on_host, plain, torch_dtype
-from .._core.buffers import new_patch
+from .._core.buffers import new_like, new_patch
 from .._core.compiled import is_compilable
-from .._core.interop import meta_state, meta_tensor_like
 from .._core.limits import require_loadable
 from .._core.naming import describe
 from .._core.threads import map_in_threads
-from ..geometry.grid import Shape
-from ..geometry.maps import as_whole_steps, extent, with_rank
-from ..geometry.plan import Note, Window, all_channels
+from ..geometry.maps import as_whole_steps, extent, identity_map, turn_of, turned_map
+from ..geometry.plan import Window, all_channels
+from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, Points
+from ..kernels.on_torch import apply_points
 from ..volumes.formats.memory import MemoryReader
-from ..volumes.sources import Source, header_of, spatial_shape
+from ..volumes.sources import Source
 from ..volumes.volume import Volume
-from . import kernels
-from .kernels.job import MIRROR, SYMMETRIC, Job
-from .metadata import add_note, template_of, with_spacing_of
-from .records import Record
-from .views import View, is_deferred
+from .views import Pulled, Result, Turn, View, origin_of, plain_view, whole
+
+Readers = Mapping[int, Callable[[Window], Array]]  # by the id of a Volume whose windows are best read together
 
 
 def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = None) -> list[torch.Tensor]:
     """A tensor for each of `views`: the one in `out`, which must fit the view, or else one of its own."""
     for view in views:
         require_loadable(view.shape, "a patch")
+    origins = list(map(origin_of, views))
     patches = [
-        new_patch(view.shape, view.dtype, device_of(view.source)) if own is None else own
-        for view, own in zip(views, out or [None] * len(views))
+        new_patch(view.shape, view.dtype, device_of(origin)) if own is None else own
+        for view, origin, own in zip(views, origins, out or [None] * len(views))
     ]
     # What lies on the host is cut there, into pinned memory, and goes to its GPU without a wait.
     targets = [
-        torch.empty(view.shape, dtype=view.dtype, pin_memory=True)
-        if patch.is_cuda and _is_on_host(view.source)
-        else patch
-        for view, patch in zip(views, patches)
+        torch.empty(patch.shape, dtype=patch.dtype, pin_memory=True) if patch.is_cuda and _is_on_host(origin) else patch
+        for origin, patch in zip(origins, patches)
     ]
-    by_source: dict[int, list[int]] = {}
-    for number, view in enumerate(views):
-        if not np.isfinite(view.matrix).all():
-            raise ValueError(f"A transform of the {describe('input', view.source)} has parameters that are not finite.")
-        by_source.setdefault(id(view.source), []).append(number)
-    jobs: list[Job] = []
-    for numbers in by_source.values():
-        own = [views[number] for number in numbers]
-        jobs += map(_job, own, _boxes(own), (targets[number] for number in numbers))
-    kernels.run([job for job in jobs if job.out.numel()])
+    readers = _readers(views, origins)
+    takes_long = any(isinstance(view.source, Result) or _is_in_a_file(view.source) for view in views)
+    threads = len(views) if takes_long and all(target.is_cpu for target in targets) else 1
+    jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)  # type: ignore[call-arg]
+    kernels.run([job for job in jobs if job is not None])
     for patch, target in zip(patches, targets):
         if target is not patch:
             patch.copy_(target, non_blocking=True)
     return patches
 
 
-def _is_on_host(source: Source) -> bool:
-    """A Volume in a file is, whatever the device of its patches."""
-    if isinstance(source, Volume) and not isinstance(source._reader, MemoryReader):
-        return True
-    return device_of(source).type == "cpu"
+def values_of(view: View) -> Array:
+    """The voxels of `view`, only for reading: in any layout, and in the smallest dtype that is at hand."""
+    return _Input(view, {}).values(whole(view.size))
+
+
+def with_points(block: Array, points: Points) -> torch.Tensor:
+    """A float32 copy of `block`, after `points`."""
+    view = plain_view(block)._replace(dtype=torch.float32, points=points)
+    return _Input(view, {}).floats(whole(view.size))
 
 
 def device_of(source: Source) -> torch.device:
     return torch.device("cpu") if isinstance(source, np.ndarray) else plain(source).device
 
 
-def _boxes(views: Sequence[View]) -> list[tuple[Window, Array]]:
-    """For views of one source, the part of it that each shows."""
-    source = views[0].source
-    shape = spatial_shape(source, "input")
-    windows = [source_window(view, shape) for view in views]
-    whole = source._in_memory() if isinstance(source, Volume) else numpy_if_on_host(source)
-    if whole is not None:
-        blocks = [whole[all_channels(window)] for window in windows]
-    else:
-        blocks = map_in_threads(source._reading(windows), windows, 1 if source._is_direct() else len(windows))  # type: ignore[union-attr]
-    dtype = source.dtype if isinstance(source, Volume) else None
-    return [(window, _for_kernels(block, dtype, view)) for window, block, view in zip(windows, blocks, views)]
+def _is_on_host(source: Source) -> bool:
+    """A Volume in a file is, whatever the device of its patches."""
+    in_a_file = isinstance(source, Volume) and not isinstance(source._reader, MemoryReader)
+    return in_a_file or device_of(source).type == "cpu"
 
 
-def source_window(view: View, shape: Shape) -> Window:
+def _is_in_a_file(source: Source | Result) -> bool:
+    return isinstance(source, Volume) and not source._is_direct()
+
+
+def _readers(views: Sequence[View], origins: Sequence[Source]) -> Readers:
+    packed = {id(each): each for each in origins if isinstance(each, Volume) and not each._reader.seekable}
+    return {
+        name: volume._reading([_bottom_window(view) for view, origin in zip(views, origins) if origin is volume])
+        for name, volume in packed.items()
+    }
+
+
+def _bottom_window(view: View) -> Window:
+    window, source = source_window(view), view.source
+    if not isinstance(source, Result):
+        return window
+    return _bottom_window(source.given.within(source.work.needs(window, source.given.size)))
+
+
+def source_window(view: View) -> Window:
     """The voxels that `view` can read, with those that interpolation and padding add."""
-    window = []
-    for (low, high), length in zip(extent(view.matrix, view.size), shape):
+    if not np.isfinite(view.matrix).all():
+        raise ValueError(f"A transform of the {describe('input', origin_of(view))} has parameters that are not finite.")
+    ranges = extent(view.matrix, view.size)
+    if isinstance(view.path, Bend):
+        reach = np.abs(view.path.pull).sum(axis=1) * view.path.largest()
+        ranges = [(low - further, high + further) for (low, high), further in zip(ranges, reach.tolist())]
+    window, margin = [], int(bool(view.linear))
+    for (low, high), length in zip(ranges, view.source_size):
         if view.padding in (MIRROR, SYMMETRIC):
             low, high = min(low, 2 * (length - 1) - high), max(high, -low)
-        margin = int(bool(view.linear))
         first = min(max(math.floor(low) - margin, 0), length - 1)
         window.append(slice(first, min(max(math.ceil(high) + margin, first), length - 1) + 1))
     return tuple(window)
 
 
-def _for_kernels(block: Array, dtype: torch.dtype | None, view: View) -> Array:
-    """Kernels convert to float32 as they read. Other dtypes, and other byte orders, take a copy of the box."""
-    stored = torch_dtype(block.dtype)
-    on_host = isinstance(block, np.ndarray)
-    readable = not on_host or (
-        is_compilable(block) and (view.dtype is torch.float32 or block.dtype == numpy_dtype(stored))
-    )
-    if dtype is not None and dtype is not stored and not (dtype is view.dtype is torch.float32):
-        block = numpy_if_on_host(copy_as_tensor(block, dtype))
-    elif not readable:
-        block = numpy_if_on_host(copy_as_tensor(block, view.dtype))
-    return block
+class _Input(NamedTuple):
+    view: View
+    readers: Readers
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return self.view.size
+
+    def floats(self, window: Window, out: torch.Tensor | None = None) -> torch.Tensor:
+        view = self.view.within(window)
+        if out is None:
+            origin = origin_of(view)
+            out = new_patch(
+                view.shape, torch.float32, torch.device("cpu") if _is_on_host(origin) else device_of(origin)
+            )
+        kernels.run([job] if (job := _last_job(view, out, self.readers)) else [])
+        return out
+
+    def values(self, window: Window) -> Array:
+        view = _with_turn_sunk(self.view.within(window))
+        box = source_window(view)
+        block, points = _source_block(view, box, self.readers, None, to_float32=False)
+        turn = None if points or view.points else _turn_onto(view, box)
+        if turn is not None and (isinstance(block, np.ndarray) or not any(turn.flipped)):
+            order = (0, *[axis + 1 for axis in turn.axes])
+            block = block.transpose(order) if isinstance(block, np.ndarray) else block.permute(order)
+            return block[all_channels(slice(None, None, -1 if flipped else 1) for flipped in turn.flipped)]
+        keeps_values = not (points or view.points or view.linear or np.any(view.fill))
+        out = new_like(block, view.shape, torch_dtype(block.dtype) if keeps_values else view.dtype)
+        kernels.run([_job(view, box, Pulled(block, points), out)])
+        return numpy_if_on_host(out)
 
 
-def _job(view: View, box: tuple[Window, Array], out: torch.Tensor) -> Job:
-    window, block = box
-    if isinstance(block, torch.Tensor) or not out.is_cpu:
+def _turn_onto(view: View, window: Window) -> Turn | None:
+    """How `view` turns `window` of its source, if it shows all of that and nothing else."""
+    if view.path is not None or (turn := turn_of(view.matrix)) is None:
+        return None
+    ranges = [(axis.start, axis.stop - 1) for axis in window]
+    return Turn(*turn) if extent(np.rint(view.matrix), view.size) == ranges else None
+
+
+def _with_turn_sunk(view: View) -> View:
+    """An equal view whose flips and turns come before its last pass, where they cost nothing."""
+    result = view.source
+    if not isinstance(result, Result) or not view.is_moved or (turn := _turn_onto(view, whole(result.size))) is None:
+        return view
+    if (work := result.work.turned(turn, result.given.size)) is None:
+        return view
+    turned = result.given.moved(*turned_map(result.given.size, *turn)).then(work)
+    return view._replace(source=turned.source, matrix=turned.matrix, linear=None)
+
+
+def _last_job(view: View, out: torch.Tensor, readers: Readers) -> Job | None:
+    """Run the passes below `view`, and return what remains to be done for `out` to hold it."""
+    if not out.numel():
+        return None
+    offered = None
+    if isinstance(view.source, Result):
+        view = _with_turn_sunk(view)
+        view = view._replace(linear=None) if view.linear and as_whole_steps(view.matrix) is not None else view
+    window = source_window(view)
+    if isinstance(view.source, Result) and view.source.dtype is view.dtype is out.dtype:
+        turn = _turn_onto(view, window)
+        offered = out if turn == (tuple(range(len(window))), (False,) * len(window)) else None
+    pulled = _source_block(view, window, readers, offered, to_float32=out.dtype is torch.float32)
+    return None if pulled.block is out and not (pulled.points or view.points) else _job(view, window, pulled, out)
+
+
+def _source_block(view: View, window: Window, readers: Readers, out: torch.Tensor | None, to_float32: bool) -> Pulled:
+    """The `window` of the source. A kernel that writes float32 does the rounding to that dtype as it reads."""
+    source, points = view.source, ()
+    if isinstance(source, Result):
+        block, points = _pulled(source, window, readers, out)  # type: ignore[assignment]
+        if points and (view.linear or view.dtype is not torch.float32):
+            block, points = with_points(block, points), ()
+    elif not isinstance(source, Volume):
+        block = numpy_if_on_host(source)[all_channels(window)]
+    elif (held := source._in_memory()) is not None:
+        block = held[all_channels(window)]
+    else:
+        block = readers.get(id(source), source._stored)(window)
+    if block is out:
+        return Pulled(block, points)
+    dtypes = [source.dtype, view.dtype] if isinstance(source, (Volume, Result)) else [view.dtype]
+    while to_float32 and dtypes and dtypes[-1] is torch.float32:
+        dtypes.pop()
+    for dtype in dtypes:
+        block = block if _holds(dtype, block.dtype) else copy_as_tensor(block, dtype)
+    return Pulled(numpy_if_on_host(block), points)
+
+
+def _pulled(result: Result, window: Window, readers: Readers, out: torch.Tensor | None) -> Pulled:
+    given = _Input(result.given, readers)
+    if not result.work.needs_whole_input:
+        return result.work.run(given, window, out)
+    with result.lock:
+        result.kept = result.kept or result.work.run(given, whole(result.size), None)
+    return Pulled(numpy_if_on_host(result.kept.block)[all_channels(window)], result.kept.points)
+
+
+@cache
+def _holds(dtype: torch.dtype, stored: Any) -> bool:
+    """Whether `dtype` holds every value of the NumPy or torch dtype `stored`."""
+    if torch_dtype(stored) is dtype:
+        return True
+    return dtype is not torch.bfloat16 and np.can_cast(numpy_dtype(torch_dtype(stored)), numpy_dtype(dtype))
+
+
+def _job(view: View, window: Window, pulled: Pulled, out: torch.Tensor) -> Job:
+    block: Any = numpy_if_on_host(pulled.block)
+    if isinstance(block, np.ndarray) and out.is_cpu:
+        block = block if is_compilable(block) else numpy_if_on_host(copy_as_tensor(block, out.dtype))
+    else:
         block = torch.as_tensor(block, device=out.device)
-    shape, origin = spatial_shape(view.source, "input"), tuple([axis.start for axis in window])
-    matrix, linear = view.matrix[:-1], bool(view.linear)
-    if linear and (whole := as_whole_steps(matrix)) is not None:
-        matrix, linear = whole.astype(np.float64), False
+        block = block if out.dtype is torch.float32 else block.to(out.dtype)
+    shape, origin = view.source_size, tuple([axis.start for axis in window])
+    matrix, linear, path = view.matrix, bool(view.linear), view.path
+    if linear and path is None and (steps := as_whole_steps(matrix)) is not None:
+        matrix, linear = steps.astype(np.float64), False
+    if isinstance(path, Bend):
+        field = values_of(plain_view(path.field())._replace(linear=True).moved(path.matrix, view.size))
+        field = field if len(shape) == 3 else np.concatenate([field[:1], field])[:, None]
+        path = path._replace(field=lambda: field)
     if len(shape) == 2:  # a volume of one plane
         block, out, shape, origin = block[:, None], out[:, None], (1, *shape), (0, *origin)
-        matrix = np.block([[np.eye(1, 4)], [np.zeros((2, 1)), matrix]])
-    return Job(
-        block,
-        origin,
-        shape,
-        matrix,
-        out,
-        linear,
-        view.padding,
-        np.full(view.channels, view.fill, np.float64),
-        view.tone,
+        matrix, path = _with_first_axis(matrix, 1), path and _as_one_plane(path)
+    points: Points = (*pulled.points, *view.points)
+    return Job(block, origin, shape, matrix[:-1], out, linear, view.padding, fill_of(view), points, path)
+
+
+def _with_first_axis(matrix: np.ndarray, corner: float) -> np.ndarray:
+    larger = np.zeros(np.add(matrix.shape, 1), matrix.dtype)
+    larger[0, 0], larger[1:, 1:] = corner, matrix
+    return larger
+
+
+def _as_one_plane(path: Bend | Lattice) -> Bend | Lattice:
+    if isinstance(path, Bend):
+        return path._replace(matrix=identity_map(3), pull=_with_first_axis(path.pull, 0))
+    return path._replace(
+        matrix=_with_first_axis(path.matrix, 1),
+        ticks=(np.zeros(1, np.float32), *path.ticks),
+        order=(0, *[axis + 1 for axis in path.order]),
+        weights=_with_first_axis(path.weights, 0),
+        scales=np.array([1.0, *path.scales]),
     )
 
 
-def with_metadata(
-    view: View, voxels: torch.Tensor, note: Note, records: Sequence[Record], keep_deferred: bool
-) -> MetaTensor:
-    """The patch of `view`, whose trace gains `records`."""
-    header = header_of(view.source)
-    template = template_of(header)
-    meta, trace = add_note(template.new_meta(), note), template.new_trace()
-    affine = template.affine @ with_rank(view.matrix, len(template.affine) - 1)
-    meta[MetaKeys.AFFINE] = torch.from_numpy(affine)
-    if getattr(meta.get("pixdim"), "ndim", None) == 1:
-        meta["pixdim"] = with_spacing_of(affine, meta["pixdim"])
-    while trace and not keep_deferred and is_deferred(trace[-1]):
-        trace.pop()
-    return meta_tensor_like(meta_state(header), voxels, meta, [*trace, *records], [])
+def fill_of(view: View) -> np.ndarray:
+    fill = np.full(view.channels, view.fill, np.float64)
+    if view.padding in (CONSTANT, EDGED) and (points := view.points[view.points_before_fill :]):
+        apply_points(values := torch.from_numpy(fill[:, None]).float(), points)
+        return values[:, 0].double().numpy()
+    return fill

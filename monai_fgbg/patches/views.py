@@ -1,31 +1,25 @@
-"""A view: what one key of one patch will be. Folding a step into it changes only a few numbers."""
+"""A view: what one pass makes of its source. Merging a step into it changes only a few numbers."""
 
 from __future__ import annotations
 
-import math
-from typing import Any, NamedTuple
+import threading
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from monai.utils import TraceKeys
 
-from .._core.arrays import plain, torch_dtype
-from .._core.copies import with_metadata_of
+from .._core.arrays import Array, plain, torch_dtype
 from ..geometry.grid import Shape
-from ..geometry.maps import identity_map, with_rank
-from ..volumes.header import no_voxels
-from ..volumes.sources import Source, affine_of, header_of, spatial_shape
+from ..geometry.maps import identity_map, shift_map
+from ..geometry.plan import Window
+from ..kernels.job import BORDER, Bend, Lattice, Points
+from ..volumes.sources import Source, spatial_shape
 from ..volumes.volume import Volume
-from .kernels.job import BORDER, CONSTANT, MIRROR, Tone
-from .padding import Padding, require_fit
-from .records import Record
-
-DEFERRED = "Deferred"  # the class in the record of a step that was noted on a Volume and not yet carried out
-PADDINGS = {"constant": CONSTANT, "edge": BORDER, "reflect": MIRROR}  # by the modes of np.pad
 
 
 class View(NamedTuple):
-    source: Source
+    source: Source | Result
     matrix: np.ndarray  # from a voxel of the view to one of the source; never changed in place
     size: Shape
     channels: int
@@ -34,75 +28,124 @@ class View(NamedTuple):
     padding: int = BORDER
     fill: Any = 0.0  # one number, or one per channel
     is_padded: bool = False  # by a pad, whose padding later warps then see instead of their own
-    tone: Tone | None = None
-    records: tuple[Record, ...] = ()
+    points: Points = ()
+    points_before_fill: int = 0  # so many of them came before the padding, and so do not apply to it
+    path: Bend | Lattice | None = None
 
     @property
     def shape(self) -> Shape:
-        """With `ndim`, all that MONAI's `randomize` methods ask of an image."""
         return (self.channels, *self.size)
 
     @property
-    def ndim(self) -> int:
-        return len(self.size) + 1
+    def source_size(self) -> Shape:
+        return self.source.size if isinstance(self.source, Result) else spatial_shape(self.source, "input")
 
     @property
-    def affine(self) -> np.ndarray:
-        affine = affine_of(header_of(self.source))
-        return affine @ with_rank(self.matrix, len(affine) - 1)
+    def is_moved(self) -> bool:
+        identity = identity_map(len(self.size))
+        same = self.matrix is identity or np.array_equal(self.matrix, identity)
+        return not same or self.path is not None or self.size != self.source_size
 
-    def moved(self, matrix: np.ndarray | None, size: Shape, record: Record | None) -> View:
+    def moved(self, matrix: np.ndarray, size: Shape) -> View:
         """After a step whose `matrix` leads from its result to its input."""
-        records = self.records if record is None else (*self.records, record)
-        return View(self.source, self.matrix if matrix is None else self.matrix @ matrix, size, *self[3:-1], records)
+        path = self.path and self.path._replace(matrix=self.path.matrix @ matrix)
+        return View(self.source, self.matrix @ matrix, size, *self[3:-1], path)
 
-    def warped(self, matrix: np.ndarray, size: Shape, linear: bool, padding: int) -> View:
-        """Nearest neighbor wins over linear, so that a label gains no new value."""
-        view = self._replace(linear=linear and self.linear is not False, dtype=torch.float32).moved(matrix, size, None)
-        return view if self.is_padded else view._replace(padding=padding, fill=0.0)
+    def within(self, window: Window) -> View:
+        size = tuple([axis.stop - axis.start for axis in window])
+        return self if size == self.size else self.moved(shift_map([axis.start for axis in window]), size)
 
-    def padded(self, padding: Padding) -> View:
-        require_fit(padding.value, self.dtype, self.source)
-        return self._replace(padding=PADDINGS[padding.mode], fill=padding.value, is_padded=True)
-
-    def toned(self, scale: Any, shift: Any, low: float = -math.inf, high: float = math.inf) -> View:
-        """After ``clip(value * scale + shift, low, high)``. `scale` and `shift` may differ by channel."""
-        old = self.tone or Tone(*np.repeat([[1.0], [0.0], [-np.inf], [np.inf]], self.channels, axis=1))
-        with np.errstate(invalid="ignore"):
-            ends = np.where(np.equal(scale, 0), 0.0, np.multiply([old.low, old.high], scale)) + shift
-        ends = np.minimum(np.maximum(np.sort(ends, axis=0), low), high)
-        fill = np.minimum(np.maximum(np.multiply(self.fill, scale) + shift, low), high)
-        return self._replace(
-            tone=Tone(old.scale * scale, old.shift * scale + shift, *ends), fill=fill, dtype=torch.float32
-        )
+    def then(self, work: Pass) -> View:
+        """All of what `work` makes of this view."""
+        channels, size, dtype = work.form(self)
+        return View(Result(self, work, size, dtype), identity_map(len(size)), size, channels, dtype)
 
 
-def view_of(source: Source) -> View:
-    """All of `source`, after the steps that were deferred on it."""
+def plain_view(source: Source) -> View:
     size = spatial_shape(source, "input")
-    if isinstance(source, Volume):
-        if (state := deferred_state(source)) is not None:
-            tone = None if state["tone"] is None else Tone(*state["tone"])
-            return View(**{**state, "source": source, "tone": tone, "records": tuple(state["records"])})
-        return View(source, identity_map(len(size)), size, source.shape[0], source.dtype)
-    values = plain(source)
-    return View(source, identity_map(len(size)), size, len(values), torch_dtype(values.dtype))
+    values = source if isinstance(source, Volume) else plain(source)
+    return View(source, identity_map(len(size)), size, values.shape[0], torch_dtype(values.dtype))
 
 
-def deferred_state(volume: Volume) -> dict[str, Any] | None:
-    trace = header_of(volume).applied_operations
-    return trace[-1][TraceKeys.EXTRA_INFO] if trace and is_deferred(trace[-1]) else None
+def whole(size: Shape) -> Window:
+    return tuple([slice(0, length) for length in size])
 
 
-def is_deferred(record: Any) -> bool:
-    return record.get(TraceKeys.CLASS_NAME) == DEFERRED
+class Input(Protocol):
+    """What a pass reads. Only the windows that it asks for are made."""
+
+    @property
+    def size(self) -> Shape: ...
+
+    def values(self, window: Window) -> Array:
+        """Only for reading, in any layout, and in any dtype that holds them."""
+
+    def floats(self, window: Window, out: torch.Tensor | None = None) -> torch.Tensor:
+        """In `out`, or else as contiguous float32 in memory of their own."""
 
 
-def deferred(view: View) -> Volume:
-    """The Volume of `view` with the view noted in its trace, where caches keep it."""
-    volume: Any = view.source
-    state = {**view._asdict(), "tone": view.tone and tuple(view.tone), "records": list(view.records)}
-    del state["source"]
-    header = with_metadata_of(volume._header, no_voxels(volume.ndim))
-    header.applied_operations.append({TraceKeys.CLASS_NAME: DEFERRED, TraceKeys.EXTRA_INFO: state})
-    return volume._with_header(header)
+class Pulled(NamedTuple):
+    """Voxels, and `points` that are still to be applied to them. Those join the pass that reads them."""
+
+    block: Array
+    points: Points = ()
+
+
+class Turn(NamedTuple):
+    """For each axis of a result, the axis of the input that it runs along, and whether backwards."""
+
+    axes: tuple[int, ...]
+    flipped: tuple[bool, ...]
+
+
+class Pass:
+    """Work that no view can express. By default it gives float32 of the shape of its input, voxel by voxel."""
+
+    needs_whole_input: ClassVar[bool] = False  # then it runs once, for the whole, however many patches read it
+
+    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return given.channels, given.size, torch.float32
+
+    def needs(self, window: Window, size: Shape) -> Window:
+        """The part of an input of `size` on which `window` of the result depends."""
+        return whole(size) if self.needs_whole_input else window
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        """The `window` of the result. It may be written to `out`."""
+        raise NotImplementedError
+
+    def turned(self, turn: Turn, size: Shape) -> Pass | None:
+        """One that gives the turned result from a turned input of `size`, so that the turn joins an earlier copy."""
+        return None
+
+
+@dataclass(frozen=True)
+class Seal(Pass):
+    """Its input as it is. To later steps, the edges of that input are the edges of the volume."""
+
+    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return given.channels, given.size, given.dtype
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        return Pulled(given.values(window) if out is None else given.floats(window, out))
+
+    def turned(self, turn: Turn, size: Shape) -> Pass:
+        return self
+
+
+@dataclass(eq=False)
+class Result:
+    """What `work` makes of `given`, as the source of later views."""
+
+    given: View
+    work: Pass
+    size: Shape
+    dtype: torch.dtype
+    kept: Pulled | None = None
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+def origin_of(view: View) -> Source:
+    """The array or Volume at the bottom of all passes."""
+    source = view.source
+    return origin_of(source.given) if isinstance(source, Result) else source

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from .._core.checks import number
 from ..geometry.grid import Shape
 
@@ -33,6 +35,17 @@ class Controls:
 
 
 NO_CONTROLS = Controls()
+
+
+class Order(NamedTuple):
+    """For one draw, in place of a cropper's own generator and some of its settings."""
+
+    random: np.random.RandomState | None = None
+    aim: tuple[int, int] | None = None  # the group that all patches come from, and their number
+    single_voxels: bool = False  # the caller places the patches around them
+
+
+NO_ORDER = Order()
 
 
 class Request(NamedTuple):

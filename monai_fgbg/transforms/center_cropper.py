@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from .._core.copies import replicate
 from .._core.limits import MAX_SAMPLES
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Plan
-from ..sampling.controls import Request
-from ..sampling.placement import plan_at_given
+from ..sampling.controls import NO_ORDER, Order, Request
+from ..sampling.placement import ANYWHERE, plan_at_given
 from ..volumes.agreement import require_aligned
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, spatial_shape
@@ -25,7 +26,7 @@ from .seeding import Seeded
 
 
 class CenterCropper(Seeded, Cropper, MultiSampleTrait):
-    """The base of the array croppers that draw centers. `_sample` takes the arguments of `randomize`."""
+    """The base of the array croppers that draw centers. `_sample` takes an order and the arguments of `randomize`."""
 
     _role = "label"
     _sample: Callable[..., Plan]
@@ -51,12 +52,18 @@ class CenterCropper(Seeded, Cropper, MultiSampleTrait):
     def centers(self, centers: Any) -> None:
         self._latest.set((None, centers))
 
-    def _request(self, shape: Shape) -> Request:
-        size = resolve_size(self.spatial_size, shape, self._role)
-        return Request(shape, size, self.num_samples, getattr(self, "allow_smaller", True), self._controls)
+    def _request(self, shape: Shape, order: Order = NO_ORDER) -> Request:
+        size = resolve_size(1 if order.single_voxels else self.spatial_size, shape, self._role)
+        count, controls = self.num_samples, self._controls
+        if order.aim is not None:
+            count, anywhere = order.aim[1], float(order.aim[0] == ANYWHERE)
+            controls = replace(controls, uniform=anywhere, exact_ratio=False, aimed=True)
+        if order.single_voxels:
+            controls = replace(controls, padded=True, keep_center=True, jitter=0.0)
+        return Request(shape, size, count, getattr(self, "allow_smaller", True), controls)
 
-    def _draw(self, *inputs: Any) -> Plan:
-        plan = self._sample(*inputs)
+    def _draw(self, *inputs: Any, order: Order = NO_ORDER) -> Plan:
+        plan = self._sample(order, *inputs)
         self._latest.set((plan, None))
         return plan
 
@@ -90,9 +97,9 @@ class CenterCropperd(Seeded, Cropperd, MultiSampleTrait):
     def requires_current_data(self) -> bool:
         return True
 
-    def _draw(self, sample: Sample, *inputs: Any) -> Plan:
+    def _draw(self, sample: Sample, order: Order, *inputs: Any) -> Plan:
         if not (has_own_randomize(self) or has_own_randomize(self.cropper)):
-            return self.cropper._draw(*inputs)
+            return self.cropper._draw(*inputs, order=order)
         self.randomize(*inputs)
         first = first_input(self, sample)
         return self.cropper._plan_of_centers(inputs[0] if first is None else first)

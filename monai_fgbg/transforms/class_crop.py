@@ -16,6 +16,7 @@ from ..index.classes import check_class_options, compact_classes
 from ..index.compact import CompactIndex
 from ..index.masks import LabelRule, checked_threshold
 from ..sampling.classes import sample_classes
+from ..sampling.controls import NO_ORDER, Order
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import label_and_image, locate, take_indices
 from ..volumes.sources import Source
@@ -79,14 +80,15 @@ class RandCropByLabelClasses(CenterCropper):
         self.max_samples_per_class = max_samples_per_class
         self._rule = LabelRule.from_options(label_channels, ignore_values)
 
-    def _sample(self, label: Any, indices: Any, image: Any) -> Plan:
+    def _sample(self, order: Order, label: Any, indices: Any, image: Any) -> Plan:
         indices = self.indices if indices is None else indices
         if isinstance(indices, CompactIndex):
             raise ValueError(f"The indices for the {describe('label')} must be a list with one index per class.")
         options = ScanOptions(self.image_threshold, self._rule, True, self.max_samples_per_class)
         scan = partial(compact_classes, num_classes=self.num_classes, cap=options.cap)
-        found = locate(self, label, image, indices, options, scan, self._request)
-        return sample_classes(self._random(), found.candidates, found.request, self.ratios, self.warn)
+        found = locate(self, label, image, indices, options, scan, partial(self._request, order=order))
+        ratios = self.ratios if order.aim is None else [float(at == order.aim[0]) for at in range(len(found.indices))]
+        return sample_classes(self._random(order), found.candidates, found.request, ratios, self.warn)
 
     def randomize(
         self, label: Source | None = None, indices: list[Any] | None = None, image: Source | None = None
@@ -154,12 +156,12 @@ class RandCropByLabelClassesd(CenterCropperd):
     def _consumed_keys(self) -> tuple[Hashable, ...]:
         return () if self.indices_key is None else (self.indices_key,)
 
-    def _plan(self, sample: dict[Hashable, Any]) -> Planned:
+    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned:
         with Naming(sample, {"label": self.label_key, "image": self.image_key}):
             (indices,) = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None,)
             given = sample.get(self.label_key), sample.get(self.image_key)
             label, image = label_and_image(*given, indices, partial(first_input, self, sample))
-            return Planned(self._draw(sample, label, indices, image), "label", self.label_key)
+            return Planned(self._draw(sample, order, label, indices, image), "label", self.label_key)
 
     def randomize(self, label: Source, indices: list[Any] | None = None, image: Source | None = None) -> None:
         self.cropper.randomize(label=label, indices=indices, image=image)

@@ -24,7 +24,7 @@ from ..patches.boxes import LISTED, BoxKeys
 from ..patches.cutter import Cutter
 from ..patches.padding import Padding
 from ..patches.records import Record, put_back
-from ..sampling.controls import Controls
+from ..sampling.controls import NO_ORDER, Controls, Order
 from ..volumes.agreement import require_aligned
 from .options import Sample, built_from, pad_mode_of, per_key
 
@@ -95,7 +95,7 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         self.cropper = built_from(array_form, arguments, pad_mode=modes[0], pad_value=0)
         self._boxes = BoxKeys.from_options(arguments.get("box_key"), arguments.get("box_label_keys"), self.keys)
 
-    def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
+    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
         """Draw the plan, and take what it was drawn from, such as indices, out of `sample`. None leaves it as it is."""
         raise NotImplementedError
 
@@ -125,9 +125,15 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
 
     def _prepared(self, data: Sample) -> dict[Hashable, Any]:
         """A copy of `data` in which coarse masks lie on the grid of their indices, and that names its boxes."""
+        return self._naming_boxes(self._on_fine_grid(data))
+
+    def _on_fine_grid(self, data: Sample) -> dict[Hashable, Any]:
         sample = dict(data)
         if (consumed := self._consumed_keys()) and is_coarse(index := sample.get(consumed[0])):
-            sample |= on_fine_grid({key: sample[key] for key in self.key_iterator(sample)}, index)
+            sample |= on_fine_grid({key: sample[key] for key in self.keys if key in sample}, index)
+        return sample
+
+    def _naming_boxes(self, sample: dict[Hashable, Any]) -> dict[Hashable, Any]:
         if self._boxes is not None:
             if (missing := [key for key in self._boxes.names if key not in sample]) and not self.allow_missing_keys:
                 raise KeyError(

@@ -16,9 +16,11 @@ from ..index.coarse import on_fine_grid
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule, checked_threshold
 from ..index.voxel_index import is_coarse
+from ..sampling.controls import NO_ORDER, Order
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import label_and_image, locate, take_indices
-from ..sampling.pos_neg import sample_pos_neg
+from ..sampling.placement import ANYWHERE
+from ..sampling.pos_neg import POSITIVE, sample_pos_neg
 from ..volumes.sources import Source
 from .center_cropper import CenterCropper, CenterCropperd, first_input
 from .cropper import Cropper, Planned
@@ -86,10 +88,24 @@ class RandCropByPosNegLabel(CenterCropper):
             raise ValueError("Give both fg_indices and bg_indices, or neither: one alone cannot be used.")
         return None if fg is None else (fg, bg)
 
-    def _sample(self, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
+    def _sample(self, order: Order, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
         options = ScanOptions(self.image_threshold, self._rule)
-        found = locate(self, label, image, self._pair(fg_indices, bg_indices), options, compact_fgbg, self._request)
-        return sample_pos_neg(self._random(), found.candidates, found.request, self.pos_ratio, self._uniform_share)
+        found = locate(
+            self,
+            label,
+            image,
+            self._pair(fg_indices, bg_indices),
+            options,
+            compact_fgbg,
+            partial(self._request, order=order),
+        )
+        return sample_pos_neg(self._random(order), found.candidates, found.request, *self._shares(order))
+
+    def _shares(self, order: Order) -> tuple[float, float]:
+        """Of the positives, and of the patches that are placed anywhere."""
+        if order.aim is None:
+            return self.pos_ratio, self._uniform_share
+        return float(order.aim[0] == POSITIVE), float(order.aim[0] == ANYWHERE)
 
     def randomize(
         self, label: Source | None = None, fg_indices: Any = None, bg_indices: Any = None, image: Source | None = None
@@ -134,12 +150,12 @@ class PosNegCropperd(CenterCropperd):
             raise ValueError(f"Give both fg_indices_key and bg_indices_key, as two keys, or neither; got {keys}.")
         return keys
 
-    def _plan(self, sample: dict[Hashable, Any]) -> Planned:
+    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned:
         with Naming(sample, {"label": self.label_key, "image": self.image_key}):
             pair = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None, None)
             given = sample.get(self.label_key), sample.get(self.image_key)
             label, image = label_and_image(*given, pair, partial(first_input, self, sample))
-            return Planned(self._draw(sample, label, *pair, image), "label", self.label_key)
+            return Planned(self._draw(sample, order, label, *pair, image), "label", self.label_key)
 
     def randomize(
         self, label: Source | None = None, fg_indices: Any = None, bg_indices: Any = None, image: Source | None = None

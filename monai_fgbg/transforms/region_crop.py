@@ -11,6 +11,7 @@ from monai.config import KeysCollection
 from ..geometry.plan import Plan
 from ..index.components import check_connectivity
 from ..index.regions import region_indices
+from ..sampling.controls import Order
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import locate
 from ..sampling.regions import RegionChoice, sample_regions
@@ -77,14 +78,14 @@ class RandCropByRegions(RandCropByPosNegLabel):
         self.connectivity = connectivity
         self._choice = RegionChoice.from_options(size_power, min_size, k_largest, class_weights)
 
-    def _sample(self, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
+    def _sample(self, order: Order, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
         options = ScanOptions(self.image_threshold, self._rule, instances=not self.connected)
         scan = partial(region_indices, connected=self.connected, connectivity=self.connectivity)
         indices, candidates, request = locate(
-            self, label, image, self._pair(fg_indices, bg_indices), options, scan, self._request
+            self, label, image, self._pair(fg_indices, bg_indices), options, scan, partial(self._request, order=order)
         )
-        shares = (self.pos_ratio, self._uniform_share)
-        return sample_regions(self._random(), indices[0], candidates[1], request, *shares, self._choice)
+        shares = self._shares(order)
+        return sample_regions(self._random(order), indices[0], candidates[1], request, *shares, self._choice)
 
 
 class RandCropByRegionsd(PosNegCropperd):

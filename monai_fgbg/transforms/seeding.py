@@ -13,6 +13,7 @@ from monai.transforms import Randomizable
 from torch.utils.data import get_worker_info
 
 from .._core.doubts import warn
+from ..sampling.controls import NO_ORDER, Order
 
 Self = TypeVar("Self", bound="Seeded")
 
@@ -29,8 +30,10 @@ class Seeded(Randomizable):
             self.cropper.set_random_state(seed, state)
         return self
 
-    def _random(self) -> np.random.RandomState:
+    def _random(self, order: Order = NO_ORDER) -> np.random.RandomState:
         """`R`, renewed in a worker that inherited it: torch's loader would have every worker repeat one stream."""
+        if order.random is not None:
+            return order.random
         if (worker := get_worker_info()) is not None and self._seeded_in != (process := os.getpid()):
             stream = np.random.MT19937([worker.seed, next(_stream_numbers(process))])
             self.set_random_state(state=np.random.RandomState(stream))

@@ -9,6 +9,7 @@ from monai.config import KeysCollection
 from monai.transforms import MapTransform, Transform
 
 from ..volumes.opening import check_options
+from ..volumes.refusal import guard_monai_transforms
 from ..volumes.volume import Volume
 from .options import PerKey, Sample, per_key
 
@@ -43,6 +44,7 @@ class ToVolume(Transform):
         if dataset is not None:  # cache keys hash the options
             self._options["dataset"] = dataset
         check_options(**self._options)
+        guard_monai_transforms()  # its Volumes may also come out of a cache
 
     def __call__(self, data: Any) -> Volume:
         return data if isinstance(data, Volume) else Volume(data, **self._options)

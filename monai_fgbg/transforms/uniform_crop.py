@@ -17,7 +17,7 @@ from .._core.naming import Naming
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Box, Plan, numbered_plan
 from ..patches.records import Record
-from ..sampling.controls import Request
+from ..sampling.controls import NO_ORDER, Order, Request
 from ..sampling.uniform import sample_uniform
 from ..volumes.agreement import require_shape
 from ..volumes.sources import Source, spatial_shape
@@ -70,18 +70,18 @@ class RandSpatialCrop(Seeded, Cropper):
             random, Request(shape, size, count, True, self._controls), largest, not self.random_center
         )
 
-    def _draw(self, shape: Shape) -> Plan:
-        plan = self._sample(self._random(), shape, 1)._replace(notes=((),))
+    def _draw(self, shape: Shape, order: Order = NO_ORDER) -> Plan:
+        plan = self._sample(self._random(order), shape, 1)._replace(notes=((),))
         self._latest.set(plan)
         return plan
 
     def randomize(self, img_size: Sequence[int]) -> None:
         self._draw(tuple(map(int, img_size)))
 
-    def _plan_for(self, data: Source, drawer: Any) -> Plan:
+    def _plan_for(self, data: Source, drawer: Any, order: Order = NO_ORDER) -> Plan:
         shape = spatial_shape(data, "input")
         if not (has_own_randomize(self) or has_own_randomize(drawer)):
-            return self._draw(shape)
+            return self._draw(shape, order)
         drawer.randomize(shape)
         return self._latest.get()
 
@@ -161,11 +161,11 @@ class RandSpatialCropd(Seeded, Cropperd):
     def randomize(self, img_size: Sequence[int]) -> None:
         self.cropper.randomize(img_size)
 
-    def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
+    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
         if (key := self.first_key(sample)) == ():
             return None
         with Naming(sample, {"input": key}):
-            return Planned(self.cropper._plan_for(sample[key], self), "first input", key)
+            return Planned(self.cropper._plan_for(sample[key], self, order), "first input", key)
 
 
 class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
@@ -200,9 +200,12 @@ class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
     def randomize(self, data: Any = None) -> None:
         self.sub_seed = self._random().randint(MAX_SEED, dtype="uint32")
 
-    def _plan(self, sample: dict[Hashable, Any]) -> Planned | None:
-        self.randomize()
-        random = np.random.RandomState(self.sub_seed)
+    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
+        if order.random is None:
+            self.randomize()
+        random = np.random.RandomState(
+            order.random.randint(MAX_SEED, dtype="uint32") if order.random else self.sub_seed
+        )
         key, samples = self.first_key(sample), self.cropper
         if key == ():
             return Planned(numbered_plan((), [Box((), ())] * samples.num_samples), "first input", key)

@@ -11,6 +11,7 @@ from monai.utils import ensure_tuple, issequenceiterable
 
 from .._core.naming import Naming
 from ..geometry.plan import Plan
+from ..sampling.controls import NO_ORDER, Order
 from ..sampling.reach import warn_of_unreachable_weight
 from ..sampling.weighted import centers_like, sample_weighted
 from ..volumes.pending import with_pending_applied
@@ -58,10 +59,10 @@ class RandWeightedCrop(CenterCropper):
         self.weight_map = weight_map
         self.centers = []
 
-    def _sample(self, weight_map: Source) -> Plan:
+    def _sample(self, order: Order, weight_map: Source) -> Plan:
         weight_map = with_pending_applied(weight_map)
-        request = self._request(spatial_shape(weight_map, self._role))
-        plan = sample_weighted(self._random(), weight_map, request)
+        request = self._request(spatial_shape(weight_map, self._role), order)
+        plan = sample_weighted(self._random(order), weight_map, request)
         warn_of_unreachable_weight(self, weight_map, request)
         return plan.noting("crop_center", centers_like(plan.noted("crop_center"), weight_map))
 
@@ -109,11 +110,11 @@ class RandWeightedCropd(CenterCropperd):
         super().__init__(RandWeightedCrop, locals())
         self.w_key = w_key
 
-    def _plan(self, sample: dict[Hashable, Any]) -> Planned:
+    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned:
         if self.w_key not in sample:
             raise KeyError(f"w_key={self.w_key!r} of {type(self).__name__} is not among the keys {list(sample)}.")
         with Naming(sample, {"weight map": self.w_key}):
-            return Planned(self._draw(sample, sample[self.w_key]), "weight map", self.w_key)
+            return Planned(self._draw(sample, order, sample[self.w_key]), "weight map", self.w_key)
 
     def randomize(self, weight_map: Source) -> None:
         self.cropper.randomize(weight_map)

@@ -12,7 +12,7 @@ from ..geometry.grid import Grid, as_matrix
 from ..geometry.plan import Window
 from .formats.reader import Reader
 from .sources import Source, header_of
-from .volume import Volume, volume_from_reader
+from .volume import Volume, volume_from_reader, volume_of_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ class EnlargedReader(Reader):
 
 def enlarged(mask: Source, grid: Grid) -> Volume:
     """`mask` on `grid`, which covers the same extent, by nearest neighbor."""
-    coarse = mask if isinstance(mask, Volume) else Volume(mask)
+    coarse = mask if isinstance(mask, Volume) else volume_of_array(mask)
     affine = torch.from_numpy(np.eye(4) if grid.affine is None else as_matrix(grid.affine))
     reader = EnlargedReader((coarse.shape[0], *grid.shape), coarse)
     return volume_from_reader(reader, coarse.dtype, coarse.device, header_of(coarse))._with_affine(affine)

@@ -54,7 +54,7 @@ class NotAnArray(metaclass=_AdvisingType):
 
 @cache
 def guard_monai_transforms() -> None:
-    """Some of MONAI's transforms hand an unknown object on as it is. From the first Volume on, they say so.
+    """Some of MONAI's transforms hand an unknown object on as it is. Once a user has made a Volume, they say so.
 
     No attribute of the Volume can stop them: `Orientation` reads only its shape, and the converters read nothing.
     """
@@ -62,6 +62,10 @@ def guard_monai_transforms() -> None:
     check_first_argument(TraceableTransform, "track_transform_meta", NotAnArray, lambda _, volume: volume._refuse())
     for converter in (EnsureType, ToTensor, ToNumpy):
         check_first_argument(converter, "__call__", NotAnArray, _warn_of_skipped_conversion)
+
+
+def is_guarding() -> bool:
+    return bool(guard_monai_transforms.cache_info().currsize)
 
 
 def _warn_of_skipped_conversion(converter: Any, volume: Any) -> None:

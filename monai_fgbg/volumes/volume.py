@@ -19,7 +19,7 @@ from .._core.copies import replicate, with_metadata_of
 from .._core.interop import meta_state, meta_tensor_like, with_meta_state
 from .._core.limits import require_loadable
 from .._core.naming import file_name
-from .._core.sample_object import SampleObject
+from .._core.sample_object import SampleObject, stored_state
 from .._core.threads import can_use_torch_threads, map_in_threads
 from ..geometry.plan import Window, all_channels, hull_of, slabs_around
 from .axes import AxisOrder, find_axis_order
@@ -31,7 +31,7 @@ from .formats.reader import Reader, restore_reader
 from .header import make_header, no_voxels
 from .opening import check_options, open_source
 from .pending import with_pending_applied
-from .refusal import NotAnArray, guard_monai_transforms
+from .refusal import NotAnArray, guard_monai_transforms, is_guarding
 
 
 class Volume(SampleObject, NotAnArray):
@@ -80,6 +80,7 @@ class Volume(SampleObject, NotAnArray):
         dataset: str | int | None = None,
     ) -> None:
         check_options(channel_dim, dtype, axes, level, time, dataset)
+        guard_monai_transforms()
         source = with_pending_applied(source)
         opened = open_source(source, level, dataset)
         reader = opened.reader
@@ -99,7 +100,6 @@ class Volume(SampleObject, NotAnArray):
     def _set(
         self, reader: Reader, order: AxisOrder, dtype: torch.dtype, device: torch.device, header: torch.Tensor
     ) -> Volume:
-        guard_monai_transforms()
         shape = order.shape(reader.shape)
         return self._assign(_reader=reader, _order=order, _shape=shape, _dtype=dtype, _device=device, _header=header)
 
@@ -196,19 +196,16 @@ class Volume(SampleObject, NotAnArray):
 
         return stored_at
 
-    def _read(self, windows: Sequence[Window], out: Sequence[torch.Tensor] | None = None) -> list[torch.Tensor]:
-        """The voxels of each spatial window, in `out` or else in tensors of their own."""
+    def _read(self, windows: Sequence[Window]) -> list[torch.Tensor]:
+        """The voxels of each spatial window, in tensors of their own."""
         stored_at = self._reading(windows)
 
         def read(number: int) -> torch.Tensor:
             stored = stored_at(windows[number])
-            if out is not None and out[number].dtype == self._dtype:
-                return copy_into(out[number], stored)
-            patch = copy_into(new_patch(stored.shape, self._dtype, self._device), stored)
-            return patch if out is None else copy_into(out[number], patch)
+            return copy_into(new_patch(stored.shape, self._dtype, self._device), stored)
 
         # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
-        on_host = self._device.type == "cpu" and (out is None or out[0].is_cpu)
+        on_host = self._device.type == "cpu"
         by_torch = self._is_direct() and can_use_torch_threads()
         large = math.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
         return map_in_threads(read, range(len(windows)), len(windows) if large and on_host and not by_torch else 1)
@@ -228,7 +225,13 @@ class Volume(SampleObject, NotAnArray):
         except TypeError:  # the metadata holds other objects, which only pickle can store
             return dict(meta_state(self._header))
 
+    def _pickled_state(self) -> dict[str, Any]:
+        """Where no user has made a Volume, this is one of our own, and opening it need not guard anything either."""
+        return stored_state(self) | ({} if is_guarding() else {"guarded": False})
+
     def _restore(self, state: dict[str, Any]) -> None:
+        if state.get("guarded", True):
+            guard_monai_transforms()
         reader, order = restore_reader(state["reader"]), AxisOrder(*state["order"])
         blank, stored = no_voxels(len(order.shape(reader.shape))), state["header"]
         header = (
@@ -241,6 +244,15 @@ class Volume(SampleObject, NotAnArray):
     def __repr__(self) -> str:
         source = file_name(self._header) or "memory"
         return f"Volume(shape={self._shape}, dtype={self._dtype}, source={source!r})"
+
+
+def volume_of_array(array: Array) -> Volume:
+    """A Volume for our own use, which no transform of MONAI's will get to see."""
+    array = with_pending_applied(array)
+    opened = open_source(array, 0, None)
+    assert isinstance(opened.reader, MemoryReader)
+    header = make_header(array, opened, AxisOrder(), None)
+    return volume_from_reader(opened.reader, torch_dtype(opened.dtype), opened.reader.tensor.device, header)
 
 
 def volume_from_reader(reader: Reader, dtype: torch.dtype, device: torch.device, header: torch.Tensor) -> Volume:

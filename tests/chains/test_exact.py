@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import sys
 
 import monai.data as md
 import monai.transforms as mt
@@ -14,11 +13,9 @@ from monai.data import MetaTensor
 
 import monai_fgbg as ours
 from tests.helpers import (
-    INDEX_KEYS,
     KEYS,
+    assert_close,
     assert_same,
-    blobs,
-    dress,
     one_warning,
     preprocessing,
     small_case,
@@ -33,90 +30,6 @@ class Double(mt.MapTransform):
     def __call__(self, data):
         data["image"] *= 2  # in place
         return data
-
-
-def random_steps(random, rank):
-    def pick(*options):
-        return options[random.integers(len(options))]
-
-    def keys():
-        return pick(KEYS, KEYS, KEYS, "image", "label")
-
-    def plane():
-        return tuple(random.permutation(rank)[:2].tolist())
-
-    size = tuple(random.integers(3, 9, rank).tolist())
-    count = {"num_samples": int(random.integers(1, 4))}
-    pad = mt.SpatialPadd(
-        KEYS, pick(size, 12), pick("symmetric", "end"), pick("constant", "reflect", ["edge", "constant"])
-    )
-    crop = pick(
-        [mt.RandCropByPosNegLabeld(KEYS, "label", size, image_key=pick(None, "image"), allow_smaller=True, **count)],
-        [
-            mt.FgBgToIndicesd("label"),
-            mt.RandCropByPosNegLabeld(KEYS, "label", size, allow_smaller=True, **count, **INDEX_KEYS),
-        ],
-        [mt.RandCropByLabelClassesd(KEYS, "label", size, [1, 2, 3], 3, allow_smaller=True, **count)],
-        [mt.RandWeightedCropd(KEYS, "label", size, **count)],
-        [mt.RandSpatialCropd(KEYS, size)],
-        [mt.RandSpatialCropSamplesd(KEYS, 2, random_size=True, **count)],
-        [ours.RandCropByRegionsd(KEYS, "label", size, keep_center=True, pad_mode=pick("reflect", "constant"), **count)],
-    )
-    after = [
-        lambda: mt.RandFlipd(keys(), 0.5, pick(0, -1, None, (0, 1))),
-        lambda: mt.Flipd(keys(), pick(1, None)),
-        lambda: mt.RandAxisFlipd(keys(), 0.7),
-        lambda: mt.RandRotate90d(keys(), 0.7, pick(3, 4), plane()),
-        lambda: mt.Rotate90d(keys(), pick(1, 2, -1), plane()),
-        lambda: mt.RandShiftIntensityd("image", 0.3, prob=0.6, channel_wise=pick(False, True)),
-        lambda: mt.RandScaleIntensityd("image", (-2, 1), prob=0.6, channel_wise=pick(False, True)),
-        lambda: mt.ShiftIntensityd("image", 1),
-        lambda: mt.ScaleIntensityd("image", None, None, -3),
-        lambda: mt.ScaleIntensityRanged("image", -1, 1.5, pick(None, 0), 1, clip=pick(False, True)),
-        lambda: mt.RandGaussianNoised("image", 0.5),
-        lambda: mt.RandAffined(KEYS, prob=0.5, rotate_range=0.3),
-        lambda: mt.OneOf([mt.RandFlipd(KEYS, 1), mt.RandScaleIntensityd("image", 0.1)]),
-        lambda: mt.Compose([mt.RandFlipd(keys(), 0.5), mt.Compose([mt.RandRotate90d(KEYS, 0.5)])]),
-        lambda: mt.SpatialPadd(KEYS, 9),
-    ]
-    before = pick([], [pad], [pad], [mt.RandFlipd(KEYS, 0.5), pad], [mt.ScaleIntensityd("image"), pad])
-    return [*before, *crop, *(pick(*after)() for _ in range(random.integers(6)))]
-
-
-def assert_close(found, expected):
-    """As `assert_same`, but the voxels of the image may differ by float rounding."""
-    for mine, theirs in zip(*(each if isinstance(each, list) else [each] for each in (found, expected)), strict=True):
-        assert list(mine) == list(theirs)
-        assert (mine["image"].dtype, mine["image"].shape) == (theirs["image"].dtype, theirs["image"].shape)
-        np.testing.assert_allclose(*(np.asarray(each["image"]) for each in (mine, theirs)), rtol=1e-5, atol=1e-5)
-        mine["image"][...] = theirs["image"]
-    assert_same(found, expected)
-
-
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (30, 60, 240, 420))])
-@pytest.mark.parametrize("kernels", ["numba", "torch"])
-def test_random_chains(first, kernels, monkeypatch):
-    if kernels == "torch":
-        monkeypatch.setitem(sys.modules, "numba", None)
-    for seed in range(first, first + (30 if first < 60 else 180)):
-        random = np.random.default_rng(seed)
-        shape = tuple(random.integers(7, 14, 2 + seed % 2).tolist())
-        image, label = blobs(shape, seed)
-        arrays = np.concatenate([image, -image]), label.astype(["f4", "f4", "i2"][seed % 3])
-        case = dict(zip(KEYS, (dress(array, ["meta", "meta", "meta", "torch", "numpy"][seed % 5]) for array in arrays)))
-        steps = random_steps(random, len(shape))
-        # MONAI's lazy mode fails on some 2D chains, and reads a weight map as it was before a pending step.
-        lazy = seed % 6 == 5 and not any(isinstance(step, mt.RandWeightedCropd) for step in steps)
-        chain = mt.Compose(steps, lazy=lazy).set_random_state(seed)
-        fast = ours.accelerate(chain)
-        md.set_track_meta(seed % 7 > 0 or chain.lazy)
-        for _ in range(2):
-            expected = chain(copy.deepcopy(case) | {"name": ["a"]})
-            try:
-                assert_close(fast(case | {"name": ["a"]}), expected)
-            except Exception as error:
-                raise AssertionError(f"seed {seed}:\n{fast.report}") from error
-        md.set_track_meta(True)
 
 
 def augmented(*front):
@@ -245,8 +158,14 @@ def test_array_chains():
 @pytest.mark.parametrize(
     ("image", "phrase"),
     [
-        (np.ones((1, 8, 8), np.int16), "not float32"),
-        (np.ones((1, 8, 8, 8, 8), np.float32), "two or three spatial axes"),
+        (
+            np.ones((1, 8, 8), np.int16),
+            "ShiftIntensityd runs as it is, and is not folded, because its input is not float32",
+        ),
+        (
+            np.ones((1, 8, 8, 8, 8), np.float32),
+            "ShiftIntensityd runs as it is, and is not folded, because the kernels need two or three",
+        ),
     ],
 )
 def test_input_that_cannot_be_folded_runs_as_it_is(image, phrase):
@@ -274,7 +193,7 @@ def test_metadata_that_only_pickle_can_store():
 
 
 def test_the_report(tmp_path):
-    steps = [*augmented(*preprocessing()[:1]).transforms, mt.RandZoomd(KEYS), Double(KEYS)]
+    steps = [*augmented(*preprocessing()[:1]).transforms, mt.RandZoomd(KEYS, mode="bicubic"), Double("image")]
     fast = ours.accelerate(steps, strict=True)
     assert [(line.name, line.status) for line in fast.report.lines if line.name[0] != "("] == [
         ("LoadImaged", "cached"),
@@ -285,8 +204,9 @@ def test_the_report(tmp_path):
         ("RandZoomd", "run as it is"),
         ("Double", "run as it is"),
     ]
-    assert "resample_once=True" in str(fast.report)
-    assert "lack the mode 'area'" in str(ours.accelerate(steps, resample_once=True).report)
+    assert "lack the mode 'bicubic'" in str(fast.report)
+    steps[-2] = mt.Lambdad(KEYS, abs)
+    fast = ours.accelerate(steps)
     timed = fast.report(write_cases(tmp_path, 1)[0])
     assert sum(line.milliseconds is not None for line in timed.lines) == len(fast.transforms)
     assert " ms" in str(timed)
@@ -296,9 +216,13 @@ def test_the_report(tmp_path):
     ("steps", "name"),
     [
         ([mt.RandGaussianNoised("image"), mt.RandSpatialCropd(KEYS, 4)], "RandGaussianNoised"),
-        ([mt.RandFlipd(KEYS), mt.RandSpatialCropd(KEYS, 4)], "RandFlipd"),
+        ([mt.RandAdjustContrastd("image"), mt.RandSpatialCropd(KEYS, 4)], "RandAdjustContrastd"),
+        (
+            [mt.RandRotated(KEYS, 1, mode="nearest"), mt.RandCropByPosNegLabeld(KEYS, "label", 4)],
+            "RandCropByPosNegLabeld",
+        ),
         ([dict, mt.RandSpatialCropd(KEYS, 4)], "dict"),
-        ([mt.OneOf([mt.RandCropByPosNegLabeld(KEYS, "label", 4)])], "OneOf"),
+        ([mt.OneOf([mt.RandCropByPosNegLabeld(KEYS, "label", 4), MyCrop(KEYS, 4)])], "OneOf"),
     ],
 )
 def test_a_pass_over_the_whole_volume_is_named(steps, name):

@@ -38,12 +38,13 @@ def test_equals_monai(name, shape, tracked):
         elif tracked:
             assert_same(found["image"].applied_operations, expected["image"].applied_operations)
     if "noise" in name:
-        assert_same_state(*(each.transforms[-1].rand_gaussian_noise.R for each in (fast, chain)))
+        noises = fast.transforms[-1].steps[-1].transform, chain.transforms[-1]
+        assert_same_state(*(each.rand_gaussian_noise.R for each in noises))
 
 
 @pytest.mark.parametrize("seed", range(40))
 def test_the_normal_stream_from_any_place(seed):
-    kernels = pytest.importorskip("monai_fgbg.patches.kernels.numba_filters")
+    kernels = pytest.importorskip("monai_fgbg.kernels.numba_noise")
     random = np.random.RandomState(seed)
     random.bytes(4 * (600 + seed))
     _, key, position, *_ = random.get_state()

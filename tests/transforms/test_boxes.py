@@ -119,6 +119,8 @@ def test_folded_steps_move_them_as_monai_does(rank, step):
 FLIPS = [mt.RandFlipd(KEYS, 0.5, 0), mt.RandRotate90d(KEYS, 0.7), mt.RandAxisFlipd(KEYS, 0.5)]
 EXACT_CHAINS = {
     "after": [drawn_crop(), *FLIPS],
+    "in containers": [drawn_crop(), mt.OneOf(FLIPS), mt.SomeOf(FLIPS)],
+    "fixed moves": [drawn_crop(), mt.BorderPadd(KEYS, (1, 2, 3, 4)), mt.CenterSpatialCropd(KEYS, 21), *FLIPS],
     "before": [*FLIPS, drawn_crop()],
     "after another step": [drawn_crop(), mt.NormalizeIntensityd("image"), mt.EnsureTyped("box"), *FLIPS],
     "after a shift of integers": [drawn_crop(), mt.ShiftIntensityd("image", 1), *FLIPS],
@@ -137,11 +139,11 @@ def test_they_stay_on_their_objects(name, resample_once):
     assert not any(line.leaves_boxes for line in fast.report.lines)
 
 
-@pytest.mark.parametrize("before", [False, True])
-def test_a_rotated_box_is_the_smallest_around_its_object(before):
+@pytest.mark.parametrize(("before", "resample_once"), [(False, False), (False, True), (True, True)])
+def test_a_rotated_box_is_the_smallest_around_its_object(before, resample_once):
     warp = mt.RandAffined(KEYS, prob=1, rotate_range=3, scale_range=(0.2, 0.2), mode="nearest", padding_mode="zeros")
     crop = drawn_crop(120, pad_mode="constant")
-    fast = ours.accelerate([warp, crop] if before else [crop, warp], resample_once=True).set_random_state(0)
+    fast = ours.accelerate([warp, crop] if before else [crop, warp], resample_once=resample_once).set_random_state(0)
     for sample in fast(drawn_case()):
         found = ndimage.find_objects(np.asarray(sample["label"][0]).astype(int))
         seen = np.array([[y.start, x.start, y.stop, x.stop] for y, x in found])
@@ -152,15 +154,15 @@ def test_a_rotated_box_is_the_smallest_around_its_object(before):
 @pytest.mark.parametrize(
     "steps",
     [
-        [mt.RandRotated(KEYS, 1)],
-        [mt.OneOf(FLIPS)],
+        [mt.RandRotated(KEYS, 1, mode="bicubic")],
+        [mt.RandGridDistortiond(KEYS)],
         [mt.Rand2DElasticd(KEYS, 4, (1, 2))],
         [mb.ConvertBoxModed("box", "xyxy", "xywh"), FLIPS[0]],
     ],
 )
 def test_a_step_that_leaves_them_behind_is_reported(steps):
     with pytest.warns(UserWarning, match=f"will not match.*{type(steps[-1]).__name__}.*'box'"):
-        last = ours.accelerate([drawn_crop(), *steps]).report.lines[-1]
+        *_, last = (line for line in ours.accelerate([drawn_crop(), *steps]).report.lines if line.name[0] != "(")
     assert (last.status, last.leaves_boxes) == ("run as it is", True)
 
 

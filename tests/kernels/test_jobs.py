@@ -14,20 +14,42 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernel is defined
 
-from monai_fgbg.patches.kernels.job import BORDER, CONSTANT, MIRROR, SYMMETRIC, Job, Tone
+from monai_fgbg.kernels.job import (
+    ADD,
+    AT_LEAST,
+    BORDER,
+    CLIP,
+    CONSTANT,
+    DIVIDE,
+    EDGED,
+    MIRROR,
+    MULTIPLY,
+    STANDARDIZE_NONZERO,
+    SYMMETRIC,
+    Job,
+    Point,
+)
 from tests.helpers import dress
 
-PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "symmetric"}
+PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "symmetric", EDGED: "edge"}
 MARGIN = 60
+POINTS = {
+    ADD: lambda values, first, _: values + first,
+    MULTIPLY: lambda values, first, _: values * first,
+    DIVIDE: lambda values, first, _: values / first,
+    CLIP: np.clip,
+    STANDARDIZE_NONZERO: lambda values, mean, deviation: np.where(values != 0, (values - mean) / deviation, 0),
+    AT_LEAST: lambda values, first, _: 1.0 * (values >= first),
+}
 
 
 @pytest.fixture(params=["torch", "numba", pytest.param("triton", marks=pytest.mark.slow)])
 def run(request):
     """Runs a job on NumPy voxels, and returns the result."""
-    kernels = pytest.importorskip(f"monai_fgbg.patches.kernels.on_{request.param}", exc_type=ImportError)
+    kernels = pytest.importorskip(f"monai_fgbg.kernels.on_{request.param}", exc_type=ImportError)
     device = "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
 
-    def run_job(source, matrix, size, linear, padding=BORDER, fill=0, tone=None, dtype=torch.float32, within=None):
+    def run_job(source, matrix, size, linear, padding=BORDER, fill=0, tone=(), dtype=torch.float32, within=None):
         origin, shape = within or ((0, 0, 0), source.shape[1:])
         if request.param == "triton" and isinstance(source, np.ndarray):
             source = torch.from_numpy(source if source.flags.writeable and min(source.strides) >= 0 else source.copy())
@@ -41,12 +63,12 @@ def run(request):
     return run_job
 
 
-def reference(volume, matrix, size, linear, padding=BORDER, fill=0, tone=None):
+def reference(volume, matrix, size, linear, padding=BORDER, fill=0, tone=()):
     padded = np.pad(volume.astype(np.float64), [(0, 0)] + [(MARGIN, MARGIN)] * 3, PADDINGS[padding])
-    inside = np.pad(np.ones(volume.shape[1:]), MARGIN, constant_values=float(padding != CONSTANT))[None]
+    inside = np.pad(np.ones(volume.shape[1:]), MARGIN, constant_values=float(padding not in (CONSTANT, EDGED)))[None]
     places = np.asarray(matrix)[:, :3] @ np.indices(size).reshape(3, -1) + np.asarray(matrix)[:, 3:]
 
-    def sample(values):
+    def sample(values, linear=linear):
         if not linear:
             return values[(slice(None), *np.rint(places).astype(int) + MARGIN)]
         below = np.floor(places).astype(int)
@@ -56,9 +78,10 @@ def reference(volume, matrix, size, linear, padding=BORDER, fill=0, tone=None):
         )
 
     values = sample(padded)
-    if tone:
-        values = np.clip(values * tone.scale[:, None] + tone.shift[:, None], tone.low[:, None], tone.high[:, None])
-    return (values * sample(inside) + fill * (1 - sample(inside))).reshape(-1, *size)
+    for code, *numbers in tone:
+        values = POINTS[code](values, *(np.reshape(each, (-1, 1)) for each in numbers))
+    weights = sample(inside, linear and padding != EDGED)
+    return (values * weights + fill * (1 - weights)).reshape(-1, *size)
 
 
 def random_job(seed):
@@ -75,10 +98,10 @@ def random_job(seed):
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("linear", [False, True])
 def test_random_jobs(run, linear, padding):
-    tone = Tone(np.array([2.0, -1]), np.array([1.0, 5]), np.array([-np.inf, -60]), np.array([150, np.inf]))
+    tone = Point(MULTIPLY, [2, -1]), Point(ADD, [1, 5]), Point(CLIP, [-np.inf, -60], [150, np.inf])
     for seed in range(8):
         volume, matrix, size = random_job(8 * padding + seed)
-        options = (matrix, size, linear, padding, -7, tone if seed % 3 else None)
+        options = (matrix, size, linear, padding, -7, tone if seed % 3 else ())
         source = dress(volume.astype("f4"), layout=["c", "fortran", "strided", "channels_last"][seed // 2])
         np.testing.assert_allclose(run(source, *options), reference(volume, *options), atol=2e-3)
 
@@ -95,6 +118,22 @@ def test_other_dtypes(run, dtype, seed):
         np.testing.assert_allclose(found, reference(volume, matrix, size, linear, CONSTANT, 1), atol=1e-3)
     kept = run(volume, matrix, size, False, CONSTANT, 1, dtype=torch.from_numpy(volume).dtype)
     np.testing.assert_array_equal(kept, reference(volume, matrix, size, False, CONSTANT, 1))
+
+
+@pytest.mark.parametrize("code", POINTS)
+def test_points_round_as_float32_does(run, code):
+    volume, points = np.arange(-20, 40, dtype="f4").reshape(2, 2, 3, 5), (Point(code, [3, -7], 11.0),)
+    expected = POINTS[code](volume, np.float32([3, -7]).reshape(2, 1, 1, 1), np.float32(11))
+    np.testing.assert_array_equal(run(volume, np.eye(3, 4), (2, 3, 5), False, tone=points), expected)
+
+
+@pytest.mark.parametrize("padding", PADDINGS)
+def test_stretches_along_the_axes(run, padding):
+    volume = np.random.default_rng(0).random((2, 9, 12, 7), np.float32)
+    for start in (1, -3):
+        matrix = [[0, 0.7, 0, start], [0, 0, -1.3, 10], [0.4, 0, 0, 0.2]]
+        options = (matrix, (11, 8, 6), True, padding, 5, (Point(ADD, 1),))
+        np.testing.assert_allclose(run(volume, *options), reference(volume, *options), atol=1e-5)
 
 
 @pytest.mark.slow
@@ -148,13 +187,13 @@ def test_past_two_to_the_31_voxels(run, linear):
 
 
 def test_one_launch_takes_different_jobs():
-    kernels = pytest.importorskip("monai_fgbg.patches.kernels.on_triton", exc_type=ImportError)
+    kernels = pytest.importorskip("monai_fgbg.kernels.on_triton", exc_type=ImportError)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     jobs, expected = [], []
     for seed, dtype in enumerate([torch.float32, torch.uint8, torch.float16, torch.bfloat16]):
         volume, matrix, size = random_job(seed)
         source, out = torch.tensor(volume, dtype=dtype, device=device), torch.empty(2, *size, device=device)
-        jobs.append(Job(source, (0, 0, 0), volume.shape[1:], matrix, out, bool(seed % 2), seed, np.zeros(2), None))
+        jobs.append(Job(source, (0, 0, 0), volume.shape[1:], matrix, out, bool(seed % 2), seed, np.zeros(2)))
         expected.append(reference(volume, matrix, size, seed % 2, seed))
     kernels.run(jobs)
     for job, values in zip(jobs, expected):
@@ -174,7 +213,7 @@ def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
-from monai_fgbg.patches.kernels.on_triton import BLOCK, cut_kernel
+from monai_fgbg.kernels.on_triton import BLOCK, cut_kernel
 source = triton.compiler.ASTSource(cut_kernel, {"table": "*i64", "BLOCK": "constexpr"}, {"BLOCK": BLOCK})
 compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
 print("sm_90" in compiled.asm["ptx"], len(compiled.asm["cubin"]) > 1000)
@@ -200,7 +239,7 @@ for flips in ([], [mt.RandFlipd("a", 1, 1)]):
 def test_kernels_are_imported_on_use_and_need_no_writable_folder():
     code = """
 import sys, numpy as np, monai.transforms as mt, monai_fgbg
-print("numba" in sys.modules or "monai_fgbg.patches.kernels.on_triton" in sys.modules)
+print("numba" in sys.modules or "monai_fgbg.kernels.on_triton" in sys.modules)
 from numba.core import caching
 caching._CacheLocator.ensure_cache_path = lambda self: open("/", "w")
 print(monai_fgbg.accelerate([mt.RandFlipd("a", 1, 1)])({"a": np.eye(2, dtype="f4")[None]})["a"].tolist())

@@ -11,12 +11,14 @@ import torch
 import triton
 import triton.language as tl
 
-from .job import FARTHEST, Job
+from .job import FARTHEST, Job, point_table
 
 BLOCK = 512
 MAX_ROWS = 65535  # of the second axis of a launch
-# A row of the table holds these int64 fields, and then as many float64 fields.
+# A row of the table holds so many int64 fields, then as many float64 fields, and then three for each point.
 _FIELDS = tl.constexpr(24)
+_POINTS = tl.constexpr(8)
+_ROW = tl.constexpr(2 * _FIELDS.value + 3 * _POINTS.value)
 _FARTHEST = tl.constexpr(FARTHEST)
 _CONVERTED = (
     torch.float32,
@@ -33,7 +35,8 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def takes(job: Job) -> bool:
-    return isinstance(job.source, torch.Tensor) and (job.source.dtype in _CONVERTED or job.source.dtype is torch.bool)
+    readable = isinstance(job.source, torch.Tensor) and job.source.dtype in (*_CONVERTED, torch.bool)
+    return readable and job.path is None and len(job.points) <= _POINTS.value
 
 
 def run(jobs: Sequence[Job]) -> None:
@@ -50,7 +53,7 @@ def run(jobs: Sequence[Job]) -> None:
 def _rows(job: Job) -> np.ndarray:
     source: Any = job.source
     out, channels = job.out, len(job.out)
-    rows = np.zeros((channels, 2 * _FIELDS.value), np.int64)
+    rows = np.zeros((channels, _ROW.value), np.int64)
     reals = rows[:, _FIELDS.value :].view(np.float64)
     if out.dtype is torch.float32:
         kind = _CONVERTED.index(torch.uint8 if source.dtype is torch.bool else source.dtype)
@@ -71,8 +74,9 @@ def _rows(job: Job) -> np.ndarray:
     )
     rows[:, :2] += np.arange(channels)[:, None] * (source.stride(0) * source.itemsize, out.stride(0) * out.itemsize)
     reals[:, :12] = job.matrix.ravel()
-    reals[:, 12:16] = np.transpose(job.tone) if job.tone else (1, 0, -np.inf, np.inf)
-    reals[:, 16] = job.fill
+    reals[:, 12] = job.fill
+    rows[:, 21] = len(job.points)
+    reals[:, _FIELDS.value :][:, : 3 * len(job.points)] = point_table(job.points, channels).reshape(channels, -1)
     return rows
 
 
@@ -102,8 +106,8 @@ def _axis(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.
     origin, held = tl.load(row + 11 + axis).to(tl.float64), tl.load(row + 14 + axis).to(tl.float64)
     last = tl.load(row + 17 + axis).to(tl.float64) - 1
     weight = tl.full(along.shape, 1, tl.float32)
-    if padding == 0:
-        place = tl.where(linear, along, _round_to_even(along))
+    if (padding == 0) | (padding == 4):
+        place = tl.where(linear & (padding == 0), along, _round_to_even(along))
         weight = tl.maximum(1 - tl.maximum(tl.maximum(-place, place - last), 0), 0).to(tl.float32)
     elif (padding > 1) & (last > 0):
         edge = (padding - 2).to(tl.float64) * 0.5
@@ -154,8 +158,30 @@ def _move_bits(
 
 
 @triton.jit
+def _point(row: tl.tensor, field: tl.constexpr, values: tl.tensor) -> Any:
+    """The codes are in the order of `job.Point`'s."""
+    code = _real(row, field)
+    first = tl.zeros_like(values) + _real(row, field + 1).to(tl.float32)
+    second = tl.zeros_like(values) + _real(row, field + 2).to(tl.float32)
+    if code == 0:
+        values = values + first
+    elif code == 1:
+        values = values * first
+    elif code == 2:
+        values = tl.div_rn(values, first)
+    elif code == 3:
+        values = tl.where(values < first, first, values)
+        values = tl.where(values > second, second, values)
+    elif code == 4:
+        values = tl.where(values != 0, tl.div_rn(values - first, second), values)
+    else:
+        values = (values >= first).to(tl.float32)
+    return values
+
+
+@triton.jit
 def cut_kernel(table: tl.tensor, BLOCK: tl.constexpr) -> None:
-    row = table + tl.program_id(1).to(tl.int64) * (2 * _FIELDS)
+    row = table + tl.program_id(1).to(tl.int64) * _ROW
     kind, linear = tl.load(row + 2), tl.load(row + 3) != 0
     height, width = tl.load(row + 6), tl.load(row + 7)
     positions = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -196,8 +222,9 @@ def cut_kernel(table: tl.tensor, BLOCK: tl.constexpr) -> None:
             values = _sample(row, tl.float64, offsets, steps, shares, linear, valid)
         else:
             values = _sample(row, tl.int8, offsets, steps, shares, linear, valid)
-        values = values * _real(row, 12).to(tl.float32) + _real(row, 13).to(tl.float32)
-        low, high, fill = _real(row, 14).to(tl.float32), _real(row, 15).to(tl.float32), _real(row, 16).to(tl.float32)
-        values = tl.where(values < low, low, tl.where(values > high, high, values))
+        for number in tl.static_range(_POINTS):
+            if number < tl.load(row + 21):
+                values = _point(row, _FIELDS + 3 * number, values)
+        fill = _real(row, 12).to(tl.float32)
         values = tl.where(weight == 1, values, tl.where(weight == 0, fill, values * weight + (1 - weight) * fill))
         tl.store(tl.load(row + 1).to(tl.pointer_type(tl.float32)) + positions, values, mask=valid)

@@ -14,15 +14,16 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from ..._core.compiled import flat_view, is_compilable, kernel
-from ..._core.threads import map_in_threads, thread_count
-from .job import BORDER, CONSTANT, FARTHEST, MIRROR, Job, as_strides
+from .._core.compiled import flat_view, is_compilable, kernel
+from .._core.threads import map_in_threads, thread_count
+from . import numba_filters, numba_paths
+from .job import BORDER, CONSTANT, EDGED, FARTHEST, LINEAR, MIRROR, Job, as_strides, as_taps, point_table
+from .numba_points import apply_points
 
 RUN = 128  # voxels of a row at a time: float32 offsets from its start stay accurate, and the scratch stays in L1
 TILE = 8  # rows that are neighbors on both outer axes read the same lines of the source
 ROWS_AHEAD = 6
 MIN_THREADED_VOXELS = 1 << 17
-_NO_TONE = (np.float32(1), np.float32(0), np.float32(-np.inf), np.float32(np.inf))
 
 # Without reference counts, which would cost as much as the voxels of a row. So the kernels allocate nothing.
 _kernel, _inlined = kernel(_nrt=False), kernel(_nrt=False, inline="always")
@@ -45,22 +46,28 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
     """One for each channel and each of `parts` ranges of planes."""
     source: Any = job.source
     outs = job.out.numpy()
+    if job.path is not None:
+        yield partial(numba_paths.run, job)
+        return
+    if (stretch := as_taps(job)) is not None:
+        axes, taps = stretch
+        yield partial(numba_filters.resample, source.transpose(0, *np.add(axes, 1)), taps, LINEAR, job.points, outs)
+        return
     flat, origin, (channel_step, *steps) = flat_view(source)
     strides = as_strides(job)
-    tones = np.transpose(job.tone).astype(np.float32) if job.tone else None
+    tables = point_table(job.points, len(outs))
     planes = -(-outs.shape[1] // (parts * TILE)) * TILE
     for channel, out in enumerate(outs):
-        tone = _NO_TONE if tones is None else tuple(tones[channel])
-        start, fill = origin + channel * channel_step, out.dtype.type(job.fill[channel])
+        start, points = origin + channel * channel_step, tables[channel] if outs.dtype == np.float32 else None
         arguments: tuple[Any, ...]
         if strides is not None:
             first, *moves = (sum(map(operator.mul, each, steps)) for each in (strides[0], *strides[1]))
-            function, arguments = _copy, (flat, start + first, tuple(moves), out, None if tones is None else tone)
+            in_place = flat.ctypes.data == outs.ctypes.data
+            function, arguments = _copy, (flat, start + first, tuple(moves), out, in_place, points)
         else:
             layout = np.array([steps, job.origin, source.shape[1:], job.shape], np.int64)
-            function = _linear if job.linear else _nearest
-            toned = tone if job.linear or tones is not None else None
-            arguments = (flat, start, layout, np.ascontiguousarray(job.matrix), job.padding, fill, out, toned)
+            function, fill = _linear if job.linear else _nearest, out.dtype.type(job.fill[channel])
+            arguments = (flat, start, layout, np.ascontiguousarray(job.matrix), job.padding, fill, out, points)
         for low in range(0, len(out), planes):
             yield partial(function, *arguments, *([] if strides else [_scratch()]), low, min(low + planes, len(out)))
 
@@ -111,6 +118,11 @@ def _prefetch(_: Any, source: Any, place: Any) -> Any:
 
 
 @_inlined
+def _fills(padding: int) -> bool:
+    return (padding == CONSTANT) | (padding == EDGED)
+
+
+@_inlined
 def _ahead(layout: Any, matrix: Any) -> int:
     """From a voxel to where the next tile reads. Waiting for memory would otherwise be most of a warp."""
     offset = 0
@@ -119,20 +131,8 @@ def _ahead(layout: Any, matrix: Any) -> int:
     return offset
 
 
-@_inlined
-def _with_tone(value: Any, tone: Any) -> Any:
-    value = np.float32(value) * tone[0] + tone[1]
-    return tone[2] if value < tone[2] else tone[3] if value > tone[3] else value  # NaN stays NaN
-
-
 @_kernel
-def _apply_tone(row: Any, tone: Any) -> None:
-    for at in range(len(row)):
-        row[at] = _with_tone(row[at], tone)
-
-
-@_kernel
-def _copy(source: Any, start: int, steps: Any, out: Any, tone: Any, low: int, high: int) -> None:
+def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, points: Any, low: int, high: int) -> None:
     length, line_items = out.shape[2], 64 // source.itemsize
     # After a turn, the middle loop takes the axis along which the source is dense, so that its lines stay in the cache.
     swapped = abs(steps[2]) > 1 and abs(steps[0]) < abs(steps[1])
@@ -144,7 +144,9 @@ def _copy(source: Any, start: int, steps: Any, out: Any, tone: Any, low: int, hi
                 later = first + ROWS_AHEAD * steps[0 if swapped else 1]
                 for at in range(0, length + line_items, line_items):
                     _prefetch(source, later + at * steps[2])
-            if steps[2] == 1:
+            if in_place:
+                pass
+            elif steps[2] == 1:
                 values = source[first:]
                 for at in range(length):
                     row[at] = values[at]
@@ -159,8 +161,8 @@ def _copy(source: Any, start: int, steps: Any, out: Any, tone: Any, low: int, hi
             else:
                 for at in range(length):
                     row[at] = source[np.uint64(first + at * steps[2])]
-            if tone is not None:
-                _apply_tone(row, tone)
+            if points is not None:
+                apply_points(row, points)
 
 
 @_inlined
@@ -195,9 +197,9 @@ def _fold(
         places[at] = min(max(start + step * (first + at), -FARTHEST), FARTHEST)
     if min(places[0], places[count - 1]) >= 0 and max(places[0], places[count - 1]) <= last:
         return
-    if padding == CONSTANT:
+    if _fills(padding):
         for at in range(count):
-            place = places[at] if linear else np.rint(places[at])
+            place = places[at] if linear and padding == CONSTANT else np.rint(places[at])
             inside[at] *= np.float32(max(1.0 - max(max(-place, place - last), 0.0), 0.0))
     elif padding != BORDER and length > 1:
         edge, half = (0.0, last) if padding == MIRROR else (0.5, last + 1.0)
@@ -217,7 +219,7 @@ def _nearest(
     padding: int,
     fill: Any,
     out: Any,
-    tone: Any,
+    points: Any,
     scratch: Any,
     low: int,
     high: int,
@@ -271,9 +273,9 @@ def _nearest(
                             offset = np.int64(offsets[at])
                             _prefetch(source, offset + ahead)
                             row[at] = source[np.uint64(offset)]
-                        if tone is not None:
-                            _apply_tone(row, tone)
-                        if padding == CONSTANT and not interior:
+                        if points is not None:
+                            apply_points(row, points)
+                        if _fills(padding) and not interior:
                             for at in range(count):
                                 row[at] = row[at] if inside[at] else fill
 
@@ -301,7 +303,7 @@ def _linear(
     padding: int,
     fill: Any,
     out: Any,
-    tone: Any,
+    points: Any,
     scratch: Any,
     low: int,
     high: int,
@@ -349,8 +351,9 @@ def _linear(
                                     shares[axis, at] = place - below
                             for at in range(count):
                                 _gather(source, np.int64(offsets[at]), sx, sy, sz, ahead, corners, at)
-                        _blend(corners, shares, row, tone)
-                        if padding == CONSTANT and not interior:
+                        _blend(corners, shares, row)
+                        apply_points(row, points)
+                        if _fills(padding) and not interior:
                             for at in range(count):
                                 row[at] = (
                                     row[at] * inside[at] + (np.float32(1) - inside[at]) * fill if inside[at] else fill
@@ -396,7 +399,7 @@ def _gather(source: Any, offset: int, sx: int, sy: int, sz: int, ahead: int, cor
 
 
 @_fused_kernel
-def _blend(corners: Any, shares: Any, row: Any, tone: Any) -> None:
+def _blend(corners: Any, shares: Any, row: Any) -> None:
     a, b, c, d = corners[0], corners[1], corners[2], corners[3]
     tx, ty, tz = shares[0], shares[1], shares[2]
     for at in range(len(row)):
@@ -404,4 +407,4 @@ def _blend(corners: Any, shares: Any, row: Any, tone: Any) -> None:
         first, second = a[low] + (a[high] - a[low]) * tz[at], b[low] + (b[high] - b[low]) * tz[at]
         third, fourth = c[low] + (c[high] - c[low]) * tz[at], d[low] + (d[high] - d[low]) * tz[at]
         front, back = first + (second - first) * ty[at], third + (fourth - third) * ty[at]
-        row[at] = _with_tone(front + (back - front) * tx[at], tone)
+        row[at] = front + (back - front) * tx[at]

@@ -1,0 +1,56 @@
+"""What it takes to read one class of step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from monai.utils import TraceKeys
+
+from ..._core.arrays import torch_dtype
+from ...ops.op import Op, Stamp
+
+
+class UnsupportedError(Exception):
+    """The op cannot stand in for a step with these arguments. The message says which, for the report."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+class Reading(NamedTuple):
+    user_ids: Mapping[int, int]  # for the id of each of our copies, that of the user's object
+    fast_noise: bool = False
+
+    def basics(self, step: Any, *traced: Any) -> dict[str, Any]:
+        """The fields of every op. `traced` are the steps that leave a record, or the names of passing ones."""
+        stamps = tuple(
+            Stamp(part, TraceKeys.NONE)
+            if isinstance(part, str)
+            else Stamp(type(part).__name__, self.user_ids.get(id(part), id(part)))
+            for part in traced
+        )
+        is_traced = all(isinstance(part, str) or part.tracing for part in traced)
+        return {
+            "keys": getattr(step, "keys", ()),
+            "prob": getattr(step, "prob", None),
+            "stamps": stamps if is_traced else (),
+        }
+
+
+class Row(NamedTuple):
+    read: Callable[[Any, Reading], Op]
+    generators: tuple[str, ...] = ()  # the attributes that lead to the inner steps which draw
+    joins: bool = False  # see `Group`; a new row must leave it off, or seeded loaders would give other batches
+
+
+def numbers(*values: object) -> bool:
+    return all(isinstance(value, Real) for value in values)
+
+
+def is_float32(dtype: Any) -> bool:
+    return dtype is not None and torch_dtype(dtype) is torch.float32

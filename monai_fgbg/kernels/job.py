@@ -1,0 +1,145 @@
+"""What a kernel is asked to do. Every kernel gives the same result for a job, to float32 rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from .._core.arrays import Array
+from ..geometry.grid import Shape
+from ..geometry.maps import as_whole_steps, extent
+
+# What lies beyond the volume. CONSTANT blends toward a value over the last voxel, and EDGED jumps to it at the outer
+# edges. MIRROR reflects about the outer voxels, and SYMMETRIC about the outer edges.
+CONSTANT, BORDER, MIRROR, SYMMETRIC, EDGED = range(5)
+FARTHEST = 1e15  # coordinates are kept within this, where float64 still holds whole numbers
+
+ADD, MULTIPLY, DIVIDE, CLIP, STANDARDIZE_NONZERO, AT_LEAST = range(6)
+
+
+class Point(NamedTuple):
+    """One float32 operation on each voxel. Its numbers are one for all channels, or one for each."""
+
+    code: int
+    first: Any
+    second: Any = 0.0
+
+
+Points = tuple[Point, ...]
+
+
+def point_table(points: Points, channels: int) -> np.ndarray:
+    """For each channel, a row for each of `points`."""
+    table = np.empty((channels, len(points), 3), np.float32)
+    for at, point in enumerate(points):
+        table[:, at, 0], table[:, at, 1], table[:, at, 2] = point
+    return table
+
+
+class Bend(NamedTuple):
+    """Adds ``pull @ field`` to the coordinates of a job. The field is made when it is first needed."""
+
+    matrix: np.ndarray  # from a voxel of the result to one of the field
+    pull: np.ndarray
+    field: Callable[[], Any]
+    largest: Callable[[], float]  # no value of the field is further from zero
+
+
+class Lattice(NamedTuple):
+    """Coordinates with the rounding of a float32 grid for torch's `grid_sample`, which decides ties.
+
+    On each axis of the source, that grid is the sum over `order` of `weights` times `ticks`, plus the last weight.
+    """
+
+    matrix: np.ndarray  # a move, from a voxel of the result to one of the grid
+    ticks: tuple[np.ndarray, ...]
+    order: tuple[int, ...]
+    weights: np.ndarray
+    scales: np.ndarray  # which bring the grid into the range from -1 to 1
+    is_float32: bool  # also from there on
+    align_corners: bool
+
+
+class Job(NamedTuple):
+    """Fill `out` from a volume of `shape`, of which `source` is the part that begins at `origin`.
+
+    Both are channel-first with three spatial axes, and `out` is contiguous. It is float32 or, without `linear` and
+    `points`, of a dtype that holds the values of `source`. The `points` do not apply to `fill`. Nearest neighbor
+    rounds halves to even. A coordinate outside `source` reads its nearest voxel. A plain copy may have `out` as source.
+    """
+
+    source: Array
+    origin: tuple[int, ...]
+    shape: Shape
+    matrix: np.ndarray  # 3x4, from a voxel of `out` to one of the volume
+    out: torch.Tensor
+    linear: bool
+    padding: int
+    fill: np.ndarray
+    points: Points = ()
+    path: Bend | Lattice | None = None  # the field of a Bend lies on the grid of `out`
+
+
+class Taps(NamedTuple):
+    """For each voxel along one axis of a result, the voxels that it takes from that axis of its source.
+
+    That is `low` alone, or a `share` of the way from `low` to `high`, or the mean of all from `low` to `high`.
+    """
+
+    low: np.ndarray
+    high: np.ndarray
+    share: np.ndarray
+
+
+NEAREST, LINEAR, AREA = range(3)
+
+
+def folded(coordinates: Any, length: int, padding: int) -> Any:
+    """Where in an axis of `length` the `coordinates`, an array or a tensor, are read."""
+    if padding == MIRROR and length > 1:
+        return length - 1 - abs(coordinates % (2 * length - 2) - (length - 1))
+    if padding == SYMMETRIC:
+        coordinates = length - 0.5 - abs((coordinates + 0.5) % (2 * length) - length)
+    return coordinates.clip(0, length - 1)
+
+
+def linear_taps(places: np.ndarray, length: int) -> Taps:
+    """For `places` that lie inside an axis of `length`."""
+    low = places.astype(np.int64)
+    return Taps(low, np.minimum(low + 1, length - 1), (places - low).astype(np.float32))
+
+
+def is_plain_picture(job: Job) -> bool:
+    """Whether `out` is a single plane that shows all of `source`, as it is."""
+    if job.shape[0] > 1 or job.points or job.path or job.source.shape != job.out.shape:
+        return False
+    x, y, z = job.origin
+    return job.matrix.tolist() == [[1, 0, 0, x], [0, 1, 0, y], [0, 0, 1, z]]
+
+
+def as_strides(job: Job) -> tuple[list[int], list[list[int]]] | None:
+    """For a job that only copies from inside `source`: where it starts there, and how each axis of `out` moves."""
+    if job.linear or job.path or (whole := as_whole_steps(job.matrix)) is None:
+        return None
+    bounds = zip(extent(whole, job.out.shape[1:]), job.origin, job.source.shape[1:])
+    if not all(first <= low and high < first + length for (low, high), first, length in bounds):
+        return None
+    return (whole[:, 3] - job.origin).tolist(), whole[:, :3].T.tolist()
+
+
+def as_taps(job: Job) -> tuple[list[int], list[Taps]] | None:
+    """For a linear job that only stretches and turns: the axis of the source that each of `out` runs along, and how."""
+    moving = job.matrix[:, :3] != 0
+    if not job.linear or job.path or moving.sum() != 3 or not (moving.any(0).all() and moving.any(1).all()):
+        return None
+    axes, taps = moving.argmax(0).tolist(), []
+    for own, (axis, count) in enumerate(zip(axes, job.out.shape[1:])):
+        along = (job.matrix[axis, own] * np.arange(count) + job.matrix[axis, 3]).clip(-FARTHEST, FARTHEST)
+        places, held = folded(along, job.shape[axis], job.padding), job.source.shape[1 + axis]
+        if job.padding in (CONSTANT, EDGED) and (places != along).any():
+            return None
+        taps.append(linear_taps((places - job.origin[axis]).clip(0, held - 1), held))
+    return axes, taps

@@ -1,0 +1,155 @@
+"""Jobs in plain torch, on any device."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import grid_sample
+
+from .._core.arrays import (
+    as_tensor_for_reading,
+    copy_into,
+)
+from ..geometry.grid import Shape
+from ..geometry.maps import extent
+from .job import (
+    ADD,
+    BORDER,
+    CLIP,
+    CONSTANT,
+    DIVIDE,
+    EDGED,
+    FARTHEST,
+    MIRROR,
+    MULTIPLY,
+    STANDARDIZE_NONZERO,
+    SYMMETRIC,
+    Job,
+    Lattice,
+    Points,
+    as_strides,
+    folded,
+    point_table,
+)
+
+SLAB_VOXELS = {"cpu": 1 << 16}  # bounds the coordinates that exist at once
+DEFAULT_SLAB_VOXELS = 1 << 21
+
+
+def run(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        if (strides := as_strides(job)) is not None and _only_permutes(strides[1]):
+            _copy(job, *strides)
+        else:
+            _warp(job)
+
+
+def _only_permutes(moves: list[list[int]]) -> bool:
+    return sorted(tuple(map(abs, move)) for move in moves) == [(0, 0, 1), (0, 1, 0), (1, 0, 0)]
+
+
+def _copy(job: Job, first: list[int], moves: list[list[int]]) -> None:
+    """For flips and quarter turns."""
+    axes = [next(axis for axis, step in enumerate(move) if step) for move in moves]
+    window: list[Any] = [slice(None)] * 4
+    for axis, move, length in zip(axes, moves, job.out.shape[1:]):
+        low = first[axis] - (length - 1) * (move[axis] < 0)
+        window[1 + axis] = slice(low, low + length)
+    order = (0, *(1 + axis for axis in axes))
+    flipped = tuple(1 + number for number, move in enumerate(moves) if min(move) < 0)
+    box = job.source[tuple(window)]
+    if isinstance(box, np.ndarray):  # which can flip without a copy
+        copy_into(job.out, np.flip(box.transpose(order), flipped))
+    else:
+        job.out.copy_(box.permute(order).flip(flipped) if flipped else box.permute(order))
+    apply_points(job.out, job.points)
+
+
+def _warp(job: Job) -> None:
+    out, device, path = job.out, job.out.device, job.path
+    source = as_tensor_for_reading(job.source)
+    if job.linear:
+        source = source.float()
+    lines = max(SLAB_VOXELS.get(device.type, DEFAULT_SLAB_VOXELS) // out.shape[3], 1)
+    planes = max(lines // out.shape[2], 1)
+    steps = [torch.arange(length, dtype=torch.float64, device=device) for length in out.shape[1:]]
+    for plane, line in itertools.product(range(0, out.shape[1], planes), range(0, out.shape[2], lines)):
+        slab = out[:, plane : plane + planes, line : line + lines]
+        i, j, k = steps[0][plane : plane + planes, None, None], steps[1][line : line + lines, None], steps[2]
+        matrix = path.matrix[:3] if isinstance(path, Lattice) else job.matrix
+        coordinates = [(a * i + d + b * j) + c * k for a, b, c, d in matrix.tolist()]
+        if isinstance(path, Lattice):
+            coordinates = _on_lattice(path, coordinates, job.shape, job.padding)
+        elif path is not None:
+            field = torch.as_tensor(
+                np.array(path.field()[:, plane : plane + planes, line : line + lines]), device=device
+            )
+            moved = torch.tensordot(torch.as_tensor(path.pull, device=device), field.double(), 1)
+            coordinates = [along + further for along, further in zip(coordinates, moved)]
+        _sample(job, source, coordinates, slab)
+
+
+def _on_lattice(path: Lattice, voxels: list[torch.Tensor], shape: Shape, padding: int) -> list[torch.Tensor]:
+    device = voxels[0].device
+    ticks = [torch.as_tensor(own, device=device)[at.round().long()].double() for own, at in zip(path.ticks, voxels)]
+    coordinates = []
+    for weights, scale, length in zip(path.weights.tolist(), path.scales.tolist(), shape):
+        grid: Any = torch.zeros((), device=device)
+        for axis in path.order:
+            grid = (grid.double() + weights[axis] * ticks[axis]).float()
+        grid = (grid + weights[3]).to(torch.float32 if path.is_float32 else torch.float64) * scale + 1
+        place = grid * (length - 1) / 2 if path.align_corners else (grid * length - 1) / 2
+        low, span = (0, length - 1) if padding == MIRROR else (-0.5, length)
+        if span and padding in (MIRROR, SYMMETRIC):
+            turns, rest = (place - low).abs() // span, (place - low).abs() % span
+            place = torch.where(turns % 2 == 0, rest, span - rest) + low
+        coordinates.append(place.double())
+    return coordinates
+
+
+def _sample(job: Job, source: torch.Tensor, coordinates: list[torch.Tensor], out: torch.Tensor) -> None:
+    ranges = extent(job.matrix, job.out.shape[1:])
+    places: list[Any] = []
+    inside: Any = None
+    for along, (low, high), length, first, held in zip(coordinates, ranges, job.shape, job.origin, source.shape[1:]):
+        if job.path is not None or low < 0 or high > length - 1:
+            along = along.clip(-FARTHEST, FARTHEST)
+            place = folded(along, length, BORDER if isinstance(job.path, Lattice) else job.padding)
+            if job.padding in (CONSTANT, EDGED):
+                blends = job.linear and job.padding == CONSTANT
+                weight = (1 - ((along if blends else along.round()) - place.round()).abs()).clip(0)
+                weight = torch.where(along == place, 1, weight).float()
+                inside = weight if inside is None else inside * weight
+            along = place
+        places.append(
+            (along - first) * (2 / max(held - 1, 1)) - 1
+            if job.linear
+            else (along.round().long() - first).clip(0, held - 1)
+        )
+    if job.linear:
+        grid = torch.stack([place.float() for place in places[::-1]], dim=-1)
+        out.copy_(grid_sample(source[None], grid[None], padding_mode="border", align_corners=True)[0])
+    else:
+        out.copy_(source[:, places[0], places[1], places[2]])
+    apply_points(out, job.points)
+    for channel, fill in zip(out, job.fill.tolist()) if inside is not None else ():
+        if job.linear:
+            channel.mul_(inside).add_((1 - inside) * fill)
+        channel.masked_fill_(inside == 0, fill)
+
+
+def apply_points(out: torch.Tensor, points: Points) -> None:
+    for channel, table in zip(out, point_table(points, len(out)).tolist()) if points else ():
+        for code, first, second in table:
+            if code in (ADD, MULTIPLY, DIVIDE):
+                {ADD: channel.add_, MULTIPLY: channel.mul_, DIVIDE: channel.div_}[code](first)
+            elif code == CLIP:
+                channel.clamp_(first, second)
+            elif code == STANDARDIZE_NONZERO:
+                channel.copy_(torch.where(channel != 0, (channel - first) / second, channel))
+            else:
+                channel.copy_(channel >= first)

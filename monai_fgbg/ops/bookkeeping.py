@@ -1,0 +1,96 @@
+"""Steps that convert, copy, drop or choose, and compute nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from monai.data import get_track_meta
+
+from ..patches.records import Record
+from .op import Action, Cast, Dice, Effect, Effects, Forms, KeyedOp, Kind, Op, Retype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convert(KeyedOp):
+    """It treats each key alone, so those that are not patches can be left to its step."""
+
+    dtypes: Mapping[Hashable, torch.dtype | None]
+    retype: Retype | None = None
+    kind = Kind.BOOKKEEPING
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        effects = {}
+        for key, form in forms.items():
+            dtype, record = self.dtypes[key], self.record(form.size, {})
+            actions: list[Action | None] = [dtype and Cast(dtype), self.retype]
+            record = record and {name: value for name, value in record.items() if value != {}}
+            effects[key] = Effect(tuple(filter(None, actions)), record)
+        return effects
+
+    def obstacle(self, forms: Forms) -> str | None:
+        is_odd = self.retype is not None and self.retype.has_metadata and not get_track_meta()
+        return "it was made before set_track_meta(False); pass it track_meta=False" if is_odd else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rearrange(Op):
+    """Adds `copies`, each a key and its new name; or else keeps only its `keys`, or drops them."""
+
+    copies: tuple[tuple[Hashable, Hashable], ...] = ()
+    drops: bool = False
+    kind = Kind.BOOKKEEPING
+
+    def origins(self, present: Sequence[Hashable]) -> dict[Hashable, Hashable]:
+        """For each key of the result, that of the input whose value it has."""
+        if not self.copies:
+            kept = [key for key in present if key not in self.keys] if self.drops else self.keys
+            return {key: key for key in kept if key in present}
+        origins = {key: key for key in present}
+        for key, name in self.copies:
+            if key in origins:
+                if name in origins:
+                    raise KeyError(f"The key {name!r} is in the sample already, so {key!r} cannot be copied to it.")
+                origins[name] = origins[key]
+        return origins
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice(Op):
+    """Runs some of `count` steps: by default all of them, in order."""
+
+    count: int
+    takes_lists: bool  # one choice serves all the patches of a case, and leaves no record
+    kind = Kind.BOOKKEEPING
+
+    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
+        return range(self.count), {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChooseOne(Choice):
+    weights: tuple[float, ...]
+
+    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
+        chosen = dice[0].multinomial(1, self.weights).argmax()
+        return [int(chosen)], {"index": chosen}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChooseSome(Choice):
+    bounds: tuple[int, int]
+    repeats: bool
+    weights: tuple[float, ...] | None
+
+    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
+        size = dice[0].randint(self.bounds[0], self.bounds[1] + 1)
+        chosen = dice[0].choice(self.count, size, self.repeats, self.weights).tolist()
+        return chosen, {"applied_order": chosen}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shuffle(Choice):
+    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
+        order = dice[0].permutation(self.count)
+        return order.tolist(), {"applied_order": order}

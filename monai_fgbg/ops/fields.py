@@ -1,0 +1,174 @@
+"""Steps that give each voxel from itself and its place: noise, a bias field and holes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core.arrays import Array, as_tensor_for_reading, numpy_if_on_host
+from ..geometry.grid import Shape, resolve_size
+from ..geometry.plan import Window, all_channels
+from ..kernels import filters, noise
+from ..patches.views import Input, Pass, Pulled, Turn, whole
+from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range, first_of, for_all
+from .warps import Size
+
+
+def _beside(values: Array, array: np.ndarray) -> Any:
+    """`array` as an operand for `values`."""
+    return array if isinstance(values, np.ndarray) else as_tensor_for_reading(array).to(values.device)
+
+
+@dataclass(frozen=True)
+class AddField(Pass):
+    field: np.ndarray
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        values = numpy_if_on_host(out := given.floats(window, out))
+        values += _beside(values, self.field[all_channels(window)])
+        return Pulled(out)
+
+    def turned(self, turn: Turn, size: Shape) -> Pass:
+        field = self.field.transpose(0, *[axis + 1 for axis in turn.axes])
+        return AddField(field[all_channels(slice(None, None, -1 if flipped else 1) for flipped in turn.flipped)])
+
+
+@dataclass(frozen=True)
+class AddCountedNoise(Pass):
+    keys: np.ndarray
+    mean: float
+    deviation: float
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        noise.add_counted(out := given.floats(window, out), window, given.size, self.keys, self.mean, self.deviation)
+        return Pulled(out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noise(KeyedOp):
+    mean: float
+    deviation: float
+    draws_deviation: bool
+    is_counted: bool = False  # a function of the voxel, and not NumPy's stream
+    kind = Kind.POINT
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not self.fires_inside(dice, bool(forms)):
+            return {}
+        deviation, first = (
+            dice[1].uniform(0, self.deviation) if self.draws_deviation else self.deviation,
+            first_of(forms),
+        )
+        if self.is_counted:
+            return for_all(
+                forms, AddCountedNoise(dice[1].randint(2**32, size=2, dtype=np.uint32), self.mean, deviation)
+            )
+        return for_all(forms, AddField(noise.normal(dice[1], self.mean, deviation, (first.channels, *first.size))))
+
+    def obstacle(self, forms: Forms) -> str | None:
+        return "its keys differ in shape" if len({(form.channels, form.size) for form in forms.values()}) > 1 else None
+
+    def whole_volume_work(self) -> str | None:
+        return None if self.is_counted else "without fast_noise=True, it draws a number for each voxel of its input"
+
+
+@dataclass(frozen=True)
+class MultiplyByBias(Pass):
+    coefficients: np.ndarray  # of a Legendre series on each axis, whose sum is the logarithm of the bias
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        values, degree = numpy_if_on_host(out := given.floats(window, out)), len(self.coefficients) - 1
+        *outer, inner = (
+            np.polynomial.legendre.legvander(np.linspace(-1, 1, length)[axis], degree)
+            for length, axis in zip(given.size, window)
+        )
+        rows = np.einsum("xi,yj,ijk->xyk" if len(outer) == 2 else "xi,ik->xk", *outer, self.coefficients)
+        bias = rows.astype(np.float32) @ inner.T.astype(np.float32)
+        values *= _beside(values, np.exp(bias, out=bias))
+        return Pulled(out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasField(KeyedOp):
+    degree: int
+    coefficients: Range
+    kind = Kind.POINT
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not self.fires_inside(dice, bool(forms)):
+            return {}
+        rank = len(first_of(forms).size)
+        degrees = np.indices((self.degree + 1,) * rank)
+        used = degrees[0] >= degrees[1] if rank == 2 else degrees.sum(axis=0) <= self.degree
+        coefficients = np.zeros(used.shape)
+        coefficients[used] = dice[1].uniform(*self.coefficients, used.sum())
+        return for_all(forms, MultiplyByBias(coefficients))
+
+
+@dataclass(frozen=True)
+class FillHoles(Pass):
+    """The holes, or all but the holes, get the `value`, or else lie `shares` of the way through a range of values."""
+
+    holes: Sequence[Window]
+    keeps_holes: bool
+    value: float | Range | None
+    shares: Sequence[np.ndarray]
+    needs_whole_input = True
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        values = numpy_if_on_host(out := given.floats(window))
+        filled = [window] if self.keeps_holes else self.holes
+        kept = [(hole, values[all_channels(hole)] * 1) for hole in self.holes] if self.keeps_holes else []
+        if isinstance(self.value, (int, float)):
+            for hole in filled:
+                values[all_channels(hole)] = self.value
+        else:
+            low, high = map(float, self.value or filters.extremes(values))
+            for hole, shares in zip(filled, self.shares):
+                part = values[all_channels(hole)]
+                part[...] = _beside(values, shares)
+                part *= high - low
+                part += low
+        for hole, own in kept:
+            values[all_channels(hole)] = own
+        return Pulled(out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dropout(KeyedOp):
+    counts: tuple[int, int | None]
+    sizes: tuple[Size, Size]  # in both, the second is the most, or None
+    keeps_holes: bool
+    value: float | Range | None
+    kind = Kind.STATISTIC
+    needs_float32 = True
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not self.fires_inside(dice, bool(forms)):
+            return {}
+        random, shape, holes = dice[1], first_of(forms).size, []
+        size = resolve_size(self.sizes[0], shape, "input")
+        most = None if self.sizes[1] is None else resolve_size(self.sizes[1], shape, "input")
+        for _ in range(
+            self.counts[0] if self.counts[1] is None else random.randint(self.counts[0], self.counts[1] + 1)
+        ):
+            if most is not None:  # in MONAI, each hole is at least as large as the one before
+                size = tuple([random.randint(low, high + 1) for low, high in zip(size, most)])
+            starts = [random.randint(0, length - own + 1) if length > own else 0 for length, own in zip(shape, size)]
+            holes.append(tuple(slice(at, min(at + own, length)) for at, own, length in zip(starts, size, shape)))
+        effects = {}
+        for key, form in forms.items():
+            drawn = [] if isinstance(self.value, (int, float)) else [whole(shape)] if self.keeps_holes else holes
+            shapes = [(form.channels, *[axis.stop - axis.start for axis in hole]) for hole in drawn]
+            shares = [noise.uniform(random, 0.0, 1.0, own) for own in shapes]
+            effects[key] = Effect((FillHoles(holes, self.keeps_holes, self.value, shares),))
+        return effects
+
+    def obstacle(self, forms: Forms) -> str | None:
+        return (
+            "its keys differ in shape" if len({form.size for form in forms.values()}) > 1 else super().obstacle(forms)
+        )

@@ -1,0 +1,82 @@
+"""Gaussian smoothing and sharpening. Before a crop, they cost the patch and a margin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .._core.arrays import numpy_if_on_host
+from .._core.buffers import new_like
+from ..geometry.grid import Shape
+from ..geometry.plan import Window, all_channels
+from ..kernels import filters
+from ..patches.views import Input, Pass, Pulled, Turn
+from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range
+
+
+def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:
+    """The mass of a Gaussian in each voxel, or with "sampled" its density at the middle of each."""
+    sigma = float(np.float32(sigma))
+    reach = int(max(sigma * truncated, 0.5) + 0.5)
+    if approximation == "sampled":
+        return (np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2) / (math.tau**0.5 * sigma)).astype(np.float32)
+    scale = 0.5**0.5 / abs(sigma) if sigma else math.inf
+    return (np.diff([math.erf((edge - 0.5) * scale) for edge in range(-reach, reach + 2)]) / 2).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Blur(Pass):
+    """With a `sharpening`, the input plus so many times what the blur takes away."""
+
+    weights: Sequence[np.ndarray]
+    sharpening: float | None = None
+
+    def needs(self, window: Window, size: Shape) -> Window:
+        return tuple(
+            slice(max(axis.start - len(own) // 2, 0), min(axis.stop + len(own) // 2, length))
+            for axis, own, length in zip(window, self.weights, size)
+        )
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        block = given.floats(needed := self.needs(window, given.size))
+        out = out if out is not None and needed == window else new_like(block, block.shape, torch.float32)
+        filters.smooth(block, self.weights, out)
+        values, sharp = numpy_if_on_host(out), numpy_if_on_host(block)
+        if self.sharpening is not None:
+            values -= sharp
+            values *= -self.sharpening
+            values += sharp
+        inner = (slice(axis.start - wider.start, axis.stop - wider.start) for axis, wider in zip(window, needed))
+        return Pulled(out if needed == window else values[all_channels(inner)])
+
+    def turned(self, turn: Turn, size: Shape) -> Pass:
+        return Blur([self.weights[axis] for axis in turn.axes], self.sharpening)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Smooth(KeyedOp):
+    """With `second_sigmas` it goes on to sharpen. Where one has no upper end, that is the first sigma of its axis."""
+
+    sigmas: tuple[Range, ...]
+    approximation: str
+    second_sigmas: tuple[tuple[float, float | None], ...] = ()
+    sharpenings: Range = (0, 0)
+    kind = Kind.FILTER
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not self.fires_inside(dice):
+            return {}
+        first = [dice[1].uniform(*own) for own in self.sigmas]
+        second = [
+            dice[1].uniform(low, own if high is None else high) for (low, high), own in zip(self.second_sigmas, first)
+        ]
+        blurs = [(first, None), *([(second, dice[1].uniform(*self.sharpenings))] if second else [])]
+        weighted = [([gaussian(sigma, 4.0, self.approximation) for sigma in sigmas], more) for sigmas, more in blurs]
+        return {
+            key: Effect(tuple(Blur(weights[: len(form.size)], more) for weights, more in weighted))
+            for key, form in forms.items()
+        }

@@ -1,0 +1,199 @@
+"""Zooms, resizing and low resolution, which treat one axis after the other as torch's `interpolate` does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from monai.utils import TraceKeys, ensure_tuple_rep
+
+from .._core.arrays import torch_dtype
+from .._core.buffers import new_like
+from ..geometry.grid import Shape, resolve_size
+from ..geometry.maps import resize_map
+from ..geometry.plan import Window
+from ..kernels import filters
+from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
+from ..patches.views import Input, Pass, Pulled, Turn, View
+from .moves import cropping, fitting_info, middle, padding
+from .op import (
+    TO_FLOAT,
+    Action,
+    Dice,
+    Effect,
+    Effects,
+    Form,
+    Forms,
+    KeyedOp,
+    Kind,
+    Range,
+    Stamp,
+    Warp,
+    first_of,
+    record_of,
+)
+from .warps import Mode, Size, WarpOp
+
+_FITTING = tuple(Stamp(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
+
+
+@dataclass(frozen=True)
+class Resample(Pass):
+    taps: tuple[Taps, ...]
+    mode: int
+
+    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return given.channels, tuple(len(own.low) for own in self.taps), torch.float32
+
+    def needs(self, window: Window, size: Shape) -> Window:
+        return tuple(
+            slice(int(own.low[axis].min()), int(own.high[axis].max()) + 1) for own, axis in zip(self.taps, window)
+        )
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+        block = given.values(needed := self.needs(window, given.size))
+        taps = [
+            Taps(own.low[axis] - first.start, own.high[axis] - first.start, own.share[axis])
+            for own, axis, first in zip(self.taps, window, needed)
+        ]
+        if out is None:
+            dtype = torch_dtype(block.dtype) if self.mode == NEAREST else torch.float32
+            out = new_like(block, (len(block), *[len(own.low) for own in taps]), dtype)
+        filters.resample(block, taps, self.mode, out)
+        return Pulled(out)
+
+    def turned(self, turn: Turn, size: Shape) -> Pass:
+        taps = []
+        for axis, flipped in zip(*turn):
+            low, high, share = own = self.taps[axis]
+            last = size[axis] - 1
+            high = np.where(share == 0, low, high) if self.mode == LINEAR else high  # so that a share of 0 stays exact
+            taps.append(Taps((last - high)[::-1], (last - low)[::-1], (1 - share)[::-1]) if flipped else own)
+        return Resample(tuple(taps), self.mode)
+
+
+@lru_cache(maxsize=1024)
+def _taps(before: int, length: int, name: str, align_corners: bool, is_float64: bool) -> Taps:
+    """With torch's rounding, which picks the voxel where a coordinate is whole."""
+    numbers, real = np.arange(length), np.float64 if is_float64 else np.float32
+    if name == "area":
+        return Taps(numbers * before // length, -(-(numbers + 1) * before // length) - 1, np.zeros(length, np.float32))
+    step = real(before - 1) / real(max(length - 1, 1)) if align_corners else real(before) / real(length)
+    if name.endswith("linear"):
+        places = numbers * float(step) if align_corners else np.maximum((numbers + 0.5) * float(step) - 0.5, 0)
+        return linear_taps(places.astype(real).clip(0, before - 1), before)
+    places = ((numbers + 0.5 * (name == "nearest-exact")) * float(step)).astype(np.float32)
+    low = np.minimum(places.astype(np.int64), before - 1)
+    return Taps(low, low, np.zeros(length, np.float32))
+
+
+def resampling(before: Shape, size: Shape, mode: Mode) -> Resample:
+    settings = str(mode.name), bool(mode.align_corners), mode.dtype is torch.float64
+    taps = tuple(_taps(*lengths, *settings) for lengths in zip(before, size))
+    return Resample(taps, LINEAR if mode.linear else AREA if mode.blends else NEAREST)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResizingOp(WarpOp):
+    affine_aligns_corners: bool = True  # MONAI 1.5 leaves that out of the affine
+
+    def affine_of(self, key: Hashable, before: Shape, size: Shape) -> np.ndarray:
+        align_corners = bool(self.modes[key].align_corners) and (self.affine_aligns_corners or self.merges)
+        if not align_corners or self.merges:
+            return resize_map(before, size, align_corners)
+        return np.diag(
+            [*[(old - 1) / (new - 1) if new > 1 else float(before == size) for old, new in zip(before, size)], 1]
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resize(ResizingOp):
+    size: Size
+    longest: int | None  # the length that the longest axis gets, in place of `size`
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        effects = {}
+        for key, form in forms.items():
+            size, mode = self._size_for(form.size), self.modes[key]
+            matrix = self.affine_of(key, form.size, size)
+            action: Action = TO_FLOAT if size == form.size else resampling(form.size, size, mode)
+            record = self.record(form.size, {**mode.noted(form), "new_dim": 0})
+            effects[key] = self.merging(key, matrix, size) if self.merges else Effect((action,), record, matrix)
+        return effects
+
+    def _size_for(self, before: Shape) -> Shape:
+        if self.longest is None:
+            return resolve_size(self.size, before, "input")
+        return tuple(round(length * (self.longest / max(before))) for length in before)
+
+    def obstacle(self, forms: Forms) -> str | None:
+        for form in forms.values():
+            if isinstance(self.size, Sequence) and len(self.size) != len(form.size):
+                return "its spatial_size has another number of axes than its input"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Zoom(ResizingOp):
+    keeps_size: bool
+    ranges: tuple[Range, ...] = ()
+    factors: Sequence[float] | float = 1.0
+    value: float = 0.0
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not forms:
+            return {}
+        fires, factors = self.fires(dice), self.factors
+        if self.prob is not None:
+            dice[1].random_sample()
+            drawn, rank = [dice[1].uniform(*own) for own in self.ranges], len(first_of(forms).size)
+            factors = drawn[:1] * (rank - 1) + drawn[-1:] if len(drawn) < 3 else drawn
+        return {key: self._effect(key, form, factors) for key, form in forms.items()} if fires else self.unfired(forms)
+
+    def _effect(self, key: Hashable, form: Form, factors: Sequence[float] | float) -> Effect:
+        before, mode = form.size, self.modes[key]
+        zoomed = tuple(math.floor(n * factor) for n, factor in zip(before, ensure_tuple_rep(factors, len(before))))
+        if min(zoomed) < 1:
+            raise ValueError(f"A zoom of {factors} leaves nothing of the spatial shape {before}.")
+        size = before if self.keeps_size else zoomed
+        crop = cropping(zoomed, middle(size, zoomed))
+        lacking = np.subtract(size, crop[0].size).tolist()
+        widths = ((0, 0), *[(width // 2, width - width // 2) for width in lacking])
+        pad = padding(crop[0].size, widths, str(mode.padding), self.value, "zoom")
+        matrix = self.affine_of(key, before, zoomed) @ crop[0].matrix @ pad[0].matrix
+        if self.merges:  # up to the edges of its input, a zoom shows no padding
+            beyond = EDGED if mode.beyond == CONSTANT else mode.beyond
+            return Effect((Warp(matrix, size, mode.linear, beyond, merges=True),), None, matrix)
+
+        whole, taps = resampling(before, zoomed, mode), []
+        is_filled = pad[0].padding is not None and mode.beyond == CONSTANT
+        for own, start, kept, (low, high) in zip(whole.taps, crop[0].matrix[:-1, -1], crop[0].size, widths[1:]):
+            shown = np.arange(kept) if is_filled else folded(np.arange(-low, kept + high), kept, mode.beyond)
+            taps.append(Taps(*(part[int(start) + shown] for part in own)))
+        fitting = (
+            record_of(_FITTING[0], zoomed, fitting_info(_FITTING[1:], zoomed, crop, pad)) if size != zoomed else {}
+        )
+        record = self.record(before, {**mode.noted(form), "do_padcrop": bool(fitting), "padcrop": fitting})
+        return Effect((Resample(tuple(taps), whole.mode), *[pad[0]] * is_filled), record, matrix)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowResolution(KeyedOp):
+    factors: Range
+    down: Mode
+    up: Mode
+    kind = Kind.FILTER
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not (forms and self.fires(dice)):
+            return self.skipped(forms, TO_FLOAT)
+        effects = {}
+        for key, form in forms.items():
+            _, factor = dice[1].random_sample(), dice[1].uniform(*self.factors)
+            coarse = tuple(max(round(length * factor), 1) for length in form.size)
+            effects[key] = Effect((resampling(form.size, coarse, self.down), resampling(coarse, form.size, self.up)))
+        return effects

@@ -1,0 +1,239 @@
+"""Affine warps and rotations. Each becomes a matrix, with the meaning that MONAI gives its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from monai.data import get_track_meta
+from monai.networks.utils import to_norm_affine
+from monai.transforms.utils import create_rotate, create_scale, create_shear, create_translate
+from monai.utils import TraceKeys, ensure_tuple_rep
+
+from .._core.codec import dtype_name
+from .._core.naming import file_name
+from ..geometry.grid import Shape, resolve_size
+from ..geometry.maps import about_centers, identity_map, with_rank
+from ..kernels.job import MIRROR, Lattice
+from ..patches.padding import PADDINGS
+from .op import TO_FLOAT, Dice, Effect, Effects, Form, Forms, KeyedOp, Kind, Move, Range, Warp, first_of
+
+Size = int | Sequence[int | None] | None
+
+
+class Mode(NamedTuple):
+    """How one key is resampled, in the user's words."""
+
+    name: str
+    padding: str = "border"
+    align_corners: bool | None = False
+    dtype: torch.dtype | None = torch.float32  # in which MONAI computes
+
+    @property
+    def linear(self) -> bool:
+        return str(self.name).endswith("linear")
+
+    @property
+    def blends(self) -> bool:
+        return not str(self.name).startswith("nearest")
+
+    @property
+    def beyond(self) -> int:
+        return MIRROR if self.align_corners and str(self.padding) == "reflection" else PADDINGS[str(self.padding)]
+
+    def noted(self, form: Form) -> dict[str, object]:
+        aligned = TraceKeys.NONE if self.align_corners is None else self.align_corners
+        return {"mode": self.name, "align_corners": aligned, "dtype": dtype_name(self.dtype or form.dtype)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class WarpOp(KeyedOp):
+    modes: Mapping[Hashable, Mode]
+    inexact: str | None = None  # why it cannot give MONAI's values, so that it serves only if it `merges`
+    merges: bool = False
+    scanned: frozenset[Hashable] = frozenset()  # the keys from which a later cropper draws, where every tie counts
+    kind = Kind.WARP
+
+    @property
+    def can_merge(self) -> bool:
+        return all(mode.linear or not mode.blends for mode in self.modes.values())
+
+    @property
+    def crops(self) -> bool:
+        """Whether the steps after it get patches of a size that it was given."""
+        return False
+
+    def merging(self, key: Hashable, matrix: np.ndarray | None, size: Shape) -> Effect:
+        return Effect((Warp(matrix, size, self.modes[key].linear, self.modes[key].beyond, merges=True),), None, matrix)
+
+    def unfired(self, forms: Forms) -> Effects:
+        if self.merges:
+            return {key: self.merging(key, None, form.size) for key, form in forms.items()}
+        return self.skipped(forms, TO_FLOAT)
+
+    def needs_lattice(self, key: Hashable, matrix: np.ndarray, size: Shape) -> bool:
+        """Whether float rounding decides more than a rare voxel: a whole plane may lie between two of the input."""
+        if key in self.scanned or self.modes[key].linear:
+            return key in self.scanned
+        for *steps, start in matrix[:-1].tolist():
+            moving = [(step, count) for step, count in zip(steps, size) if abs(step) > 1e-6] or [(0, 1)]
+            if len(moving) == 1 and (abs((start + moving[0][0] * np.arange(moving[0][1])) % 1 - 0.5) < 1e-4).any():
+                return True
+        return False
+
+
+class Parameters(NamedTuple):
+    rotate: Sequence[float] | float | None = None
+    shear: Sequence[float] | float | None = None
+    translate: Sequence[float] | float | None = None
+    scale: Sequence[float] | float | None = None
+    rotate_order: str = "XYZ"
+
+    def matrix(self, rank: int, by_torch: bool = False) -> np.ndarray:
+        """`by_torch` gives MONAI's float32 to the last bit, and takes five times as long."""
+        rotate = create_rotate if self.rotate_order == "XYZ" else partial(create_rotate, rotate_order=self.rotate_order)
+        creators: list[Callable[..., Any]] = [rotate, create_shear, create_translate, create_scale]
+        matrix: Any = torch.eye(rank + 1) if by_torch else np.eye(rank + 1)
+        for create, values in zip(creators, self):
+            if values:
+                matrix = matrix @ create(rank, values, backend="torch" if by_torch else "numpy")
+        return np.asarray(matrix.numpy() if by_torch else matrix, np.float64)
+
+
+Ranges = tuple[tuple[Range, ...], ...]  # of the first four Parameters
+
+
+def draw_parameters(random: np.random.RandomState, ranges: Ranges) -> Parameters:
+    rotate, shear, translate, scale = (
+        [low + (high - low) * random.random_sample() for low, high in own] for own in ranges
+    )
+    return Parameters(rotate, shear, translate, [factor + 1.0 for factor in scale])
+
+
+def on_centered_grids(op: WarpOp, key: Hashable, matrix: np.ndarray, before: Shape, size: Shape) -> Warp:
+    """As MONAI samples with a `matrix` that works on coordinates which are zero in the middle of each grid."""
+    mode, scales = op.modes[key], np.array([2 / max(length, 2) for length in before])
+    of_voxels = about_centers(np.diag([*(scales * before / 2), 1]) @ matrix, before, size)
+    if not op.needs_lattice(key, of_voxels, size):
+        return Warp(of_voxels, size, mode.linear, mode.beyond)
+    ticks = tuple(np.arange(length, dtype=np.float32) - np.float32((length - 1) / 2) for length in size)
+    is_float32 = mode.dtype is torch.float32
+    scales = scales.astype(np.float32).astype(np.float64) if is_float32 else scales
+    weights, order = matrix[:-1].astype(np.float32), tuple(range(len(size)))
+    lattice = Lattice(identity_map(len(size)), ticks, order, weights, scales, is_float32, False)
+    return Warp(of_voxels, size, mode.linear, mode.beyond, path=lattice)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Affine(WarpOp):
+    size: Size
+    ranges: Ranges = ()
+    fixed: Parameters | np.ndarray | None = None
+
+    @property
+    def crops(self) -> bool:
+        return self.prob is not None and self.size is not None
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not forms:
+            return {}
+        first = first_of(forms).size
+        size, fires, given = resolve_size(self.size, first, "input"), self.fires(dice), self.fixed
+        if given is None:
+            self._waste_a_draw(dice)
+            given = draw_parameters(dice[2], self.ranges) if fires else Parameters()
+            if not fires and size == first:
+                return self.unfired(forms)
+            for _ in forms:
+                self._waste_a_draw(dice)
+        matrix = (
+            given.matrix(len(size), bool(self.scanned))
+            if isinstance(given, Parameters)
+            else with_rank(given, len(size))
+        )
+        effects = {}
+        for key, form in forms.items():
+            if self.merges or self.prob is None:
+                size = resolve_size(self.size, form.size, "input")
+            if self.merges:
+                effects[key] = self.merging(key, about_centers(with_rank(matrix, len(size)), form.size, size), size)
+                continue
+            noted, mode = matrix.astype(np.float32), self.modes[key]
+            info = {"affine": torch.from_numpy(noted) if fires else torch.eye(4, dtype=torch.float64)}
+            rest = {"mode": mode.name, "padding_mode": mode.padding, "do_resampling": True, "align_corners": False}
+            warp = on_centered_grids(self, key, noted.astype(np.float64), form.size, size)
+            effects[key] = Effect((warp,), self.record(form.size, info | rest), about_centers(noted, form.size, size))
+        return effects
+
+    def _waste_a_draw(self, dice: Dice) -> None:
+        dice[1].random_sample()
+        dice[2].random_sample(sum(map(len, self.ranges)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rotate(WarpOp):
+    keeps_size: bool
+    ranges: tuple[Range, ...] = ()
+    angles: Sequence[float] | float = ()
+    rotate_order: str = "XYZ"
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        fires, drawn = self.fires(dice), None
+        if self.prob is not None:
+            dice[1].random_sample()
+            drawn = [dice[1].uniform(*own) for own in self.ranges]
+        if not fires:
+            return self.unfired(forms)
+        effects = {}
+        for key, form in forms.items():
+            rank, mode = len(form.size), self.modes[key]
+            count = 1 if rank == 2 else 3
+            angles = ensure_tuple_rep(self.angles, count) if drawn is None else drawn[:count]
+            turn = Parameters(angles, rotate_order=self.rotate_order).matrix(rank)
+            spans = np.abs(turn[:-1, :-1]) @ form.size
+            size = form.size if self.keeps_size else tuple((spans + 0.5).astype(int).tolist())
+            matrix = about_centers(turn, form.size, size)
+            if self.merges:
+                effects[key] = self.merging(key, matrix, size)
+                continue
+            is_rough = (mode.dtype or form.dtype) is torch.float32 and self.needs_lattice(key, matrix, size)
+            lattice = _lattice_of(matrix, form.size, size, bool(mode.align_corners)) if is_rough else None
+            info = {"rot_mat": matrix.copy(), "padding_mode": mode.padding, **mode.noted(form)}
+            warp = Warp(matrix, size, mode.linear, mode.beyond, path=lattice)
+            effects[key] = Effect((warp,), self.record(form.size, info), matrix)
+        return effects
+
+
+def _lattice_of(matrix: np.ndarray, before: Shape, size: Shape, align_corners: bool) -> Lattice:
+    """That of torch's `affine_grid`, which begins with the last axis."""
+    weights = to_norm_affine(torch.from_numpy(matrix).float()[None], before, size, align_corners)[0, :-1].numpy()
+    ends = [torch.linspace(-1, 1, length) if length > 1 else torch.zeros(1) for length in size]
+    ticks = tuple((own if align_corners else own * (len(own) - 1) / len(own)).numpy() for own in ends)
+    order = tuple(reversed(range(len(size))))
+    return Lattice(identity_map(len(size)), ticks, order, weights, np.ones(len(size)), True, align_corners)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Regrid(WarpOp):
+    """A new spacing or orientation, whose `grids` follow from the affines. Without `modes`, it only moves voxels."""
+
+    grids: Callable[[Forms], Mapping[Hashable, tuple[np.ndarray, Shape]]]
+
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        for key, form in forms.items():
+            if not np.isfinite(form.affine).all() or np.linalg.matrix_rank(form.affine) < len(form.affine):
+                raise ValueError(
+                    f"The affine of {key!r} of {file_name(form.meta) or 'the sample'} is singular or not finite, so it "
+                    f"has no spacing or orientation: {form.affine[:-1].tolist()}. Mend the header of that file."
+                )
+        return {
+            key: self.merging(key, matrix, size) if self.modes else Effect((Move(matrix, size),), None, matrix)
+            for key, (matrix, size) in self.grids(forms).items()
+        }
+
+    def obstacle(self, forms: Forms) -> str | None:
+        return None if get_track_meta() else "it needs the metadata that set_track_meta(False) drops"
