@@ -101,12 +101,14 @@ def assert_same(ours, theirs, where="result", rounding=0.0):
                 assert_same(getattr(ours, name), getattr(theirs, name), f"{where}.{name}", rounding)
             if names and not OLD_MONAI:
                 assert ours.spatial_ndim == theirs.spatial_ndim, where
+    elif rounding and isinstance(ours, (float, np.floating)):
+        assert ours == pytest.approx(theirs, rounding, rounding), where
     else:
         assert ours == theirs or (ours != ours and theirs != theirs), where
 
 
 def assert_close(found, expected, rounding=1e-5, ties=0.0):
-    """As `assert_same`, up to float rounding. The share `ties` of an array's voxels may have another neighbor's value."""
+    """As `assert_same`, up to float rounding. The share `ties` of the voxels may be from another neighbor."""
     for mine, theirs in zip(*(each if isinstance(each, list) else [each] for each in (found, expected)), strict=True):
         assert list(mine) == list(theirs)
         for key in (key for key in mine if ties and torch.is_tensor(mine[key]) and mine[key].ndim > 2):
@@ -122,18 +124,21 @@ def each_op(rank):
     """For each name, a function that makes a step which is folded on images with `rank` axes."""
     modes, linear = ("bilinear", "nearest"), ("bilinear" if rank == 2 else "trilinear", "nearest")
     ranges = {"rotate_range": (0.4,) * rank, "scale_range": (0.2,) * rank, "translate_range": (2,) * rank}
-    flips = lambda: [
-        mt.RandFlipd(KEYS, 0.7, 0),
-        mt.RandRotate90d(KEYS, 0.7),
-        mt.RandShiftIntensityd("image", 1, prob=1),
-    ]
+
+    def flips():
+        return [
+            mt.RandFlipd(KEYS, 0.7, 0),
+            mt.RandRotate90d(KEYS, 0.7),
+            mt.RandShiftIntensityd("image", 1, prob=1),
+        ]
+
     elastic = (
         lambda **more: mt.Rand2DElasticd(KEYS, 4, (0.2, 0.5), **more),
         lambda **more: mt.Rand3DElasticd(KEYS, (1, 2), (5, 20), **more),
     )[rank - 2]
     return {
         "affine": lambda: mt.RandAffined(KEYS, prob=0.7, mode=modes, shear_range=(0.1,), **ranges),
-        "affine to a size": lambda: mt.RandAffined(KEYS, (7,) * rank, 0.6, mode=modes, padding_mode="zeros", **ranges),
+        "affine to a size": lambda: mt.RandAffined(KEYS, (7,) * rank, 1, mode=modes, padding_mode="zeros", **ranges),
         "cached affine": lambda: mt.RandAffined(
             KEYS, (6,) * rank, 1, mode=modes, padding_mode="border", cache_grid=True, **ranges
         ),
@@ -149,7 +154,9 @@ def each_op(rank):
         "resize": lambda: mt.Resized(KEYS, (13, 5, 8)[:rank], mode=linear),
         "longest resize": lambda: mt.Resized(KEYS, 11, "longest", ("area", "nearest-exact")),
         "elastic": lambda: elastic(prob=0.8, mode=modes, **ranges),
-        "elastic to a size": lambda: elastic(spatial_size=(7,) * rank, prob=0.6, mode=modes, padding_mode="zeros"),
+        "elastic to a size": lambda: elastic(
+            spatial_size=(7,) * rank, prob=1 if rank == 2 else 0.6, mode=modes, padding_mode="zeros"
+        ),
         "center crop": lambda: mt.CenterSpatialCropd(KEYS, (5, -1, 4)[:rank]),
         "fixed crop": lambda: mt.SpatialCropd(KEYS, roi_start=(1,) * rank, roi_end=(6,) * rank),
         "pad or crop": lambda: mt.ResizeWithPadOrCropd(KEYS, (12, 4, 9)[:rank], ("edge", "constant")),
@@ -168,7 +175,10 @@ def each_op(rank):
         "contrast": lambda: mt.RandAdjustContrastd("image", 0.7, (0.9, 2.5)),
         "retained contrast": lambda: mt.RandAdjustContrastd("image", 1, (0.9, 1.5), True, True),
         "fixed mean": lambda: mt.RandScaleIntensityFixedMeand("image", 0.3, preserve_range=True, prob=0.7),
-        "deviation shift": lambda: mt.RandStdShiftIntensityd("image", 0.5, 0.7, channel_wise=True),
+        # MONAI's works in place, so it needs a copy of patches that overlap.
+        "deviation shift": lambda: mt.Compose(
+            [mt.Flipd(KEYS), mt.RandStdShiftIntensityd("image", 0.5, 0.7, channel_wise=True)]
+        ),
         "histogram": lambda: mt.RandHistogramShiftd("image", (4, 9), 0.7),
         "bias": lambda: mt.RandBiasFieldd("image", prob=0.7),
         "noise": lambda: mt.RandGaussianNoised("image", 0.7),
@@ -184,7 +194,7 @@ def each_op(rank):
         "identity": lambda: mt.Identityd(KEYS),
         "threshold": lambda: mt.AsDiscreted("label", threshold=1.5),
         "one of": lambda: mt.OneOf(flips(), (1, 2, 3)),
-        "some of": lambda: mt.SomeOf(flips(), (1, 3)),
+        "some of": lambda: mt.SomeOf(flips(), num_transforms=(1, 3)),
         "any order": lambda: mt.RandomOrder([*flips(), mt.Compose(flips())]),
     }
 

@@ -63,6 +63,8 @@ class Options(NamedTuple):
 class Accelerated(Compose):
     """Its `transforms` are the stages. They hold copies of the user's steps, whose original nesting seeds them."""
 
+    _users_chain: Any
+
     def __init__(self, chain: Any, options: Options) -> None:
         self._seeded: Compose | None = None
         self._users_chain, self._options = chain._users_chain if isinstance(chain, Accelerated) else chain, options
@@ -141,4 +143,4 @@ def _inlined(steps: Sequence[Any]) -> Iterator[Any]:
 
 def _flat(chain: Compose, outer: Compose) -> Iterator[Any]:
     for step in chain.transforms:
-        yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]  # type: ignore[arg-type]
+        yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]

@@ -58,9 +58,9 @@ class Run:
             return [self.begin(item) for item in data]
         return self._from(0, each(self._opened, data), may_wait=True)
 
-    def end(self, data: Data) -> Data:
-        if type(data) is Unfinished:  # type: ignore[comparison-overlap]
-            return self._from(data.at, data.data, may_wait=False)  # type: ignore[unreachable]
+    def end(self, data: Data | Unfinished) -> Data:
+        if isinstance(data, Unfinished):
+            return self._from(data.at, data.data, may_wait=False)
         return [self.end(item) for item in data] if isinstance(data, list) else data
 
     def _from(self, first: int, data: Data, may_wait: bool) -> Data:

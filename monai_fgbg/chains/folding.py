@@ -72,7 +72,7 @@ class Policy:
         suited = itertools.takewhile(
             lambda step: not is_pad(step) and (keys is None or set(step.keys) <= set(keys)), steps
         )
-        return list(itertools.takewhile(bool, (self.joined(step, after_a_crop) for step in suited)))  # type: ignore[arg-type]
+        return [*filter(None, itertools.takewhile(bool, (self.joined(step, after_a_crop) for step in suited)))]
 
     def run_before(self, earlier: Sequence[Step], crop: Crop, in_front: bool) -> list[Step]:
         """The last of the `earlier` steps that are in the group of `crop`, with its indexer among them."""

@@ -20,7 +20,7 @@ from .steps import Group, Hands, OwnHands, crops_in, leaves_of
 _TakesLists: Any = getattr(mt, "ReduceTrait", object)  # since MONAI 1.6, whose `OneOf` also gets a list whole
 
 
-class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, _TakesLists):  # type: ignore[misc]
+class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, _TakesLists):
     """It draws all steps of its `groups` first, and then makes each patch in as few passes as what fired allows."""
 
     def __init__(self, groups: Sequence[Group]) -> None:

@@ -11,7 +11,6 @@ from monai.data import MetaTensor, get_track_meta
 
 from .._core.arrays import plain, torch_dtype
 from .._core.copies import replicate
-from .._core.interop import meta_state, spatial_rank
 from ..geometry.grid import Shape
 from ..geometry.maps import as_whole_steps, identity_map, with_rank
 from ..geometry.plan import Note
@@ -232,6 +231,6 @@ def finished(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
     if trail.dropped:
         end = len(trail.header.applied_operations)
         del result.applied_operations[end - trail.dropped : end]
-    if "spatial_ndim" in (state := meta_state(result)):  # since MONAI 1.6
-        state["spatial_ndim"] = spatial_rank(trail.header, len(patch.size))
+    if getattr(result, "spatial_ndim", 0) > len(patch.size):  # since MONAI 1.6
+        result.spatial_ndim = len(patch.size)
     return result

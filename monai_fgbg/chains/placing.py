@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -68,7 +69,7 @@ def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
         planned, moves = _carried(step, cropper, drawn_on, reference, order, is_fixed)
     elif (drawn := cropper._plan(drawn_on, order)) is None or not patches:
         rest = {key: sample[key] for key in drawn_on}
-        return cropper._assemble(rest, {}, len(drawn.plan.boxes) if drawn else 1)  # type: ignore[no-any-return]
+        return cast(Data, cropper._assemble(rest, {}, len(drawn.plan.boxes) if drawn else 1))
     else:
         planned, moves = drawn, translations([box.start for box in drawn.plan.boxes], len(drawn.plan.shape))
     cropper._for_each_key(seen, planned, lambda _: None)
@@ -85,7 +86,7 @@ def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
                 require_paddable(box.size)
             effect = Effect((Move(matrix, box.size, padding), *casts), records[number] if records else None, matrix)
             columns[key].append(after(shared(patch, note), effect, merging))
-    return cropper._assemble({key: sample[key] for key in drawn_on}, columns, len(plan.boxes))  # type: ignore[no-any-return]
+    return cast(Data, cropper._assemble({key: sample[key] for key in drawn_on}, columns, len(plan.boxes)))
 
 
 def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, Sample]:
@@ -101,7 +102,7 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
             if any(flipped):
                 grid = grid_of(sample[op.label_key], "label")
                 pair = flipped_indices(indices if len(indices) == 2 else indices[0], flipped, grid)
-                indices = pair if len(indices) == 2 else [pair]  # type: ignore[list-item]
+                indices = pair if len(indices) == 2 else [pair]
             return op.indexed, sample | dict(zip(op.index_keys, indices))
     return op.cropper, sample | {key: _voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
 

@@ -33,7 +33,7 @@ _SHAPES = (7, 6, 5), (7, 4)
 _LONGEST = 6
 _SIZES = ("spatial_size", "max_spatial_size", "roi_size", "max_roi_size", "spatial_border", "k", "holes", "max_holes")
 _FOR_CROPPERS = dict.fromkeys(("fg_indices_key", "bg_indices_key", "indices_key", "ratios"))
-_FOR_CROPPERS |= {"num_samples": 2, "num_classes": 3, "allow_smaller": True, "_lazy": False}  # type: ignore[dict-item]
+_FOR_CROPPERS |= {"num_samples": 2, "num_classes": 3, "allow_smaller": True, "_lazy": False}
 _AFFINE = [[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]]
 
 
@@ -147,7 +147,7 @@ def _difference(theirs: Any, mine: Any, data: Any, *drawers: list[Any]) -> str |
     except Exception:  # its arguments are for another number of axes
         return None
     try:
-        found = mine(data)
+        found = mine(copy.deepcopy(data))
     except Exception as error:
         if any(isinstance(value, MetaTensor) and value.affine.isnan().any() for value in _values_of(expected)):
             return None  # the op names the parameter that is not finite

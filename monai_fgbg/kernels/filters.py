@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -62,7 +63,7 @@ def extremes(block: Array) -> tuple[np.float32, np.float32]:
 
 def holds(block: Array, value: float) -> bool:
     """Whether some voxel is the float32 `value`."""
-    return any(bool((own == np.float32(value)).any()) for own in _slabs(numpy_if_on_host(block)))
+    return any(bool(operator.eq(own, np.float32(value)).any()) for own in _slabs(numpy_if_on_host(block)))
 
 
 def _slabs(values: Array) -> Iterator[Array]:

@@ -25,6 +25,7 @@ def run(job: Job) -> None:
     fills = job.fill.astype(outs.dtype)
     places = np.empty((max(SLAB_VOXELS // length, 1), 3, length))
     scratch = np.empty(length), np.empty(length, np.float32), np.empty((3, length))
+    arguments: tuple[object, ...]
     if isinstance(path, Bend):
         field, start, field_steps = flat_view(path.field())
         locate, arguments = _bent, (np.ascontiguousarray(job.matrix), path.pull, field, start, field_steps)

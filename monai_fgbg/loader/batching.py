@@ -99,7 +99,7 @@ class BatchMaker:
         self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
         self._runs = {id(stage): stage.runs(self._hands) for stage in self._stages if isinstance(stage, Fused)}
         self._on_cuda = setup.device is not None and setup.device.type == "cuda"
-        self._stream = torch.cuda.Stream(setup.device) if self._on_cuda else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(setup.device) if self._on_cuda else None
         self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
         self._only_read = only_read_by(rest)
         self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
@@ -154,12 +154,12 @@ class BatchMaker:
         for piece in pieces:
             with self._timed(step_name(stage), [piece.case]):
                 settings = {"lazy": rest.lazy, "overrides": rest.overrides}
-                piece.data = apply_transform(stage, piece.data, rest.map_items, rest.unpack_items, **settings)  # type: ignore[arg-type]
+                piece.data = apply_transform(stage, piece.data, rest.map_items, rest.unpack_items, **settings)
                 if stage is self._stages[-1]:
                     piece.data = self._without_pending(piece.data)
 
     def _without_pending(self, data: Data) -> Data:
-        return apply_pending_transforms(data, None, self._setup.rest.overrides) if self._is_case_by_case else data  # type: ignore[arg-type,no-any-return]
+        return apply_pending_transforms(data, None, self._setup.rest.overrides) if self._is_case_by_case else data
 
     def _draw(self, stage: Fused, pieces: Sequence[_Piece]) -> None:
         for piece in pieces:

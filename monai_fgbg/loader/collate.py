@@ -8,7 +8,7 @@ import operator
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -159,7 +159,7 @@ def _is_dense_array(value: Any) -> bool:
 
 def _as_tensor(value: Any) -> torch.Tensor:
     if not isinstance(value, np.ndarray):
-        return plain(value)
+        return cast(torch.Tensor, plain(value))
     if value.flags.writeable and torch_can_view(value):
         return torch.from_numpy(value)
     return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("="), order="C"))

@@ -47,4 +47,4 @@ def move_to_device(
 
 def _narrowest(volume: Volume) -> torch.Tensor:
     (voxels,) = volume._read([tuple(slice(0, length) for length in volume.shape[1:])])
-    return compacted(volume_of_array(voxels))._reader.tensor  # type: ignore[attr-defined]
+    return compacted(volume_of_array(voxels))._reader.tensor  # type: ignore[attr-defined, no-any-return]

@@ -63,4 +63,4 @@ def case_weights(given: Any, cases: int) -> np.ndarray:
     values = np.array(weights(given.tolist() if hasattr(given, "tolist") else given, "weights"))
     if len(values) != cases or not values.any():
         raise ValueError(f"weights needs one number for each of the {cases} cases, and not only zeros.")
-    return values / values.sum()
+    return np.asarray(values / values.sum())

@@ -24,7 +24,7 @@ class Convert(KeyedOp):
         effects = {}
         for key, form in forms.items():
             dtype, record = self.dtypes[key], self.record(form.size, {})
-            actions: list[Action | None] = [dtype and Cast(dtype), self.retype]
+            actions: list[Action | None] = [None if dtype is None else Cast(dtype), self.retype]
             record = record and {name: value for name, value in record.items() if value != {}}
             effects[key] = Effect(tuple(filter(None, actions)), record)
         return effects

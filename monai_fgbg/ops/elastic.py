@@ -62,7 +62,7 @@ class Elastic(WarpOp):
     def effects(self, forms: Forms, size: Shape, matrix: np.ndarray, pull: np.ndarray, field: _Field | None) -> Effects:
         effects, identity = {}, identity_map(len(size))
         for key, form in forms.items():
-            bend = field and Bend(identity, pull, field.values, field.largest)
+            bend = None if field is None else Bend(identity, pull, field.values, field.largest)
             mode, of_voxels = self.modes[key], about_centers(matrix, form.size, size)
             if self.merges or bend:
                 warp = Warp(of_voxels, size, mode.linear, mode.beyond, self.merges, bend)
@@ -141,4 +141,4 @@ class SplineElastic(Elastic):
 
 
 def _centered(size: Shape | list[int]) -> np.ndarray:
-    return np.indices(size, np.float32) - np.float32((np.reshape(size, (-1, 1, 1)) - 1) / 2)
+    return np.asarray(np.indices(size) - (np.reshape(size, (-1, 1, 1)) - 1) / 2, np.float32)

@@ -134,7 +134,7 @@ class FillHoles(Pass):
                 part *= high - low
                 part += low
         for hole, own in kept:
-            values[all_channels(hole)] = own
+            values[all_channels(hole)] = own  # type: ignore[assignment]
         return Pulled(out)
 
 

@@ -23,9 +23,11 @@ def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:
     sigma = float(np.float32(sigma))
     reach = int(max(sigma * truncated, 0.5) + 0.5)
     if approximation == "sampled":
-        return (np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2) / (math.tau**0.5 * sigma)).astype(np.float32)
+        return np.asarray(
+            np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2) / (math.tau**0.5 * sigma), np.float32
+        )
     scale = 0.5**0.5 / abs(sigma) if sigma else math.inf
-    return (np.diff([math.erf((edge - 0.5) * scale) for edge in range(-reach, reach + 2)]) / 2).astype(np.float32)
+    return np.asarray(np.diff([math.erf((edge - 0.5) * scale) for edge in range(-reach, reach + 2)]) / 2, np.float32)
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class OneHot(Pass):
         small = new_like(labels, labels.shape, torch.uint8 if self.classes < 256 else torch.int64)
         out = new_like(labels, (self.classes, *labels.shape), torch.float32) if out is None else out
         numbers = numpy_if_on_host(small)
-        numbers[...] = labels  # type: ignore[assignment]
+        numbers[...] = labels
         for number, channel in enumerate(numpy_if_on_host(out)):
             channel[...] = numbers == number
         return Pulled(out)

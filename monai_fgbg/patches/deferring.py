@@ -85,8 +85,7 @@ def deferred_on(source: Source) -> Deferred:
 
 
 def has_deferred_steps(source: object) -> bool:
-    trace = source._header.applied_operations if isinstance(source, Volume) else ()
-    return bool(trace) and is_deferred(trace[-1])
+    return isinstance(source, Volume) and any(map(is_deferred, source._header.applied_operations[-1:]))
 
 
 def is_deferred(record: Record) -> bool:

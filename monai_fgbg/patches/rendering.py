@@ -46,7 +46,7 @@ def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = No
     readers = _readers(views, origins)
     takes_long = any(isinstance(view.source, Result) or _is_in_a_file(view.source) for view in views)
     threads = len(views) if takes_long and all(target.is_cpu for target in targets) else 1
-    jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)  # type: ignore[call-arg]
+    jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)
     kernels.run([job for job in jobs if job is not None])
     for patch, target in zip(patches, targets):
         if target is not patch:

@@ -33,11 +33,13 @@ def kernels(request, monkeypatch):
 def compare(chain, case, fetches=3, rounding=1e-4, ties=0.005, inverts=False):
     fast = ours.accelerate(chain)
     assert not unfolded(fast)
-    for _ in range(fetches):
+    for fetch in range(fetches):
+        if inverts:  # which seeds a Compose anew
+            fast.set_random_state(fetch), chain.set_random_state(fetch)
         found, expected = fast(case), chain(copy.deepcopy(case))
-        if inverts:
-            assert_close(fast.inverse(copy.deepcopy(found)), chain.inverse(copy.deepcopy(expected)), rounding, ties)
         assert_close(found, expected, rounding, ties)
+        if inverts:
+            assert_close(fast.inverse(found), chain.inverse(expected), rounding, ties)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -56,9 +58,16 @@ def test_beside_a_crop(name, rank, place, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [name for name in NAMES if name not in ("tensor", "cached affine", "affine to a size")]
-)
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("backend", ["meta", "torch"])
+def test_without_metadata(name, backend):
+    case = two_channel_case(SHAPES[3], backend=backend)
+    md.set_track_meta(False)
+    compare(mt.Compose([mt.RandSpatialCropd(KEYS, 8), each_op(3)[name]()]).set_random_state(0), case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("tensor", "elastic to a size")])
 @pytest.mark.parametrize("rank", SHAPES)
 def test_inversion(name, rank):
     steps = [mt.RandSpatialCropd(KEYS, (9, 8, 7)[:rank]), each_op(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
@@ -138,18 +147,16 @@ def test_random_chains(first, kernels):
         random, rank = np.random.default_rng(seed), 2 + seed % 2
         shape = tuple(random.integers(9, 14, rank).tolist())
         backend, dtype = ["meta", "meta", "meta", "torch", "numpy"][seed % 5], ["f4", "f4", "i2"][seed % 3]
+        md.set_track_meta(seed % 7 > 0)
         before, crop, pick = random_steps(random, rank)
         after = [each_op(rank)[pick(*NAMES)]() for _ in range(random.integers(6))]
         if len(after) > 2 and seed % 4 == 0:
             after[1:3] = [pick(mt.OneOf, mt.SomeOf, mt.RandomOrder, mt.Compose)(after[1:3])]
         chain = mt.Compose([*before, *crop, *after]).set_random_state(seed)
-        md.set_track_meta(seed % 7 > 0)
         try:
             compare(chain, two_channel_case(shape, seed, backend, dtype) | {"name": ["a"]}, 2, 1e-3, 0.02)
         except Exception as error:
             raise AssertionError(f"seed {seed}: {[type(step).__name__ for step in chain.transforms]}") from error
-        finally:
-            md.set_track_meta(True)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 30))])

@@ -86,7 +86,7 @@ def _choice(step: Any, reading: Reading) -> ops.Choice:
     return ops.Shuffle(**given) if isinstance(step, mt.RandomOrder) else ops.Choice(**given)
 
 
-BOOKKEEPING = {
+BOOKKEEPING: dict[type, Row] = {
     mt.Identityd: Row(_identity),
     mt.CastToTyped: Row(_cast),
     mt.EnsureTyped: Row(_ensure_type),

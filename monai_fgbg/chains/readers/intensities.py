@@ -147,7 +147,7 @@ def _sharpen(step: mt.RandGaussianSharpend, reading: Reading) -> filters.Smooth:
     )
 
 
-INTENSITIES = {
+INTENSITIES: dict[type, Row] = {
     mt.ShiftIntensityd: Row(_shift, joins=True),
     mt.RandShiftIntensityd: Row(_shift, ("shifter",), joins=True),
     mt.ScaleIntensityd: Row(_scale, joins=True),

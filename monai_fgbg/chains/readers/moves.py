@@ -73,7 +73,7 @@ def _squeeze(step: mt.SqueezeDimd, reading: Reading) -> moves.Squeeze:
     return moves.Squeeze(**reading.basics(step), dimension=dimension or 0, updates_affine=step.converter.update_meta)
 
 
-MOVES = {
+MOVES: dict[type, Row] = {
     mt.Flipd: Row(_flip, joins=True),
     mt.RandFlipd: Row(_flip, joins=True),
     mt.RandAxisFlipd: Row(_flip_any_axis, ("flipper",), joins=True),

@@ -94,7 +94,8 @@ def _random_rotation(step: mt.RandRotated, reading: Reading) -> warps.Rotate:
 
 def _rotation(step: mt.Rotated, reading: Reading) -> warps.Rotate:
     inner = step.rotator
-    fields = _on_a_grid(_or_default(_modes(step), inner)) | {"rotate_order": getattr(inner, "rotate_order", "XYZ")}
+    fields = _on_a_grid(_or_default(_modes(step), inner))
+    fields["rotate_order"] = getattr(inner, "rotate_order", "XYZ")
     return warps.Rotate(**reading.basics(step, inner), **fields, keeps_size=inner.keep_size, angles=inner.angle)
 
 
@@ -191,7 +192,7 @@ def _dice(inner: str, *parts: str) -> tuple[str, ...]:
     return (inner, *(f"{inner}.{part}" for part in parts))
 
 
-WARPS = {
+WARPS: dict[type, Row] = {
     mt.Affined: Row(_affine, joins=True),
     mt.RandAffined: Row(_random_affine, _dice("rand_affine", "rand_affine_grid"), joins=True),
     mt.Rotated: Row(_rotation, joins=True),
