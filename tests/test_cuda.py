@@ -5,7 +5,17 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from tests.helpers import INDEX_KEYS, KEYS, assert_same, blobs, dress, needs_cuda
+from tests.helpers import (
+    INDEX_KEYS,
+    KEYS,
+    assert_close,
+    assert_same,
+    blobs,
+    dress,
+    each_op,
+    needs_cuda,
+    two_channel_case,
+)
 
 pytestmark = needs_cuda
 
@@ -121,3 +131,14 @@ def test_the_loader_gives_the_batches_of_the_cpu_without_synchronizing(gpu_memor
         assert mine["image"].is_cuda
         np.testing.assert_allclose(mine["image"].cpu(), theirs["image"], atol=1e-3)
         assert (mine["label"].cpu() != theirs["label"]).float().mean() < 1e-4
+
+
+@pytest.mark.parametrize("name", each_op(3))
+def test_each_op_gives_on_the_device_what_it_gives_on_the_cpu(name):
+    steps = [mt.RandSpatialCropd(KEYS, 9), each_op(3)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
+    here, there = (ours.accelerate(steps).set_random_state(0) for _ in range(2))
+    case = two_channel_case((13, 11, 10))
+    for _ in range(3):
+        found = there({key: value.cuda() for key, value in case.items()})
+        assert all(found[key].is_cuda for key in KEYS)
+        assert_close({key: value.cpu() for key, value in found.items()}, here(case), 1e-3, ties=0.005)

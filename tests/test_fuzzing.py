@@ -19,10 +19,10 @@ from monai_fgbg.cli import main
 from monai_fgbg.cli.datalist import read_datalist
 from monai_fgbg.volumes.formats.calibration import placement
 from monai_fgbg.volumes.formats.ome_zarr import level_of
-from tests.cli.test_nnunet import LISTED, VERSION_1, VERSION_2, raw  # noqa: F401
 from tests.fixtures.write_fixtures import source_case, stored_objects
 from tests.helpers import INDEX_KEYS, KEYS, assert_same, warnings_are
-from tests.volumes.formats.test_ome_zarr import COLORS, CYX, pyramid, scale, version_6, volume
+from tests.helpers.commands import LISTED, VERSION_1, VERSION_2, raw  # noqa: F401
+from tests.helpers.pyramids import COLORS, CYX, pyramid, scale, version_6, volume
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ODD = [

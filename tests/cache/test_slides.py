@@ -13,7 +13,7 @@ from monai_fgbg.cache.entry_writer import write_entry
 from monai_fgbg.loader import residence
 from monai_fgbg.volumes.formats.tiff import TiffReader
 from tests.helpers import entries, warnings_are
-from tests.index.test_coarse import INDEXER, MASK_KEYS, enlarged
+from tests.helpers.croppers import INDEXER, MASK_KEYS, enlarged
 
 KEYS = ["image", "mask"]
 SLIDE = np.random.default_rng(0).integers(0, 255, (400, 530, 3), np.uint8)

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 
 import monai.data as md
 import monai.transforms as mt
@@ -12,12 +14,15 @@ from monai.bundle import ConfigParser
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
+from monai_fgbg.index import blocks, fgbg
 from tests.helpers import (
     KEYS,
+    ROOT,
     assert_close,
     assert_same,
     one_warning,
     preprocessing,
+    raises_inside_compose,
     small_case,
     warnings_are,
     write_cases,
@@ -235,3 +240,76 @@ def test_a_pass_over_the_whole_volume_is_named(steps, name):
 def test_bad_input():
     with pytest.raises(TypeError, match="Compose or a list"):
         ours.accelerate("chain")
+
+
+def test_a_window_gives_exact_ends():
+    image = torch.tensor([-900.0, -175, 0, 41, 250, 900]).repeat(1, 6, 6, 1)
+    steps = [mt.ScaleIntensityRanged("image", -175, 250, 0, 1, clip=True), mt.ScaleIntensityRanged("mask", 0, 41, 0, 1)]
+    steps += [
+        mt.CopyItemsd("image", names="normal"),
+        mt.NormalizeIntensityd("normal", nonzero=True),
+        mt.CastToTyped("mask", np.uint8),
+    ]
+    chain, case = (
+        mt.Compose([mt.RandSpatialCropd(["image", "mask"], 6), *steps]),
+        {"image": image, "mask": 41.0 * (image > 0)},
+    )
+    found, expected = ours.accelerate(chain)(case), chain(case)
+    assert torch.equal(found["image"], expected["image"]) and found["mask"][0, 0, 0].tolist() == [0, 0, 0, 1, 1, 1]
+    assert_close(found, expected)
+
+
+def test_a_nested_step_that_works_in_place_leaves_the_source():
+    inner = mt.Compose([mt.NormalizeIntensityd("image", channel_wise=True)])
+    fast = ours.accelerate(mt.Compose([mt.RandSpatialCropSamplesd(KEYS, 8, 3), inner], map_items=False))
+    case = small_case()
+    assert [round(sample["image"].std(unbiased=False).item(), 3) for sample in fast(case)] == [1] * 3
+    assert torch.equal(case["image"], small_case()["image"])
+
+
+def test_a_pad_value_that_the_label_cannot_hold():
+    fast = ours.accelerate([mt.SpatialPadd("label", 40, value=-1), mt.RandSpatialCropd("label", 36)])
+    with raises_inside_compose(ValueError, "SpatialPadd"):
+        fast({"label": small_case()["label"].to(torch.uint8)})
+
+
+def test_the_report_says_what_runs_without_numba(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    report = str(ours.accelerate([mt.RandSpatialCropd(KEYS, 4), mt.RandGaussianSmoothd("image")]).report)
+    assert "in plain torch" in report and "Numba kernel" not in report
+
+
+@pytest.mark.parametrize(
+    "step", [mt.RandFlipd(KEYS, 0.5), mt.RandAxisFlipd(KEYS, 0.5), mt.RandRotated(KEYS, 1, prob=0, mode="nearest")]
+)
+def test_a_label_is_scanned_once_unless_a_warp_fires(step, monkeypatch):
+    crops = [mt.RandCropByPosNegLabeld(KEYS, "label", 4, pos, num_samples=16) for pos in (1, 3)]
+    chain = mt.Compose([step, mt.OneOf(crops)]).set_random_state(0)
+    dataset = md.CacheDataset([small_case()], ours.accelerate(chain), progress=False)
+    monkeypatch.setattr(blocks, "BLOCK_VOXELS", None)
+    monkeypatch.setattr(fgbg, "SMALL_VOXELS", None)
+    for _ in range(6):
+        assert_close(dataset[0], chain(small_case()))
+
+
+def test_an_affine_that_only_resizes_keeps_a_true_affine():
+    """MONAI gives this patch the matrix of a draw that it does not use."""
+    chain = mt.Compose([mt.RandAffined("image", (4, 4), prob=0, rotate_range=1)])
+    found = ours.accelerate(chain)(small_case())["image"]
+    np.testing.assert_allclose(found, chain(small_case())["image"], atol=1e-3)
+    assert found.affine[:2, [0, 1, 3]].tolist() == [[1, 0, 14], [0, 1, 14]]
+
+
+@pytest.mark.slow
+def test_no_method_of_monai_is_wrapped(tmp_path):
+    script = """
+from tests.helpers import *
+def methods():
+    kinds = [kind for kind in vars(mt).values() if isinstance(kind, type)]
+    return {(kind, name): value for kind in kinds for name, value in vars(kind).items() if callable(value)}
+before, folder = methods(), Path(sys.argv[1])
+for cache in (None, folder / "cache", folder / "cache"):
+    assert len(list(loader(write_cases(folder, 2), [*preprocessing(), *light_chain()], cache_dir=cache))) == 1
+assert methods() == before
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)

@@ -1,12 +1,27 @@
 """Smoothing, noise and normalization give MONAI's results, and leave its random state."""
 
+import copy
+import sys
+
 import monai.data as md
 import monai.transforms as mt
 import numpy as np
 import pytest
+import torch
+from scipy import stats
 
 import monai_fgbg as ours
-from tests.helpers import assert_same, assert_same_state, blobs, dress
+from tests.helpers import (
+    KEYS,
+    assert_close,
+    assert_same,
+    assert_same_state,
+    blobs,
+    dress,
+    each_op,
+    two_channel_case,
+    warnings_are,
+)
 
 STEPS = {
     "smooth": lambda: mt.RandGaussianSmoothd("image", (0.2, 3), (0.5, 1), (1, 2), prob=0.8),
@@ -54,3 +69,34 @@ def test_the_normal_stream_from_any_place(seed):
     after = np.random.RandomState()
     after.set_state(("MT19937", key, position))
     assert after.bytes(16) == random.bytes(16)
+
+
+def counted_noise(seed, *steps):
+    chain = mt.Compose([mt.RandGaussianNoised("image", 1, 3, 2, sample_std=False), *steps]).set_random_state(seed)
+    return ours.accelerate(chain, fast_noise=True)({"image": torch.zeros(2, 40, 41, 42)})["image"].as_tensor()
+
+
+def test_fast_noise_is_normal_and_white():
+    noise, other = ((counted_noise(seed).numpy() - 3) / 2 for seed in (0, 1))
+    assert stats.kstest(noise.ravel(), "norm").pvalue > 1e-3
+    for neighbors in (other, *(np.roll(noise, 1, axis) for axis in range(4))):
+        assert abs(np.mean(noise * neighbors)) < 0.01 and abs(np.mean(noise**2 * neighbors**2) - 1) < 0.04
+
+
+def test_fast_noise_depends_on_the_voxel_alone(monkeypatch):
+    whole = counted_noise(0)
+    box = counted_noise(0, mt.SpatialCropd("image", roi_start=(3, 4, 5), roi_end=(9, 20, 40)))
+    assert torch.equal(box, whole[:, 3:9, 4:20, 5:40])
+    monkeypatch.setitem(sys.modules, "numba", None)  # plain torch, which is what a GPU runs
+    with warnings_are("ignore"):
+        np.testing.assert_allclose(counted_noise(0), whole, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in each_op(3) if name not in ("affine to a size", "elastic to a size")])
+@pytest.mark.slow
+def test_patches_of_a_real_size(name):
+    """Large arrays go through other kernels than small ones, and are made slab by slab."""
+    chain = mt.Compose([mt.RandSpatialCropd(KEYS, (70, 66, 45)), each_op(3)[name](), mt.RandAxisFlipd(KEYS, 1)])
+    fast, case = ours.accelerate(chain.set_random_state(0)), two_channel_case((72, 70, 50))
+    for _ in range(2):
+        assert_close(fast(case), chain(copy.deepcopy(case)), 2e-4, ties=1e-4)

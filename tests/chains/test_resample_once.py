@@ -11,7 +11,17 @@ from monai.data import MetaTensor
 
 import monai_fgbg as ours
 from monai_fgbg.geometry.maps import with_rank
-from tests.helpers import AFFINE, INDEX_KEYS, KEYS, assert_same, blobs, one_warning, unless_old_monai, warnings_are
+from tests.helpers import (
+    AFFINE,
+    INDEX_KEYS,
+    KEYS,
+    assert_same,
+    blobs,
+    one_warning,
+    raises_inside_compose,
+    unless_old_monai,
+    warnings_are,
+)
 
 MODES = {"mode": ("bilinear", "nearest")}
 WARPS = {
@@ -222,3 +232,50 @@ def test_parameters_that_are_not_finite():
     with pytest.raises(RuntimeError) as error:
         once([mt.RandSpatialCropd(KEYS, 8), mt.Rotated(KEYS, np.nan)])(world_case((9, 9)))
     assert "not finite" in str(error.value.__cause__)
+
+
+def test_overrides_reach_a_resize():
+    steps = [mt.RandSpatialCropd(KEYS, 8), mt.Resized(KEYS, (13, 13), mode="bilinear")]
+    chain = mt.Compose(steps, lazy=True, overrides={"label": {"mode": "nearest"}}).set_random_state(0)
+    case = dict(zip(KEYS, map(MetaTensor, blobs((12, 12)))))
+    assert ours.accelerate(chain, resample_once=True)(case)["label"].unique().tolist() == [0, 1, 2]
+
+
+def test_a_window_comes_before_the_warp_after_it():
+    image = torch.full((1, 8, 8), -9.0)
+    image[:, 4:] = 9
+    steps = [mt.ScaleIntensityRanged("image", 0, 1, 0, 1, clip=True), mt.Affined("image", translate_params=(0.25, 0))]
+    assert once([mt.RandSpatialCropd("image", 8), *steps])({"image": image})["image"][0, 3, 3] == 0.25
+
+
+def test_a_zoom_with_constant_padding_keeps_its_border():
+    steps = [mt.RandSpatialCropd("image", 6), mt.Zoomd("image", 2, "trilinear", "constant", keep_size=False)]
+    np.testing.assert_allclose(once(steps)({"image": torch.ones(1, 6, 6, 6)})["image"], np.ones((1, 12, 12, 12)), 1e-6)
+
+
+def test_an_image_key_on_another_grid():
+    coarse = world_case((10, 10, 10), AFFINE @ np.diag([2, 2, 2, 1]))
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 4, num_samples=8, image_key="image")
+    with warnings_are("error"):
+        samples = once([crop])({"image": coarse["image"], "label": world_case((19, 19, 19))["label"]})
+    for sample in samples:
+        np.testing.assert_allclose(sample["image"], world_of(sample["label"].affine, (4, 4, 4)), atol=2e-3)
+
+
+@pytest.mark.parametrize("value", [0, np.nan])
+def test_an_affine_without_a_spacing(value):
+    image = MetaTensor(torch.ones(1, 6, 6, 6), torch.diag(torch.tensor([1, value, 1, 1])), {"filename_or_obj": "a.nii"})
+    with raises_inside_compose(ValueError, "a.nii is singular or not finite"):
+        once([ours.ToVolumed("image"), mt.Spacingd("image", 2), mt.RandSpatialCropd("image", 2)])({"image": image})
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_an_elastic_warp_reads_real_anatomy(before):
+    crop = mt.RandSpatialCropd(KEYS, 10, random_center=False)
+    bent, straight = (
+        once([warp, crop] if before else [crop, warp])(world_case((30, 30, 30)))["image"]
+        for size in (12, 0)
+        for warp in [mt.Rand3DElasticd(KEYS, (2, 2), (size, size), prob=1, padding_mode="zeros", **MODES)]
+    )
+    assert_true_affine(straight)
+    assert 0.2 < (bent - straight).abs().max() < 6

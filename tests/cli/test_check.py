@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from monai_fgbg.cli import main
+from tests.helpers.commands import GOOD, check
 
-GOOD = np.zeros((10, 10, 10), np.float32)
-GOOD[2:4, 2:4, 2:4], GOOD[7, 7, 7] = 1, 2
 LABELS = {
     "blank": GOOD * 0,
     "cut": GOOD,
@@ -33,11 +32,6 @@ def root(tmp_path):
         nibabel.save(nibabel.Nifti1Image(label, affine), tmp_path / f"labelsTr/{name}.nii.gz")
     os.truncate(tmp_path / "labelsTr/cut.nii.gz", 60)
     return tmp_path
-
-
-def check(capsys, *arguments):
-    status = main(["check", "--json", *map(str, arguments)])
-    return status, {case["case"].split(".")[0]: case for case in json.loads(capsys.readouterr().out)["cases"]}
 
 
 def datalist(names):

@@ -1,6 +1,5 @@
 """Both commands read the files and the names that people have."""
 
-import json
 import os
 import unicodedata
 
@@ -15,8 +14,7 @@ from PIL import Image
 
 import monai_fgbg as ours
 from monai_fgbg.cli import main, picture
-from tests.cli.test_check import check
-from tests.cli.test_sample import rows, sample
+from tests.helpers.commands import check, check_one, rows, sample
 
 STACK = np.zeros((20, 32, 30), np.uint8)
 STACK[12:15, 4:9, 20:26] = 1
@@ -61,12 +59,6 @@ WRITERS = {
     ),
     "1.2.840": write_dicom,
 }
-
-
-def check_one(capsys, folder, image, label, *flags):
-    (folder / "list.json").write_text(json.dumps([{"image": image, "label": label}]))
-    (case,) = check(capsys, folder / "list.json", *flags)[1].values()
-    return case
 
 
 @pytest.mark.parametrize("name", WRITERS, ids=ascii)

@@ -1,4 +1,3 @@
-import csv
 import os
 import subprocess
 import sys
@@ -9,17 +8,8 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-from monai_fgbg.cli import main
-from tests.helpers import AFFINE, KEYS, write_cases
-
-
-def sample(out, *flags, **files):
-    return main(["sample", "--out", str(out), *(f"--{key}={path}" for key, path in files.items()), *map(str, flags)])
-
-
-def rows(out):
-    with open(out / "centers.csv") as file:
-        return list(csv.DictReader(file))
+from tests.helpers import AFFINE, KEYS
+from tests.helpers.commands import rows, sample
 
 
 def assert_patches_are_in_place(out, files):
@@ -32,11 +22,6 @@ def assert_patches_are_in_place(out, files):
             np.testing.assert_array_equal(patch.dataobj, voxels[tuple(map(slice, start, start + patch.shape))])
             center = nibabel.affines.apply_affine(patch.affine, np.array(patch.shape) // 2)
             np.testing.assert_allclose([float(row[f"world_{axis}"]) for axis in "xyz"], center, atol=1e-3)
-
-
-@pytest.fixture
-def files(tmp_path):
-    return write_cases(tmp_path, 1)[0]
 
 
 def test_centers_are_monais(files, tmp_path):

@@ -9,14 +9,7 @@ from hypothesis import given
 
 import monai_fgbg as ours
 from tests.helpers import KEYS, assert_same, blobs, dress, seeds, shapes, warnings_are
-
-MASK_KEYS = {"fg_indices_key": "mask_fg_indices", "bg_indices_key": "mask_bg_indices"}
-INDEXER = ours.FgBgToIndicesd("mask", compact=True, reference_key="image")
-
-
-def enlarged(mask, shape):
-    cells = [(2 * np.arange(fine) + 1) * coarse // (2 * fine) for coarse, fine in zip(mask.shape[1:], shape)]
-    return mask[0][np.ix_(*cells)][None]
+from tests.helpers.croppers import INDEXER, MASK_KEYS, enlarged
 
 
 @given(shapes(max_rank=3, longest=7), seeds)

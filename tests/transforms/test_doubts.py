@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 
 import monai_fgbg as ours
 from tests.helpers import INDEX_KEYS, KEYS, assert_same, one_warning, small_case, warnings_are
-from tests.transforms.test_safety import CLASS_KEY, by_class, by_region, named_case, pos_neg, weighted
+from tests.helpers.croppers import CLASS_KEY, by_class, by_region, named_case, pos_neg, weighted
 
 INDEXERS = {
     "FgBgToIndices": {},

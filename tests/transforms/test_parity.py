@@ -24,9 +24,9 @@ from tests.helpers import (
     shapes,
     warnings_are,
 )
+from tests.helpers.croppers import make_case, modes
 
 SHARED_NAMES = [name for name in ours.__all__ if hasattr(mt, name)]
-modes = st.sampled_from(["eager", "lazy", "untracked"])
 index_kinds = st.sampled_from(["none", "dense", "compact"])
 
 
@@ -72,14 +72,6 @@ def test_public_attributes_and_traits(name, arguments):
     assert mine.backend == theirs.backend
     for trait in (mt.Randomizable, mt.LazyTrait, mt.MultiSampleTrait, mt.MapTransform):
         assert isinstance(mine, trait) == isinstance(theirs, trait)
-
-
-def make_case(shape, seed, backend, layout):
-    image, label = blobs(shape, seed)
-    image = np.concatenate([image, image * 2])
-    size = [int(np.random.default_rng([seed, axis]).integers(-1, length + 3)) for axis, length in enumerate(shape)]
-    case = {"image": dress(image, backend, layout), "label": dress(label, backend, layout)}
-    return case | {"name": "a", "extra": {"list": [np.arange(3)]}}, size
 
 
 def compare(build, case, oracle_case, mode, seed):

@@ -10,25 +10,8 @@ from monai.data import MetaTensor
 
 import monai_fgbg as ours
 from tests.helpers import INDEX_KEYS, KEYS, assert_same, assert_same_place, centers_of, small_case, warnings_are
+from tests.helpers.croppers import CLASS_KEY, by_class, by_region, named_case, pos_neg, weighted
 
-
-def pos_neg(size=8, **options):
-    return ours.RandCropByPosNegLabeld(KEYS, "label", size, neg=0, num_samples=16, **options).set_random_state(0)
-
-
-def by_class(size=8, **options):
-    return ours.RandCropByLabelClassesd(KEYS, "label", size, [0, 1], 2, 16, **options).set_random_state(0)
-
-
-def by_region(size=8, **options):
-    return ours.RandCropByRegionsd(KEYS, "label", size, neg=0, num_samples=16, **options).set_random_state(0)
-
-
-def weighted(size=8, **options):
-    return ours.RandWeightedCropd(KEYS, "label", size, 16, **options).set_random_state(0)
-
-
-CLASS_KEY = {"indices_key": "label_cls_indices"}
 every_cropper = pytest.mark.parametrize("cropper", [pos_neg, by_class, by_region, weighted])
 every_index = pytest.mark.parametrize(
     ("indexer", "cropper"),
@@ -41,12 +24,6 @@ every_index = pytest.mark.parametrize(
         (ours.RegionsToIndicesd("label"), by_region(**INDEX_KEYS)),
     ],
 )
-
-
-def named_case():
-    case = small_case()
-    case["label"].meta["filename_or_obj"] = "case7.nii"
-    return case
 
 
 @every_index

@@ -21,7 +21,7 @@ from tests.helpers import (
     unless_old_monai,
     write_cases,
 )
-from tests.transforms.test_parity import make_case, modes
+from tests.helpers.croppers import make_case, modes
 
 NAMES = ["RandSpatialCrop", "RandSpatialCropd", "RandSpatialCropSamples", "RandSpatialCropSamplesd"]
 

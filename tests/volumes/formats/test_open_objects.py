@@ -8,8 +8,8 @@ import zarr
 from monai.data import DataLoader, Dataset
 
 import monai_fgbg as ours
-from tests.volumes.formats.test_conformance import VALUES
-from tests.volumes.formats.test_ome_zarr import COLORS, version_6, volume
+from tests.helpers.files import VALUES
+from tests.helpers.pyramids import COLORS, version_6, volume
 
 
 def assert_holds(opened, expected):

@@ -14,8 +14,8 @@ import zarr
 from monai.data import DataLoader, Dataset
 
 import monai_fgbg as ours
-from tests.cli.test_files import check_one
-from tests.volumes.formats.test_conformance import FILES, ZARR_FORMATS, assert_conforms
+from tests.helpers.commands import check_one
+from tests.helpers.files import FILES, ZARR_FORMATS, assert_conforms
 
 pytestmark = pytest.mark.skipif(3 not in ZARR_FORMATS, reason="URLs need zarr 3")
 

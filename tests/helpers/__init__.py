@@ -21,7 +21,7 @@ from scipy import stats
 
 import monai_fgbg as ours
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 KEYS = ["image", "label"]
 INDEX_KEYS = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
 AFFINE = np.array([[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]], dtype=float)

@@ -1,0 +1,72 @@
+"""Inversion does not depend on the thread, the copy or the cache that made a batch."""
+
+import monai.data as md
+import monai.transforms as mt
+import numpy as np
+import pytest
+import torch
+
+import monai_fgbg as ours
+from tests.helpers import AFFINE, KEYS, two_channel_case, write_cases
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SHAPE = (20, 22, 12)
+TAILS = {
+    "fixed": list,
+    "flip": lambda: [mt.RandFlipd(KEYS, 0.7, 0), mt.RandRotate90d(KEYS, 1, 1, (0, 1))],
+    "crop": lambda: [mt.RandCropByPosNegLabeld(KEYS, "label", 8, num_samples=2), mt.RandFlipd(KEYS, 0.7, 1)],
+    "opaque": lambda: [mt.RandFlipd(KEYS, 1, 0), mt.Transposed(KEYS, (0, 2, 1, 3)), mt.RandAxisFlipd(KEYS, 1)],
+}
+
+
+@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("inverter", ["own", "accelerated"])
+@pytest.mark.parametrize("cached", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_invertd_after_a_loader(tmp_path, tail, inverter, cached):
+    cases = write_cases(tmp_path, 3, SHAPE)
+
+    def make_chain():
+        spacing = mt.Spacingd(KEYS, (1, 0.75, 1.5), mode="nearest")
+        return mt.Compose([mt.LoadImaged(KEYS, ensure_channel_first=True), spacing, *TAILS[tail]()])
+
+    options = {"cache_dir": tmp_path / "cache" if cached else None, "threads": 2, "progress": False}
+    if cached:  # the entries are written by another copy of the chain
+        list(ours.PatchLoader(cases, make_chain(), **options))
+    chain = make_chain() if inverter == "own" else ours.accelerate(make_chain())
+    invert = mt.Invertd("pred", chain, orig_keys="image")
+    samples = [each for batch in ours.PatchLoader(cases, chain, **options) for each in md.decollate_batch(batch)]
+    assert len(samples) == 3 * (1 + (tail == "crop"))
+    for sample in samples:
+        restored = invert(sample | {"pred": sample["image"].clone()})["pred"]
+        original = mt.LoadImage(ensure_channel_first=True)(sample["image"].meta["filename_or_obj"])
+        shown = restored != 0
+        assert restored.shape == (1, *SHAPE) and shown.any() and (tail == "crop" or shown.all())
+        assert torch.equal(restored[shown], original[shown])
+        np.testing.assert_allclose(restored.affine, AFFINE, atol=1e-6)
+
+
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_test_time_augmentation(accelerated):
+    chain = mt.Compose([mt.RandFlipd("image", 0.5, 0), mt.RandRotate90d("image", 0.5)])
+    image = two_channel_case((8, 8, 6))["image"]
+    augmentation = md.TestTimeAugmentation(
+        ours.accelerate(chain) if accelerated else chain, 3, orig_key="image", nearest_interp=False, progress=False
+    )
+    _, mean, deviation, _ = augmentation({"image": image}, 6)
+    np.testing.assert_allclose(mean, image, atol=1e-6)
+    assert deviation.max() < 1e-6
+
+
+def test_resampling_once_across_noise():
+    steps = [
+        mt.RandSpatialCropd(KEYS, 10),
+        mt.RandRotated(KEYS, 0.3, prob=1, mode="nearest"),
+        mt.RandGaussianNoised("image", 1),
+        mt.RandShiftIntensityd("image", 0.1, prob=1),
+        mt.RandFlipd(KEYS, 1, 0),
+    ]
+    fast, case = ours.accelerate(steps, resample_once=True).set_random_state(0), two_channel_case(SHAPE)
+    case["label"] += 1
+    label = fast.inverse(fast(case))["label"]
+    assert (label.shape, label.applied_operations) == ((1, *SHAPE), [])
+    assert (label > 0).sum() > 700 and (label == case["label"])[label > 0].float().mean() > 0.9
