@@ -35,6 +35,8 @@ def milliseconds_per_batch(loader: Iterable[Any]) -> float:
     for thread in set(threading.enumerate()) - earlier_threads:  # ThreadDataLoader's may still be at work
         if not thread.name.startswith("monai_fgbg"):  # our pool for scans stays
             thread.join(5)
+    if workers := getattr(loader, "num_workers", 0):  # they go on until each has two batches ready
+        time.sleep(2 * workers * taken / count)
     return 1000 * taken / count
 
 

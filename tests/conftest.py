@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from monai.data import set_track_meta
 
 from monai_fgbg.index import blocks, content, fgbg
+from tests.helpers.commands import files, raw  # noqa: F401 (fixtures)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)

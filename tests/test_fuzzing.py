@@ -21,7 +21,7 @@ from monai_fgbg.volumes.formats.calibration import placement
 from monai_fgbg.volumes.formats.ome_zarr import level_of
 from tests.fixtures.write_fixtures import source_case, stored_objects
 from tests.helpers import INDEX_KEYS, KEYS, assert_same, warnings_are
-from tests.helpers.commands import LISTED, VERSION_1, VERSION_2, raw  # noqa: F401
+from tests.helpers.commands import LISTED, VERSION_1, VERSION_2
 from tests.helpers.pyramids import COLORS, CYX, pyramid, scale, version_6, volume
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -183,7 +183,7 @@ def test_ome_attributes(tmp_path, randoms, attributes):
 
 
 @pytest.mark.parametrize("content", [VERSION_1, VERSION_2, LISTED], ids=["1", "2", "2 with a list"])
-def test_datalists(raw, randoms, capsys, content):  # noqa: F811
+def test_datalists(raw, randoms, capsys, content):
     path, files = raw / "dataset.json", set(raw.rglob("*.gz"))
     for number, random in enumerate(randoms):
         text = json.dumps(mutated(random, content)).encode()

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import mmap
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 
 import numpy as np
 import torch
 
-_ALIGNMENT = 64
+_ALIGNMENT, _MIN_MAPPED_BYTES = 64, 1 << 20
 MIN_POOLED_BYTES = 1 << 16  # the allocator already reuses smaller blocks
 
 
@@ -22,12 +24,12 @@ class BufferPool:
     tensor, NumPy's included, and only then does the buffer return.
     """
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self, limit: int, mapped: bool = False) -> None:
+        self._limit, self._mapped = limit, mapped
         self._idle: deque[np.ndarray] = deque(maxlen=limit)  # appends and pops are atomic, as finalizers need
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return BufferPool, (self._limit,)
+    def __reduce__(self) -> tuple[type, tuple[int, bool]]:
+        return BufferPool, (self._limit, self._mapped)
 
     @property
     def idle_bytes(self) -> int:
@@ -50,7 +52,15 @@ class BufferPool:
             if size <= buffer.nbytes <= 2 * size:
                 return buffer
             self._idle.appendleft(buffer)
-        return np.empty(size, np.uint8)
+        return _mapped(size) if self._mapped and size >= _MIN_MAPPED_BYTES else np.empty(size, np.uint8)
+
+
+def _mapped(size: int) -> np.ndarray:
+    """Pages that return to the system. After a thread has ended, the C library would keep its freed blocks."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # as NumPy does, where the system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 _MAX_PATCH_BYTES = 1 << 24

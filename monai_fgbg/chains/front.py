@@ -27,7 +27,7 @@ from ..volumes.volume import Volume, volume_of_array
 from .inversion import inverse_of
 from .making import loaded
 from .merging import merged, patch_of, why_not_a_patch
-from .placing import in_voxels_of
+from .placing import in_voxels_of, voxels_of
 from .readers import TABLE
 from .readers.row import Reading
 from .splitting import step_name
@@ -138,7 +138,7 @@ class Indexing(MapTransform):
                 continue
             view, tone, _ = deferred_on(data[key])
             if not self.on_source and view.size != data[key].shape[1:]:
-                inputs[key] = loaded(data[key])  # smaller than the patch on some axis
+                inputs[key] = voxels_of(patch_of(data[key]), keeps_dtype=False)  # smaller than the patch on some axis
             elif tone is not None and key == indexer.image_key:
                 indexer.converter = copy.copy(indexer.converter)
                 indexer.converter.image_threshold = _threshold_before(tone, indexer.converter.image_threshold)

@@ -104,7 +104,7 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
                 pair = flipped_indices(indices if len(indices) == 2 else indices[0], flipped, grid)
                 indices = pair if len(indices) == 2 else [pair]
             return op.indexed, sample | dict(zip(op.index_keys, indices))
-    return op.cropper, sample | {key: _voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
+    return op.cropper, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
 
 
 def _shows_source_values(view: View) -> bool:
@@ -149,7 +149,7 @@ def stand_in(patch: Patch) -> Source:
     return volume_from_reader(_NoVoxels(view.shape), view.dtype, torch.device("cpu"), header)
 
 
-def _voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
+def voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
     """The type of a weight map decides that of the centers. Anything else may come in a smaller dtype."""
     view = patch.view
     if _shows_source_values(view) and not view.is_moved and not (keeps_dtype and patch.records):
@@ -178,7 +178,7 @@ def in_voxels_of(image: Source, label: Source, key: Hashable) -> Source:
     own, reference = (
         patch._replace(view=patch.start, matrix=np.eye(len(patch.size) + 1)) for patch in map(patch_of, (image, label))
     )
-    return _voxels_of(on_grid_of(own, reference, key), keeps_dtype=False)
+    return voxels_of(on_grid_of(own, reference, key), keeps_dtype=False)
 
 
 def _on_one_grid(op: Crop, patches: Patches) -> Patches:

@@ -57,7 +57,14 @@ def moments(block: Array, nonzero: bool = False) -> Moments:
 
 
 def extremes(block: Array) -> tuple[np.float32, np.float32]:
-    ends = np.array([(own.min().item(), own.max().item()) for own in _slabs(numpy_if_on_host(block))], np.float32)
+    values = _as_volumes(block)
+    compiled = _compiled("numba_points", values) if values.dtype == np.float32 else None
+    if compiled is not None and (values := _forwards(values)).strides[3] == values.itemsize:
+        bits, _, steps = flat_view(values.view(np.int32))
+        found = [compiled.extreme_bits(bits, at * steps[0], values.shape[1:], steps[1:]) for at in range(len(values))]
+        ends = np.array(found, np.int32).view(np.float32)
+    else:
+        ends = np.array([(own.min().item(), own.max().item()) for own in _slabs(values)], np.float32)
     return ends.min(), ends.max()
 
 

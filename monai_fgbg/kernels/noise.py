@@ -14,7 +14,7 @@ from ..geometry.grid import Shape
 from ..geometry.plan import Window
 
 MIXERS = (0x21F0AAAD, 0x735A2D97)  # odd multipliers that spread each bit of a word over all others
-_MIN_COMPILED = 1 << 11  # taking the state out of a generator costs as much as so many draws
+_MIN_COMPILED = 1 << 14  # taking the state out of a generator costs as much as so many draws
 _HOST = torch.device("cpu")
 
 

@@ -97,3 +97,22 @@ def moments(source: Any, start: int, shape: Any, steps: Any, nonzero: bool, pivo
                 total += deviation
                 squares += deviation * deviation
     return count, total, squares
+
+
+@kernel(_nrt=False)
+def extreme_bits(bits: Any, start: int, shape: Any, steps: Any) -> tuple[int, int]:
+    """Of the lowest and the highest float32, with NaN beyond all others. Only a loop over integers is vectorized."""
+    low, high = np.int32(2**31 - 1), np.int32(-(2**31))
+    for plane in range(shape[0]):
+        for line in range(shape[1]):
+            row = bits[start + plane * steps[0] + line * steps[1] :]
+            for at in range(shape[2]):
+                rank = _ordered(row[at])
+                low, high = min(low, rank), max(high, rank)
+    return _ordered(low), _ordered(high)
+
+
+@kernel(_nrt=False, inline="always")
+def _ordered(bits: Any) -> Any:
+    """An integer that sorts as the float with these `bits` does. It is its own inverse."""
+    return np.int32(bits ^ np.int32((bits >> 31) & 0x7FFFFFFF))

@@ -151,9 +151,11 @@ class PatchLoader:
         on_cuda = self._device is not None and self._device.type == "cuda"
         listed = [key for step in chain._steps if step.boxes for key in step.boxes.names]  # also without their note
         ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
-        collate = (ours or PatchCollate())._for_loader(BufferPool(4 * (self._threads + 2)), on_cuda, listed)
+        collate = (ours or PatchCollate())._for_loader(
+            BufferPool(4 * (self._threads + 2), mapped=True), on_cuda, listed
+        )
         balance = self._balance(next(iter(rest.transforms), None)) if self._balances else None
-        other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * self._threads)
+        other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * self._threads, mapped=True)
         setup = Setup(rest, self._cases, self._prepared, balance, self._device, collate, other_fn, scratch)
         self._prefetcher = Prefetcher(Makers(setup, copies).make, self._threads)
         self._chain, self._settings = chain, settings_of(chain._users_chain)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import Array, as_tensor_for_reading, numpy_if_on_host
+from .._core.buffers import new_like
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Window, all_channels
 from ..kernels import filters, noise
@@ -120,21 +121,24 @@ class FillHoles(Pass):
     needs_whole_input = True
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        values = numpy_if_on_host(out := given.floats(window))
+        if self.keeps_holes:
+            block = numpy_if_on_host(given.values(window))
+            out = new_like(block, block.shape, torch.float32) if out is None else out
+        else:
+            block = numpy_if_on_host(out := given.floats(window, out))
+        values: Any = numpy_if_on_host(out)
         filled = [window] if self.keeps_holes else self.holes
-        kept = [(hole, values[all_channels(hole)] * 1) for hole in self.holes] if self.keeps_holes else []
         if isinstance(self.value, (int, float)):
             for hole in filled:
                 values[all_channels(hole)] = self.value
         else:
-            low, high = map(float, self.value or filters.extremes(values))
+            low, high = map(float, self.value or filters.extremes(block))
+            multiply: Any = np.multiply if isinstance(values, np.ndarray) else torch.mul
             for hole, shares in zip(filled, self.shares):
-                part = values[all_channels(hole)]
-                part[...] = _beside(values, shares)
-                part *= high - low
+                part = multiply(_beside(values, shares), high - low, out=values[all_channels(hole)])
                 part += low
-        for hole, own in kept:
-            values[all_channels(hole)] = own  # type: ignore[assignment]
+        for hole in self.holes if self.keeps_holes else ():
+            values[all_channels(hole)] = block[all_channels(hole)]
         return Pulled(out)
 
 

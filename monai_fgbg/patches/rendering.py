@@ -170,7 +170,8 @@ def _last_job(view: View, out: torch.Tensor, readers: Readers) -> Job | None:
     offered = None
     if isinstance(view.source, Result):
         view = _with_turn_sunk(view)
-        view = view._replace(linear=None) if view.linear and as_whole_steps(view.matrix) is not None else view
+        if view.linear and view.path is None and as_whole_steps(view.matrix) is not None:
+            view = view._replace(linear=None)
     window = source_window(view)
     if isinstance(view.source, Result) and view.source.dtype is view.dtype is out.dtype:
         turn = _turn_onto(view, window)
@@ -204,7 +205,8 @@ def _source_block(view: View, window: Window, readers: Readers, out: torch.Tenso
 
 def _pulled(result: Result, window: Window, readers: Readers, out: torch.Tensor | None) -> Pulled:
     given = _Input(result.given, readers)
-    if not result.work.needs_whole_input:
+    is_for_one_patch = out is not None and result.kept is None and window == whole(result.size)
+    if is_for_one_patch or not result.work.needs_whole_input:
         return result.work.run(given, window, out)
     with result.lock:
         result.kept = result.kept or result.work.run(given, whole(result.size), None)

@@ -11,6 +11,7 @@ import torch
 from scipy import stats
 
 import monai_fgbg as ours
+from monai_fgbg.kernels import filters
 from tests.helpers import (
     KEYS,
     assert_close,
@@ -100,3 +101,13 @@ def test_patches_of_a_real_size(name):
     fast, case = ours.accelerate(chain.set_random_state(0)), two_channel_case((72, 70, 50))
     for _ in range(2):
         assert_close(fast(case), chain(copy.deepcopy(case)), 2e-4, ties=1e-4)
+
+
+@pytest.mark.parametrize("odd", [0, -0.0, 1e-40, -np.inf, np.inf, np.nan, -np.nan])
+@pytest.mark.parametrize("sign", [1, -1, None])
+def test_extremes(odd, sign):
+    values = np.random.default_rng(0).normal(size=(2, 5, 6, 70)).astype(np.float32)
+    values = values if sign is None else sign * abs(values)
+    values[1, 2, 3, 40] = odd
+    for block in (values, values[:, ::-1, 1:, ::-1], values.transpose(0, 3, 1, 2), values[..., ::2], values[:, 2]):
+        np.testing.assert_array_equal(filters.extremes(block), (block.min(), block.max()))

@@ -26,10 +26,10 @@ def test_invertd_after_a_loader(tmp_path, tail, inverter, cached):
     cases = write_cases(tmp_path, 3, SHAPE)
 
     def make_chain():
-        spacing = mt.Spacingd(KEYS, (1, 0.75, 1.5), mode="nearest")
+        spacing = mt.Spacingd(KEYS, (1, 0.75, 1.5), mode="nearest", padding_mode="zeros")
         return mt.Compose([mt.LoadImaged(KEYS, ensure_channel_first=True), spacing, *TAILS[tail]()])
 
-    options = {"cache_dir": tmp_path / "cache" if cached else None, "threads": 2, "progress": False}
+    options = {"cache_dir": tmp_path / "cache" if cached else None, "num_threads": 2, "progress": False}
     if cached:  # the entries are written by another copy of the chain
         list(ours.PatchLoader(cases, make_chain(), **options))
     chain = make_chain() if inverter == "own" else ours.accelerate(make_chain())

@@ -6,7 +6,7 @@ import torch
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
-from tests.helpers import KEYS, assert_close, one_warning, two_channel_case, warnings_are
+from tests.helpers import AFFINE, KEYS, assert_close, one_warning, two_channel_case, warnings_are
 
 CROP, MODES = mt.RandSpatialCropd(KEYS, 10), ("bilinear", "nearest")
 
@@ -43,11 +43,9 @@ def test_a_one_hot_label_that_is_padded(step):
     ],
 )
 def test_keys_on_two_grids(steps, resample_once):
-    coarse = MetaTensor(case()["image"].as_tensor()[:, ::2, ::2, ::2], affine=torch.diag(torch.tensor([2.0, 2, 2, 1])))
+    coarse = MetaTensor(case()["image"].as_tensor()[:, ::2, ::2, ::2], affine=torch.tensor(AFFINE * [2, 2, 2, 1]))
     with one_warning("will not line up", "ResampleToMatchd"):
-        ours.accelerate(steps, resample_once=resample_once)(
-            {"image": coarse, "label": MetaTensor(torch.ones(1, 16, 16, 16))}
-        )
+        ours.accelerate(steps, resample_once=resample_once)({"image": coarse, "label": case()["label"]})
 
 
 @pytest.mark.parametrize(
@@ -60,4 +58,4 @@ def test_keys_on_two_grids(steps, resample_once):
 )
 def test_correct_chains_are_quiet(steps):
     with warnings_are("error"):
-        assert ours.accelerate([CROP, *steps])(case())["label"].unique().tolist() == [0, 1]
+        assert ours.accelerate([CROP, *steps])(case())["label"].frac().count_nonzero() == 0

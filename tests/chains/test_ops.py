@@ -32,7 +32,8 @@ def kernels(request, monkeypatch):
 
 def compare(chain, case, fetches=3, rounding=1e-4, ties=0.005, inverts=False):
     fast = ours.accelerate(chain)
-    assert not unfolded(fast)
+    spared = ("FgBgToIndicesd", *["ToTensord"] * (not md.get_track_meta()))  # neither has an op then
+    assert not [line for line in unfolded(fast) if not any(name in line for name in spared)]
     for fetch in range(fetches):
         if inverts:  # which seeds a Compose anew
             fast.set_random_state(fetch), chain.set_random_state(fetch)

@@ -269,13 +269,16 @@ def test_an_affine_without_a_spacing(value):
         once([ours.ToVolumed("image"), mt.Spacingd("image", 2), mt.RandSpatialCropd("image", 2)])({"image": image})
 
 
+@pytest.mark.filterwarnings("ignore:.*passes over whole volumes")
 @pytest.mark.parametrize("before", [False, True])
 def test_an_elastic_warp_reads_real_anatomy(before):
     crop = mt.RandSpatialCropd(KEYS, 10, random_center=False)
-    bent, straight = (
-        once([warp, crop] if before else [crop, warp])(world_case((30, 30, 30)))["image"]
-        for size in (12, 0)
-        for warp in [mt.Rand3DElasticd(KEYS, (2, 2), (size, size), prob=1, padding_mode="zeros", **MODES)]
-    )
+
+    def patch(magnitude):
+        warp = mt.Rand3DElasticd(KEYS, (2, 2), (magnitude, magnitude), prob=1, padding_mode="zeros", **MODES)
+        fast = ours.accelerate([warp, crop] if before else [crop, warp], resample_once=True).set_random_state(0)
+        return fast(world_case((30, 30, 30)))["image"]
+
+    bent, straight = patch(12), patch(0)
     assert_true_affine(straight)
     assert 0.2 < (bent - straight).abs().max() < 6

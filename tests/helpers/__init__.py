@@ -102,7 +102,7 @@ def assert_same(ours, theirs, where="result", rounding=0.0):
             if names and not OLD_MONAI:
                 assert ours.spatial_ndim == theirs.spatial_ndim, where
     elif rounding and isinstance(ours, (float, np.floating)):
-        assert ours == pytest.approx(theirs, rounding, rounding), where
+        assert ours == pytest.approx(theirs, rounding, rounding, nan_ok=True), where
     else:
         assert ours == theirs or (ours != ours and theirs != theirs), where
 
@@ -132,6 +132,10 @@ def each_op(rank):
             mt.RandShiftIntensityd("image", 1, prob=1),
         ]
 
+    def on_a_copy(step):
+        """MONAI's works in place, and its patches may overlap."""
+        return mt.Compose([mt.Flipd(KEYS), step])
+
     elastic = (
         lambda **more: mt.Rand2DElasticd(KEYS, 4, (0.2, 0.5), **more),
         lambda **more: mt.Rand3DElasticd(KEYS, (1, 2), (5, 20), **more),
@@ -154,6 +158,8 @@ def each_op(rank):
         "resize": lambda: mt.Resized(KEYS, (13, 5, 8)[:rank], mode=linear),
         "longest resize": lambda: mt.Resized(KEYS, 11, "longest", ("area", "nearest-exact")),
         "elastic": lambda: elastic(prob=0.8, mode=modes, **ranges),
+        "elastic alone": lambda: elastic(prob=1, mode=modes),
+        "whole steps": lambda: mt.Affined(KEYS, translate_params=(2, -1), mode=modes, padding_mode="zeros"),
         "elastic to a size": lambda: elastic(
             spatial_size=(7,) * rank, prob=1 if rank == 2 else 0.6, mode=modes, padding_mode="zeros"
         ),
@@ -175,16 +181,13 @@ def each_op(rank):
         "contrast": lambda: mt.RandAdjustContrastd("image", 0.7, (0.9, 2.5)),
         "retained contrast": lambda: mt.RandAdjustContrastd("image", 1, (0.9, 1.5), True, True),
         "fixed mean": lambda: mt.RandScaleIntensityFixedMeand("image", 0.3, preserve_range=True, prob=0.7),
-        # MONAI's works in place, so it needs a copy of patches that overlap.
-        "deviation shift": lambda: mt.Compose(
-            [mt.Flipd(KEYS), mt.RandStdShiftIntensityd("image", 0.5, 0.7, channel_wise=True)]
-        ),
+        "deviation shift": lambda: on_a_copy(mt.RandStdShiftIntensityd("image", 0.5, 0.7, channel_wise=True)),
         "histogram": lambda: mt.RandHistogramShiftd("image", (4, 9), 0.7),
         "bias": lambda: mt.RandBiasFieldd("image", prob=0.7),
         "noise": lambda: mt.RandGaussianNoised("image", 0.7),
         "smooth": lambda: mt.RandGaussianSmoothd("image", prob=0.7),
         "sharpen": lambda: mt.RandGaussianSharpend("image", alpha=(1, 3), prob=0.7),
-        "normalize": lambda: mt.NormalizeIntensityd("image", channel_wise=True),
+        "normalize": lambda: on_a_copy(mt.NormalizeIntensityd("image", channel_wise=True)),
         "low resolution": lambda: mt.RandSimulateLowResolutiond("image", 0.7, upsample_mode=linear[0]),
         "dropout": lambda: mt.RandCoarseDropoutd("image", 2, 3, max_holes=4, max_spatial_size=4, prob=0.8),
         "kept holes": lambda: mt.RandCoarseDropoutd(KEYS, 3, 4, False, 0.0, prob=0.8),

@@ -16,7 +16,7 @@ def chain_with(prob, size=6):
 def test_a_schedule_for_prob(wrap, threads):
     chain = chain_with(0)
     scheduled, never, always = (
-        loader(steps_of_chain=each, threads=threads) for each in (wrap(chain), chain_with(0), chain_with(1))
+        loader(steps_of_chain=each, num_threads=threads) for each in (wrap(chain), chain_with(0), chain_with(1))
     )
     assert images(scheduled) == images(never) != images(always)
     chain.transforms[1].prob = 1

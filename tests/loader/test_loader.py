@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import pickle
+import subprocess
 import sys
 import threading
 import time
@@ -25,6 +26,7 @@ from monai_fgbg.loader import memory, residence
 from tests.helpers import (
     CASES,
     KEYS,
+    ROOT,
     assert_distributed,
     assert_same,
     blobs,
@@ -443,3 +445,23 @@ def test_pruning_without_a_pause(tmp_path):
         finally:
             done.set()
     assert pruning.result() is None and found == images(loader(batch_size=7, steps=15))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_dropped_loader_gives_its_memory_back():
+    script = """
+import gc
+from tests.helpers import *
+def resident():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def run(size):
+    steps = [mt.RandSpatialCropSamplesd(KEYS, size, 2), mt.RandGaussianSmoothd("image", prob=1)]
+    return max(resident() for _ in loader([case], steps, steps=8, num_threads=2))
+case = two_channel_case((100, 100, 100))
+run(8), np.ones(30 << 20, np.uint8)  # glibc now keeps blocks up to that size
+before, peak, after, batch = resident(), run(96), resident(), 4 * 3 * 96**3 * 4
+assert batch < peak - before < 10 * batch and after - before < batch / 2, (before, peak, after)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
