@@ -82,6 +82,7 @@ def _rows() -> Iterator[Row]:
             ("MONAI, lazy", fetch_job(case, after_the_crop(rotation(), lazy=True, overrides=NEAREST_LABEL))),
             *available("batchgeneratorsv2", lambda: batchgenerators_job(case)),
         ]
+        yield from race("rotated and scaled, CT", our_job(case, after_the_crop(rotation()), False), peers[0])
         yield from race("rotated and scaled, `resample_once`, CT", our_job(case, after_the_crop(rotation())), *peers)
         mine, theirs = our_job(case, after_the_crop(*flips()), False), fetch_job(case, after_the_crop(*flips()))
         yield from race("three flips, a quarter turn and a shift, CT", mine, ("MONAI", theirs))

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from monai.data import CacheDataset, DataLoader, ThreadDataLoader
+from monai.data import CacheDataset, DataLoader, MetaTensor, ThreadDataLoader
 
 import monai_fgbg as ours
 
-from .measure import Row
+from .measure import Row, milliseconds
 from .recipe_steps import RECIPES, Recipe
 
 ROUNDS, SECONDS_PER_TURN = 3, 2.0
@@ -38,6 +38,14 @@ def milliseconds_per_batch(loader: Iterable[Any]) -> float:
     if workers := getattr(loader, "num_workers", 0):  # they go on until each has two batches ready
         time.sleep(2 * workers * taken / count)
     return 1000 * taken / count
+
+
+def milliseconds_to_copy(batch: dict[str, Any]) -> float:
+    """From one block of memory to another, on all threads."""
+    pairs = [
+        (value.as_tensor().clone(), value.as_tensor()) for value in batch.values() if isinstance(value, MetaTensor)
+    ]
+    return milliseconds(lambda: [target.copy_(source) for target, source in pairs])[0]
 
 
 def rows_of(name: str, recipe: Recipe) -> Iterator[Row]:
@@ -68,6 +76,8 @@ def rows_of(name: str, recipe: Recipe) -> Iterator[Row]:
     for work in mine:
         for peer in peers if name == "three flips" else [fastest]:
             yield Row(work, peer, times[peer], times[work])
+    if times[fastest] < 3 * times[name]:
+        yield Row(name, "a plain copy of the batch", milliseconds_to_copy(next(iter(mine[name]))), times[name])
 
 
 def run() -> Iterator[Row]:

@@ -20,7 +20,7 @@ from .._core.limits import require_scannable
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
-from ..volumes.formats.memory import layout_grain
+from ..volumes.formats.memory import MemoryReader, layout_grain
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
 
@@ -140,10 +140,10 @@ def is_on_device(data: Source) -> bool:
     """Whether the blocks of `data` are tensors, which are reduced where they are: on a GPU, or in bfloat16."""
     if isinstance(data, np.ndarray):
         return False
+    if isinstance(data, Volume):  # one in a file is read on the host, whatever the device of its patches
+        return (data.device.type != "cpu" and isinstance(data._reader, MemoryReader)) or data.dtype is torch.bfloat16
     with as_plain_tensors():
-        return (
-            not (data.device.type == "cpu" if isinstance(data, Volume) else data.is_cpu) or data.dtype is torch.bfloat16
-        )
+        return not data.is_cpu or data.dtype is torch.bfloat16
 
 
 def beside(values: Array, other: Array) -> Any:

@@ -59,6 +59,16 @@ class Elastic(WarpOp):
     def whole_volume_work(self) -> str:
         return "it draws a field of the size of its input"
 
+    def draw(self, dice: Dice, forms: Forms) -> Effects:
+        if not forms:
+            return {}
+        fires, _ = self.fires(dice), dice[1].random_sample()
+        return self.bent(dice, forms, resolve_size(self.size, first_of(forms).size, "input"), fires)
+
+    def bent(self, dice: Dice, forms: Forms, size: Shape, fires: bool) -> Effects:
+        """The rest of the draw, which MONAI begins even for a step that does not fire."""
+        raise NotImplementedError
+
     def effects(self, forms: Forms, size: Shape, matrix: np.ndarray, pull: np.ndarray, field: _Field | None) -> Effects:
         effects, identity = {}, identity_map(len(size))
         for key, form in forms.items():
@@ -83,14 +93,7 @@ class SmoothedElastic(Elastic):
 
     sigmas: Range
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not forms:
-            return {}
-        size, fires, _ = (
-            resolve_size(self.size, first_of(forms).size, "input"),
-            self.fires(dice),
-            dice[1].random_sample(),
-        )
+    def bent(self, dice: Dice, forms: Forms, size: Shape, fires: bool) -> Effects:
         offsets = noise.uniform(dice[1], -1.0, 1.0, (3, *size), keep=fires)
         magnitude, sigma = dice[1].uniform(*self.magnitudes), dice[1].uniform(*self.sigmas)
         draw_parameters(dice[2], self.ranges)  # MONAI drops the first
@@ -112,14 +115,7 @@ class SplineElastic(Elastic):
 
     spacing: tuple[float, ...]
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not forms:
-            return {}
-        size, fires, _ = (
-            resolve_size(self.size, first_of(forms).size, "input"),
-            self.fires(dice),
-            dice[1].random_sample(),
-        )
+    def bent(self, dice: Dice, forms: Forms, size: Shape, fires: bool) -> Effects:
         noise.normal(dice[3], 0.0, 1.0, (2, *size)), dice[3].random_sample()  # MONAI drops these
         draw_parameters(dice[2], self.ranges)
         if not fires:
@@ -135,7 +131,7 @@ class SplineElastic(Elastic):
             controls = torch.from_numpy(_centered(counts) * np.reshape(self.spacing, (2, 1, 1)) + offsets).float()
             fine = [math.floor(count * step) for count, step in zip(counts, self.spacing)]
             places = interpolate(controls[None], fine, mode="bicubic", align_corners=False)[0].numpy()
-            return places[(slice(None), *middle(size, tuple(fine)))] - _centered(size)
+            return np.asarray(places[(slice(None), *middle(size, tuple(fine)))] - _centered(size))
 
         return self.effects(forms, size, matrix, matrix[:-1, :-1].copy(), _Field(surface))
 
