@@ -49,4 +49,4 @@ def test_the_package_imports_without_any_extra():
     ]
     absent = f"import sys; sys.modules.update(dict.fromkeys({extras}))"
     output = subprocess.check_output([sys.executable, "-c", f"{absent}; import monai_fgbg.cli; print('imported')"])
-    assert output.split() == [b"imported"]
+    assert output.split()[-1] == b"imported"  # what MONAI imports may complain first

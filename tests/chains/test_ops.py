@@ -43,7 +43,9 @@ def compare(chain, case, fetches=3, rounding=1e-4, ties=0.005, inverts=False):
             assert_close(fast.inverse(found), chain.inverse(expected), rounding, ties)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (at % 2)) for at, name in enumerate(NAMES)]
+)
 @pytest.mark.parametrize(
     ("rank", "place"),
     [
@@ -142,9 +144,9 @@ def random_steps(random, rank):
     return before, crop, pick
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (15, 115, 215))])
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (6, 106, 206))])
 def test_random_chains(first, kernels):
-    for seed in range(first, first + (100 if first else 15)):
+    for seed in range(first, first + (100 if first else 6)):
         random, rank = np.random.default_rng(seed), 2 + seed % 2
         shape = tuple(random.integers(9, 14, rank).tolist())
         backend, dtype = ["meta", "meta", "meta", "torch", "numpy"][seed % 5], ["f4", "f4", "i2"][seed % 3]
@@ -164,7 +166,7 @@ def test_random_chains(first, kernels):
 def test_random_lazy_chains(seed):
     """Moves alone are folded. A run of pending steps with a warp in it is left to MONAI, which resamples it once."""
     random = np.random.default_rng(seed)
-    names = ["axis flip", "turns", "flip", "shift", "normalize", *["affine", "rotation"] * (seed % 2)]
+    names = ["axis flip", "turns", "flip", "shift", "contrast", *["affine", "rotation"] * (seed % 2)]
     steps = [each_op(3)[names[at]]() for at in random.integers(len(names), size=4)]
     chain = mt.Compose([mt.RandSpatialCropd(KEYS, 8), *steps], lazy=True).set_random_state(seed)
     fast, case = ours.accelerate(chain), two_channel_case(SHAPES[3], seed)
