@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from tests.helpers import AFFINE, KEYS, two_channel_case, write_cases
+from tests.helpers import AFFINE, KEYS, OLD_MONAI, two_channel_case, write_cases
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SHAPE = (20, 22, 12)
@@ -23,6 +23,8 @@ TAILS = {
 @pytest.mark.parametrize("inverter", ["own", "accelerated"])
 @pytest.mark.parametrize("cached", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_invertd_after_a_loader(tmp_path, tail, inverter, cached):
+    if OLD_MONAI and (tail, inverter) == ("crop", "own"):
+        pytest.skip("MONAI 1.5 cannot invert past its own cropper")
     cases = write_cases(tmp_path, 3, SHAPE)
 
     def make_chain():

@@ -242,7 +242,9 @@ def centers_of(cropper, label, seed=0, **inputs):
 def warnings_are(action):
     with warnings.catch_warnings():
         warnings.simplefilter(action, UserWarning)
-        warnings.filterwarnings("ignore", "Using a non-tuple sequence", module="monai")  # MONAI 1.5 on a new torch
+        warnings.filterwarnings(
+            "ignore", "Using a non-tuple sequence", module="monai|torch"
+        )  # MONAI 1.5 on a new torch
         yield
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import monai_fgbg as ours
-from tests.helpers import unless_old_monai, warnings_are
+from tests.helpers import OLD_MONAI, unless_old_monai, warnings_are
 from tests.release import loaders, snapshot
 
 HERE = Path(__file__).parent
@@ -56,7 +56,8 @@ def test_seeded_chains_and_loaders_stay(name, part):
     with warnings_are("ignore"):
         current = part()
     for what, recorded in RELEASES[name][part.__name__].items():
-        assert_close(current[what], recorded, what)
+        if not (OLD_MONAI and "containers" in what):  # which get each patch there, and a list of them in MONAI 1.6
+            assert_close(current[what], recorded, what)
 
 
 @releases_with_a_loader
