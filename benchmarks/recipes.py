@@ -76,7 +76,7 @@ def rows_of(name: str, recipe: Recipe) -> Iterator[Row]:
     for work in mine:
         for peer in peers if name == "three flips" else [fastest]:
             yield Row(work, peer, times[peer], times[work])
-    if times[fastest] < 3 * times[name]:
+    if times[fastest] < 3 * times[name] and case["image"].ndim == 4:  # where memory may be the limit
         yield Row(name, "a plain copy of the batch", milliseconds_to_copy(next(iter(mine[name]))), times[name])
 
 
