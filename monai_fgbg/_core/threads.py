@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -82,3 +82,10 @@ def can_use_torch_threads() -> bool:
     """They wake far sooner than ours, but hang in a forked child, and each further thread would start a team."""
     is_first = threading.current_thread() is threading.main_thread() and os.getpid() == _FIRST_PROCESS
     return is_first and not _has_helpers.get()  # those already use the cores
+
+
+def on_this_gpu(device: torch.device | None = None) -> Callable[[], None]:
+    """What a new thread must call first to use `device`, or the caller's GPU. It would start on GPU 0."""
+    if device is None and not torch.cuda.is_initialized():
+        return lambda: None
+    return partial(torch.cuda.set_device, torch.cuda.current_device() if device is None else device)

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._core.naming import failed_step, root_cause
 from .._core.optional import progress_bar
+from .._core.threads import on_this_gpu
 
 
 def prepare_all(
@@ -33,7 +34,7 @@ def prepare_all(
                 yield built
         yield from map(bool, each(partial(attempt, wait=True), taken))
 
-    pool = ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(workers, initializer=on_this_gpu())
     try:
         results = outcomes(pool.map if workers > 1 else map)
         built = sum(progress_bar(results, len(items), title, "cache") if title else results)

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from .._core.arrays import to_numpy
-from .._core.doubts import warn, warn_once, worth_a_look
+from .._core.doubts import FIRST_LOOKS, LOOK_EVERY, warn, warn_once, worth_a_look
 from .._core.naming import file_name
 from ..index.blending import is_named_like_a_label
 from ..kernels.job import BORDER, CONSTANT, EDGED
@@ -18,7 +18,7 @@ from ..ops.elastic import Elastic
 from ..ops.op import Effects
 from ..ops.points import Discretize
 from ..ops.warps import WarpOp
-from ..patches.rendering import values_of
+from ..patches.rendering import is_stored_on_host, values_of
 from ..patches.views import origin_of
 from ..volumes.agreement import lie_apart
 from .merging import Patch
@@ -75,7 +75,7 @@ def look_at_warp(
         fired = key in effects and (effects[key].matrix is not None or (key in now and now[key].view.path is not None))
         if not (fired and before[key].channels == 1 and (now[key].view.linear if op.merges else op.modes[key].blends)):
             continue
-        if worth_a_look(step, "blending", first=4):
+        if _is_due(step, "blending", before[key], first=4):
             values = np.unique(to_numpy(values_of(before[key].view))[(slice(None, None, 2),) * len(before[key].size)])
             if 1 < len(values) <= _MOST_CLASSES and not (values.astype(np.float64) % 1).any():
                 name = file_name(before[key].meta)
@@ -83,6 +83,11 @@ def look_at_warp(
     is_aligned_by_a_crop = op.merges and group.crop_at is not None and not isinstance(op, Elastic)
     if op.prob is not None and len(before) > 1 and not is_aligned_by_a_crop and worth_a_look(step, "grids", first=4):
         _warn_of_two_grids(step, before)
+
+
+def _is_due(step: Step, kind: str, patch: Patch, first: int) -> bool:
+    """A look at the voxels of a GPU waits for that device, so there it is taken only at the start."""
+    return worth_a_look(step, kind, first, LOOK_EVERY if is_stored_on_host(origin_of(patch.view)) else 2**62)
 
 
 def _warn_of_two_grids(step: Step, patches: Mapping[Hashable, Patch]) -> None:
@@ -103,7 +108,11 @@ def _warn_of_two_grids(step: Step, patches: Mapping[Hashable, Patch]) -> None:
 def look_at_padding(step: Step, key: Hashable, patch: Patch) -> None:
     """If a patch has any padding, it has some in a corner."""
     view = patch.view
-    if view.channels == 1 or view.padding not in (CONSTANT, EDGED) or not worth_a_look(step, "one-hot"):
+    if (
+        view.channels == 1
+        or view.padding not in (CONSTANT, EDGED)
+        or not _is_due(step, "one-hot", patch, first=FIRST_LOOKS)
+    ):
         return
     for corner in itertools.product(*[(slice(0, 1), slice(length - 1, length)) for length in view.size]):
         shown, nearest = (to_numpy(values_of(each.within(corner))) for each in (view, view._replace(padding=BORDER)))

@@ -79,6 +79,8 @@ def why_not_a_patch(value: object) -> str | None:
         return "the kernels need two or three spatial axes"
     if isinstance(values, torch.Tensor) and (values.requires_grad or values.is_complex()):
         return "its input is complex or needs gradients"
+    if not isinstance(values, np.ndarray) and values.device.type not in ("cpu", "cuda"):
+        return f"its input is on {values.device}, and the kernels run only on the CPU and on CUDA"
     if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
         return f"its input has the dtype {values.dtype}"
     return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,11 +16,14 @@ from ..geometry.maps import as_whole_steps, extent
 CONSTANT, BORDER, MIRROR, SYMMETRIC, EDGED = range(5)
 FARTHEST = 1e15  # coordinates are kept within this, where float64 still holds whole numbers
 
-ADD, MULTIPLY, DIVIDE, CLIP, STANDARDIZE_NONZERO, AT_LEAST = range(6)
+ADD, MULTIPLY, DIVIDE, CLIP, STANDARDIZE_NONZERO, AT_LEAST, IS_CLASS = range(7)
 
 
 class Point(NamedTuple):
-    """One float32 operation on each voxel. Its numbers are one for all channels, or one for each."""
+    """One float32 operation on each voxel. Its numbers are one for all channels, or one for each.
+
+    For a job on a GPU they may be a float64 tensor there, so that nobody waits for what was measured.
+    """
 
     code: int
     first: Any
@@ -40,12 +42,12 @@ def point_table(points: Points, channels: int) -> np.ndarray:
 
 
 class Bend(NamedTuple):
-    """Adds ``pull @ field`` to the coordinates of a job. The field is made when it is first needed."""
+    """Adds ``pull @ field`` to the coordinates of a job. A field of two channels takes the last two columns."""
 
     matrix: np.ndarray  # from a voxel of the result to one of the field
     pull: np.ndarray
-    field: Callable[[], Any]
-    largest: Callable[[], float]  # no value of the field is further from zero
+    field: Any  # float32; a view, until it is rendered for a job
+    largest: float  # no value of the field is further from zero
 
 
 class Lattice(NamedTuple):
@@ -55,7 +57,7 @@ class Lattice(NamedTuple):
     """
 
     matrix: np.ndarray  # a move, from a voxel of the result to one of the grid
-    ticks: tuple[np.ndarray, ...]
+    ticks: tuple[Any, ...]
     order: tuple[int, ...]
     weights: np.ndarray
     scales: np.ndarray  # which bring the grid into the range from -1 to 1
@@ -66,9 +68,9 @@ class Lattice(NamedTuple):
 class Job(NamedTuple):
     """Fill `out` from a volume of `shape`, of which `source` is the part that begins at `origin`.
 
-    Both are channel-first with three spatial axes, and `out` is contiguous. It is float32 or, without `linear` and
-    `points`, of a dtype that holds the values of `source`. The `points` do not apply to `fill`. Nearest neighbor
-    rounds halves to even. A coordinate outside `source` reads its nearest voxel. A plain copy may have `out` as source.
+    Both are channel-first with three spatial axes, and `out` is contiguous. It is float32 unless there is neither
+    `linear` nor any of `points`, which do not apply to `fill`. Nearest neighbor rounds halves to even. A coordinate
+    outside `source` reads its nearest voxel. A plain copy may have `out` as source.
     """
 
     source: Array
@@ -80,7 +82,7 @@ class Job(NamedTuple):
     padding: int
     fill: np.ndarray
     points: Points = ()
-    path: Bend | Lattice | None = None  # the field of a Bend lies on the grid of `out`
+    path: Bend | Lattice | None = None  # the field of a Bend is an array on the grid of `out`
 
 
 class Taps(NamedTuple):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,20 +59,29 @@ def uniform(random: np.random.RandomState, low: float, high: float, shape: Shape
     return values
 
 
-def add_counted(values: torch.Tensor, window: Window, size: Shape, keys: np.ndarray, mean: float, std: float) -> None:
-    """Add normal noise to `values`, which are the `window` of a volume of `size`.
+def counted(window: Window, size: Shape, keys: np.ndarray, mean: float, std: float) -> list[float]:
+    """The numbers of normal noise for the `window` of a volume of `size`.
 
-    Two hashes of `keys` and a voxel's place give its radius and its angle in the method of Box and Muller.
+    Two hashes of `keys` and a voxel's place give its radius and its angle in the method of Box and Muller. The place
+    is the number of its line, from the first and the steps of a channel and a plane, and its position in that.
     """
-    numbers = np.arange(len(values))
-    for axis, length in zip(window[:-1], size):
-        numbers = (numbers[:, None] * length + np.arange(axis.start, axis.stop)).ravel()
-    rows = values.view(len(numbers), -1)
-    if values.is_cpu and (compiled := numba_module("numba_noise")) is not None:
-        compiled.add_counted(rows.numpy(), numbers, window[-1].start, keys, np.float32(mean), np.float32(std))
+    (planes, lines, _), (x, y, z) = (1, *size)[-3:], [0, *(axis.start for axis in window)][-3:]
+    return list(map(float, (mean, std, *keys, x * lines + y, planes * lines, lines, z)))
+
+
+def add_counted(values: Any, numbers: Sequence[float]) -> None:
+    """Add the noise with the `numbers` of `counted` to contiguous `values`."""
+    (mean, std), (*keys, first_line, channel_step, plane_step, first) = numbers[:2], map(int, numbers[2:])
+    compiled = numba_module("numba_noise") if isinstance(values, np.ndarray) else None
+    rows = (values if compiled else torch.as_tensor(values)).reshape(-1, values.shape[-1])
+    counting: Any = np.arange if compiled else partial(torch.arange, device=rows.device)
+    channels, planes, lines, voxels = map(counting, values.shape)
+    lines = (first_line + channels[:, None, None] * channel_step + planes[:, None] * plane_step + lines).reshape(-1)
+    if compiled:
+        compiled.add_counted(rows, lines, first, np.array(keys, np.uint32), np.float32(mean), np.float32(std))
         return
-    one, other = (_mixed(torch.as_tensor(numbers, device=values.device)[:, None] ^ key) for key in keys.tolist())
-    words = _mixed(torch.arange(window[-1].start, window[-1].stop, device=values.device) + one)
+    one, other = (_mixed(lines[:, None] ^ key) for key in keys)
+    words = _mixed(first + voxels + one)
     radii = (-2 * (((words >> 8) + 1) * 2.0**-24).log()).sqrt()
     angles = ((_mixed(words ^ other) >> 8) - (2**23 - 0.5)) * (math.pi * 2.0**-24)
     rows += mean + std * radii * angles.sin()

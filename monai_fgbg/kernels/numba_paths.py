@@ -27,7 +27,7 @@ def run(job: Job) -> None:
     scratch = np.empty(length), np.empty(length, np.float32), np.empty((3, length))
     arguments: tuple[object, ...]
     if isinstance(path, Bend):
-        field, start, field_steps = flat_view(path.field())
+        field, start, field_steps = flat_view(path.field if len(path.field) == 3 else path.field[[0, 0, 1]])
         locate, arguments = _bent, (np.ascontiguousarray(job.matrix), path.pull, field, start, field_steps)
     else:
         assert isinstance(path, Lattice)

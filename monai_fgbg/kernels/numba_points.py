@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._core.compiled import kernel
-from .job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO
+from .job import ADD, CLIP, DIVIDE, IS_CLASS, MULTIPLY, STANDARDIZE_NONZERO
 
 _f = np.float32
 _fused = kernel(_nrt=False, fastmath={"contract"}, inline="always")
@@ -33,6 +33,9 @@ def apply_points(row: Any, points: Any) -> None:
         elif code == STANDARDIZE_NONZERO:
             for at in range(len(row)):
                 row[at] = (row[at] - first) / second if row[at] != 0 else row[at]
+        elif code == IS_CLASS:
+            for at in range(len(row)):
+                row[at] = _f(np.trunc(row[at]) == first)
         else:
             for at in range(len(row)):
                 row[at] = _f(row[at] >= first)

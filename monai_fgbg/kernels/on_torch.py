@@ -1,14 +1,15 @@
-"""Jobs in plain torch, on any device."""
+"""Tasks in plain torch, on any device."""
 
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import grid_sample
+from torch.nn.functional import grid_sample, pad
 
 from .._core.arrays import (
     as_tensor_for_reading,
@@ -16,6 +17,7 @@ from .._core.arrays import (
 )
 from ..geometry.grid import Shape
 from ..geometry.maps import extent
+from .combining import combine_now
 from .job import (
     ADD,
     BORDER,
@@ -24,6 +26,7 @@ from .job import (
     DIVIDE,
     EDGED,
     FARTHEST,
+    IS_CLASS,
     MIRROR,
     MULTIPLY,
     STANDARDIZE_NONZERO,
@@ -33,19 +36,26 @@ from .job import (
     Points,
     as_strides,
     folded,
-    point_table,
 )
+from .tasks import Combine, Derive, Measure, Mix, Task, of_channel
 
 SLAB_VOXELS = {"cpu": 1 << 16}  # bounds the coordinates that exist at once
 DEFAULT_SLAB_VOXELS = 1 << 21
 
 
-def run(jobs: Sequence[Job]) -> None:
-    for job in jobs:
-        if (strides := as_strides(job)) is not None and _only_permutes(strides[1]):
-            _copy(job, *strides)
+def run(tasks: Sequence[Task]) -> None:
+    """Tasks of one type, of which none needs another. All that they read is on the device of their result."""
+    if tasks and isinstance(tasks[0], Derive):
+        _derive(tasks)
+        return
+    for task in tasks:
+        if isinstance(task, Job):
+            if (strides := as_strides(task)) is not None and _only_permutes(strides[1]):
+                _copy(task, *strides)
+            else:
+                _warp(task)
         else:
-            _warp(job)
+            {Mix: _mix, Measure: _measure, Combine: combine_now}[type(task)](task)  # type: ignore[operator]
 
 
 def _only_permutes(moves: list[list[int]]) -> bool:
@@ -65,13 +75,18 @@ def _copy(job: Job, first: list[int], moves: list[list[int]]) -> None:
     if isinstance(box, np.ndarray):  # which can flip without a copy
         copy_into(job.out, np.flip(box.transpose(order), flipped))
     else:
-        job.out.copy_(box.permute(order).flip(flipped) if flipped else box.permute(order))
+        box = _indexable(box).permute(order)
+        job.out.copy_(box.flip(flipped) if flipped else box)
     apply_points(job.out, job.points)
+
+
+def _indexable(source: torch.Tensor) -> torch.Tensor:
+    return source.int() if source.dtype is torch.uint16 else source
 
 
 def _warp(job: Job) -> None:
     out, device, path = job.out, job.out.device, job.path
-    source = as_tensor_for_reading(job.source)
+    source = _indexable(as_tensor_for_reading(job.source))
     if job.linear:
         source = source.float()
     lines = max(SLAB_VOXELS.get(device.type, DEFAULT_SLAB_VOXELS) // out.shape[3], 1)
@@ -85,17 +100,15 @@ def _warp(job: Job) -> None:
         if isinstance(path, Lattice):
             coordinates = _on_lattice(path, coordinates, job.shape, job.padding)
         elif path is not None:
-            field = torch.as_tensor(
-                np.array(path.field()[:, plane : plane + planes, line : line + lines]), device=device
-            )
-            moved = torch.tensordot(torch.as_tensor(path.pull, device=device), field.double(), 1)
-            coordinates = [along + further for along, further in zip(coordinates, moved)]
+            field = as_tensor_for_reading(path.field[:, plane : plane + planes, line : line + lines]).double()
+            pulls = path.pull[:, -len(field) :].tolist()
+            coordinates = [sum(map(operator.mul, pull, field), along) for along, pull in zip(coordinates, pulls)]
         _sample(job, source, coordinates, slab)
 
 
 def _on_lattice(path: Lattice, voxels: list[torch.Tensor], shape: Shape, padding: int) -> list[torch.Tensor]:
     device = voxels[0].device
-    ticks = [torch.as_tensor(own, device=device)[at.round().long()].double() for own, at in zip(path.ticks, voxels)]
+    ticks = [as_tensor_for_reading(own)[at.round().long()].double() for own, at in zip(path.ticks, voxels)]
     coordinates = []
     for weights, scale, length in zip(path.weights.tolist(), path.scales.tolist(), shape):
         grid: Any = torch.zeros((), device=device)
@@ -143,13 +156,51 @@ def _sample(job: Job, source: torch.Tensor, coordinates: list[torch.Tensor], out
 
 
 def apply_points(out: torch.Tensor, points: Points) -> None:
-    for channel, table in zip(out, point_table(points, len(out)).tolist()) if points else ():
-        for code, first, second in table:
-            if code in (ADD, MULTIPLY, DIVIDE):
-                {ADD: channel.add_, MULTIPLY: channel.mul_, DIVIDE: channel.div_}[code](first)
-            elif code == CLIP:
-                channel.clamp_(first, second)
-            elif code == STANDARDIZE_NONZERO:
-                channel.copy_(torch.where(channel != 0, (channel - first) / second, channel))
-            else:
-                channel.copy_(channel >= first)
+    for (number, channel), (code, *numbers) in itertools.product(enumerate(out), points) if points else ():
+        own = [of_channel(each, number) for each in numbers]
+        first, second = (each.float() if isinstance(each, torch.Tensor) else float(np.float32(each)) for each in own)
+        if code in (ADD, MULTIPLY, DIVIDE):
+            {ADD: channel.add_, MULTIPLY: channel.mul_, DIVIDE: channel.div_}[code](first)
+        elif code == CLIP:
+            channel.clamp_(min=first).clamp_(max=second)
+        elif code == STANDARDIZE_NONZERO:
+            channel.copy_(torch.where(channel != 0, (channel - first) / second, channel))
+        else:
+            channel.copy_(channel.trunc() == first if code == IS_CLASS else channel >= first)
+
+
+def _mix(task: Mix) -> None:
+    values, axis = as_tensor_for_reading(task.source).float(), 1 + task.axis
+    weights = as_tensor_for_reading(task.weights)
+    if task.starts is None:
+        reach, length = len(weights) // 2, values.shape[axis]
+        padded, total = pad(values, [0, 0] * (3 - axis) + [reach, reach]), torch.zeros_like(values)
+        for tap, weight in enumerate(weights):
+            total.addcmul_(padded.narrow(axis, tap, length), weight)
+    else:
+        starts = as_tensor_for_reading(task.starts)
+        total = anchor = values.index_select(axis, starts)
+        for tap, weight in enumerate(weights.T, 1):
+            later = values.index_select(axis, (starts + tap).clamp_(max=values.shape[axis] - 1))
+            weight = weight.view(-1, *[1] * (3 - axis))
+            total = total + torch.where(weight != 0, (later - anchor) * weight, 0)
+    task.out.copy_(total)
+
+
+def _measure(task: Measure) -> None:
+    """Sums about a value of the block lose nothing to a large mean, and give a constant block no variance."""
+    values = as_tensor_for_reading(task.source).float().reshape(len(task.out), -1)
+    pivot = values[:, values.shape[1] // 2].double()
+    counts = values != 0 if task.nonzero else torch.ones_like(values, dtype=torch.bool)
+    count, deviations = counts.sum(1).double(), (values - pivot[:, None]) * counts
+    mean, square = deviations.sum(1) / count.clamp(min=1), deviations.square().sum(1) / count.clamp(min=1)
+    variance = square - mean**2
+    moments = count, torch.where(count > 0, pivot + mean, 0), torch.where(variance < 1e-14 * square, 0, variance)
+    torch.stack([*moments, values.amin(1).double(), values.amax(1).double()], 1, out=task.out)
+
+
+def _derive(tasks: Sequence[Any]) -> None:
+    """All have one formula, which runs once."""
+    inputs = [torch.cat(column).T for column in zip(*(task.inputs for task in tasks))]
+    results = torch.stack(list(tasks[0].formula(torch, *inputs)), 1)
+    torch._foreach_copy_([task.out for task in tasks], results.split([len(task.out) for task in tasks]))

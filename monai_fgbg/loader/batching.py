@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from monai.transforms import Compose, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 
 from .._core.buffers import BufferPool, new_patch, own_pool
+from .._core.doubts import warn
 from .._core.naming import failed_step, file_name, root_cause
 from ..cache.patch_cache import ATTEMPTS
 from ..chains.fused import Fused
@@ -27,6 +28,7 @@ from ..chains.per_thread import PerThread
 from ..chains.reseeding import Reseeder
 from ..chains.splitting import step_name
 from ..chains.steps import Step, Transform
+from ..kernels.queue import Doubt, postponed
 from ..ops.op import Dice
 from ..patches.rendering import device_of
 from ..patches.views import origin_of
@@ -34,18 +36,33 @@ from ..sampling.controls import Order
 from ..transforms.cropper import Cropperd
 from .balance import Balance
 from .collate import PatchCollate
-from .moving import on_device
+from .moving import cuda_tensors, keep_for, on_device
 from .prepared import Prepared
 
 Task = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
 Aim = tuple[int, int] | None
-_FOLDED = "making the patches"
+_FOLDED, _HOST = "making the patches", torch.device("cpu")
+
+
+class _NeedsTheHost(Exception):
+    """A step that is not folded has failed on tensors of a GPU."""
 
 
 class Batch(NamedTuple):
     values: object
     seconds: Mapping[str, float]  # that each step took
     ready: torch.cuda.Event | None
+    doubts: Sequence[tuple[Doubt, str]]  # each with the cases that it is about
+
+
+def settle(doubts: deque[tuple[Doubt, str]], must_wait: bool) -> None:
+    """Raise for bad input that a GPU has found, in this batch or in an earlier one."""
+    while doubts and (must_wait or doubts[0][0].numbers.has_arrived()):
+        doubt, cases = doubts.popleft()
+        try:
+            doubt.settle()
+        except ValueError as error:
+            raise RuntimeError(f"{_FOLDED} failed on case {cases}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,8 @@ class Setup:
     collate: PatchCollate
     collate_fn: Callable[[list[Data]], object] | None  # in place of `collate`, which then only lends its memory
     scratch: BufferPool
+    metadata: Collection[Hashable]
+    on_host: dict[int, str]  # the stages that failed on the GPU, each with a line that says so
 
 
 @dataclass
@@ -104,24 +123,36 @@ class BatchMaker:
         self._only_read = only_read_by(rest)
         self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
         self._seconds: dict[str, float] = {}
+        self._on_host: dict[int, str] = {}
 
     def make(self, entropy: Sequence[int], cases: Sequence[int]) -> Batch:
-        """Made again from the same seed if an entry of the patch cache was damaged or removed meanwhile."""
+        """Made again from the same seed if a step needs the host, or an entry of the patch cache was damaged."""
         own_pool.set(self._setup.scratch)
-        for attempts_left in reversed(range(ATTEMPTS)):
+        self._on_host, attempts_left = dict(self._setup.on_host), ATTEMPTS
+        while True:
             handles: list[object] = []
             try:
                 with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    return self._make(entropy, cases, handles)
+                    batch = self._make(entropy, cases, handles)
+                break
+            except _NeedsTheHost:
+                continue
             except Exception as error:
+                attempts_left -= 1
                 if not (
                     attempts_left and any(self._setup.prepared.is_at_fault(each, root_cause(error)) for each in handles)
                 ):
                     raise
-        raise AssertionError("unreachable")
+        for at, line in self._on_host.items():
+            if at not in self._setup.on_host and self._setup.on_host.setdefault(at, line) is line:
+                warn(
+                    f"{line} That is slower; write it in torch, for tensors on any device, or move it before the crop."
+                )
+        return batch
 
     def _make(self, entropy: Sequence[int], cases: Sequence[int], handles: list[object]) -> Batch:
         self._reseeder.seed(entropy)
+        postponed.set(doubts := list[Doubt]())
         self._seconds, balance, pieces = defaultdict(float), self._setup.balance, []
         draws = [
             draw
@@ -133,6 +164,8 @@ class BatchMaker:
                 sample, handle = self._setup.prepared.open(case, self._only_read)
             pieces.append(_Piece(case, aim, sample))
             handles.append(handle)
+            if self._stream:
+                keep_for(sample, self._stream)
 
         filled: dict[Hashable, torch.Tensor] = {}
         for together in [[piece] for piece in pieces] if self._is_case_by_case else [pieces]:
@@ -146,17 +179,28 @@ class BatchMaker:
         if self._stages and isinstance(last := self._stages[-1], Fused):
             self._make_patches(last, pieces, filled)
         with self._timed("collation", cases):
-            values = on_device(self._collated(pieces, filled), self._setup.device)
-        return Batch(values, self._seconds, self._stream.record_event() if self._stream else None)
+            values = on_device(self._collated(pieces, filled), self._setup.device, self._setup.metadata)
+        ready = self._stream.record_event() if self._stream else None
+        return Batch(values, self._seconds, ready, [(doubt, self._all_named(cases)) for doubt in doubts])
 
     def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
-        rest = self._setup.rest
+        rest, at = self._setup.rest, self._stages.index(stage)
+        settings = {"lazy": rest.lazy, "overrides": rest.overrides}
         for piece in pieces:
-            with self._timed(step_name(stage), [piece.case]):
-                settings = {"lazy": rest.lazy, "overrides": rest.overrides}
-                piece.data = apply_transform(stage, piece.data, rest.map_items, rest.unpack_items, **settings)
-                if stage is self._stages[-1]:
-                    piece.data = self._without_pending(piece.data)
+            given = on_device(piece.data, _HOST) if at in self._on_host else piece.data
+            try:
+                with self._timed(step_name(stage), [piece.case]):
+                    piece.data = apply_transform(stage, given, rest.map_items, rest.unpack_items, **settings)
+                    if stage is self._stages[-1]:
+                        piece.data = self._without_pending(piece.data)
+            except RuntimeError as error:
+                cause = root_cause(error)
+                if at in self._on_host or isinstance(cause, torch.cuda.OutOfMemoryError) or not [*cuda_tensors(given)]:
+                    raise
+                self._on_host[at] = (
+                    f'{step_name(stage)} runs on the host, because on the GPU it failed with "{cause!s:.200}".'
+                )
+                raise _NeedsTheHost from error
 
     def _without_pending(self, data: Data) -> Data:
         return apply_pending_transforms(data, None, self._setup.rest.overrides) if self._is_case_by_case else data
@@ -185,6 +229,8 @@ class BatchMaker:
         self, stage: Fused, filled: dict[Hashable, torch.Tensor] | None, key: Hashable, patches: Sequence[Patch]
     ) -> Sequence[torch.Tensor | None]:
         """Patches go straight into the batch, unless a later stage copies them."""
+        if self._stages.index(stage) + 1 in self._on_host:
+            return [new_patch(each.view.shape, each.dtype, _HOST) for each in patches]
         given = self._setup.device if self._on_cuda else None
         forms = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
         if filled is not None and len(set(forms)) == 1 and self._last.get(key, stage) is stage:
@@ -204,6 +250,9 @@ class BatchMaker:
         count = setup.balance.count  # the patches that stand for one case may come from several
         return setup.collate_fn([samples[first : first + count] for first in range(0, len(samples), count)])
 
+    def _all_named(self, cases: Sequence[int]) -> str:
+        return " or ".join(map(self._named, dict.fromkeys(cases)))
+
     def _named(self, case: int) -> str:
         given = self._setup.cases[case]
         values = list(given.values()) if isinstance(given, Mapping) else [given]
@@ -217,7 +266,7 @@ class BatchMaker:
         try:
             yield
         except Exception as error:
-            which = " or ".join(map(self._named, dict.fromkeys(cases)))
+            which = self._all_named(cases)
             raise RuntimeError(f"{failed_step(error) or name} failed on case {which}: {root_cause(error)}") from error
         self._seconds[name] += time.perf_counter() - start
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -23,17 +23,18 @@ from ..chains.per_thread import PerThread, threads_for
 from ..chains.reseeding import warn_of_unseeded_steps
 from ..chains.splitting import split, with_steps
 from ..chains.swapping import own_copy
+from ..kernels.queue import Doubt
 from .balance import Balance
-from .batching import Batch, Makers, Setup
+from .batching import Batch, Makers, Setup, settle
 from .collate import PatchCollate
 from .cursor import Cursor
 from .edits import settings_of
-from .moving import checked_device, hand_over
+from .moving import checked_device, keep_for, metadata_keys, on_device
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
 from .prepared import InMemory, OnDisk, Prepared
 from .ranks import Meeting, Place, place_in_group
-from .residence import move_to_device
+from .residence import move_to_device, naming_gpu_memory
 from .schedule import Schedule, case_weights
 from .trial import watching_for_draws, with_drawing_steps_uncached
 
@@ -117,29 +118,34 @@ class PatchLoader:
         self._seed_is_given = seed is not None
         self._at = Cursor()
         self._cases, self._meeting, self._whole_passes = cases, None, 0
-        rank, ranks = place = place_in_group(shard)
-        self._schedule.length(ranks)
-        if ranks > 1 and cache_dir is None:  # with a cache, one rank may well make its loader before the others
+        place = place_in_group(shard)
+        self._schedule.length(place.ranks)
+        if place.ranks > 1 and cache_dir is None:  # with a cache, one rank may well make its loader before the others
             self._meet(place, must_meet=True)
 
+        self._gpu = self._device if self._device is not None and self._device.type == "cuda" else None
+        self._wanted_threads, self._balances = threads, balance
+        self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
+        with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
+            self._prepare(chain, cache_dir, budget, progress and not place.rank, place)
+            self._start(self._chain)
+
+    def _prepare(self, chain: Any, cache_dir: object, budget: float | None, shows_progress: bool, place: Place) -> None:
+        cases, threads = self._cases, self._wanted_threads
         accelerated = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
         self._chain = with_drawing_steps_uncached(accelerated, cases[0])
         front, rest = split(self._chain._as_compose())
         self._prepared: Prepared
         with watching_for_draws(front):
             if cache_dir is None:
-                self._prepared = InMemory(cases, front, threads, progress and not rank, rank, ranks)
+                self._prepared = InMemory(cases, front, threads, shows_progress, *place)
             else:
-                self._prepared = OnDisk(cases, self._chain, cache_dir, threads, progress and not rank)
-        self._wanted_threads, self._balances = threads, balance
-        self._start(self._chain)
-        self._resident = (0, 0)
-        if self._device is not None and self._device.type == "cuda":
-            budget = torch.cuda.mem_get_info(self._device)[0] / 4 if budget is None else budget
-            first = next(iter(rest.transforms), None)
-            self._resident = move_to_device(self._prepared, len(cases), first, self._device, budget)
-            torch.cuda.synchronize(self._device)  # the threads read them on other streams
-        self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
+                self._prepared = OnDisk(cases, self._chain, cache_dir, threads, shows_progress)
+        self._resident: list[str] = []
+        if (gpu := self._gpu) is not None:
+            budget = torch.cuda.mem_get_info(gpu)[0] / 4 if budget is None else budget
+            self._resident = move_to_device(self._prepared, len(cases), next(iter(rest.transforms), None), gpu, budget)
+            torch.cuda.synchronize(gpu)  # the threads read them on other streams
 
     def _start(self, chain: Accelerated) -> None:
         """Make batches from now on with the rest of `chain`, whose front has made the prepared cases."""
@@ -148,16 +154,30 @@ class PatchLoader:
         warn_of_unseeded_steps(opaque)
         copies = PerThread(own_copy(opaque, {}))
         self._threads = threads_for(copies, self._wanted_threads)
-        on_cuda = self._device is not None and self._device.type == "cuda"
         listed = [key for step in chain._steps if step.boxes for key in step.boxes.names]  # also without their note
         ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
         collate = (ours or PatchCollate())._for_loader(
-            BufferPool(4 * (self._threads + 2), mapped=True), on_cuda, listed
+            BufferPool(4 * (self._threads + 2), mapped=True), bool(self._gpu), listed
         )
         balance = self._balance(next(iter(rest.transforms), None)) if self._balances else None
         other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * self._threads, mapped=True)
-        setup = Setup(rest, self._cases, self._prepared, balance, self._device, collate, other_fn, scratch)
-        self._prefetcher = Prefetcher(Makers(setup, copies).make, self._threads)
+        self._on_host: dict[int, str] = {}
+        self._metadata = metadata_keys(chain._as_compose())
+        # Torch lets several threads use the host and CUDA. Any other device gets its batches in the caller's thread.
+        device = self._device if self._device is None or self._device.type in ("cpu", "cuda") else None
+        setup = Setup(
+            rest,
+            self._cases,
+            self._prepared,
+            balance,
+            device,
+            collate,
+            other_fn,
+            scratch,
+            self._metadata,
+            self._on_host,
+        )
+        self._prefetcher = Prefetcher(Makers(setup, copies).make, self._threads, self._gpu)
         self._chain, self._settings = chain, settings_of(chain._users_chain)
         self.dataset = PreparedDataset(self._cases, chain, self._prepared)
 
@@ -263,16 +283,25 @@ class PatchLoader:
         epoch, first, length = self._at.epoch, self._at.position, self._at.end or len(self)
         self._at.has_begun = True
         batches = self._prefetcher.results(self._tasks(epoch, first, place), length - first)
-        with closing(batches):  # type: ignore[type-var]
-            asked = time.perf_counter()
+        with closing(batches), naming_gpu_memory():  # type: ignore[type-var]
+            asked, doubts = time.perf_counter(), deque[tuple[Doubt, str]]()
             for position, batch in enumerate(batches, first + 1):
                 self._account(batch, arrived := time.perf_counter(), asked)
                 self._at.epoch, self._at.position, self._at.has_begun = epoch, position, True
                 if position == length:
                     self._end_pass(place)
-                hand_over(batch.values, batch.ready, self._device)
-                yield batch.values
+                doubts += batch.doubts
+                settle(doubts, must_wait=position == length)
+                yield self._handed_over(batch)
                 self._elapsed += (asked := time.perf_counter()) - arrived
+
+    def _handed_over(self, batch: Batch) -> Any:
+        if batch.ready is not None:
+            (stream := torch.cuda.current_stream(self._gpu)).wait_event(batch.ready)
+            keep_for(batch.values, stream)
+        elif self._device is not None and self._device.type != "cpu":
+            return on_device(batch.values, self._device, self._metadata)
+        return batch.values
 
     def _end_pass(self, place: Place) -> None:
         epoch = 0 if self._fixed else self._at.epoch
@@ -298,10 +327,7 @@ class PatchLoader:
     def summary(self) -> str:
         """The report of the chain, where the data lives, and how long the caller has waited and on which steps."""
         lines = [str(self._chain.report), "", f"{self._schedule.cases:,} cases are {self._prepared}."]
-        if self._resident[0]:
-            lines.append(
-                f"The volumes of {self._resident[0]:,} are on {self._device} ({self._resident[1] / 1e6:,.1f} MB)."
-            )
+        lines += [*self._resident, *self._on_host.values()]
         waited = sum(self._waited.values())
         if self._batches:
             lines.append(

@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from .._core.forks import holding_off_forks
-from .._core.threads import work_alone
+from .._core.threads import on_this_gpu, work_alone
 
 
 class Prefetcher:
     """Runs ``make(task)`` for a few tasks ahead. What a finished pass has made for the next is kept for it."""
 
-    def __init__(self, make: Callable[[Any], Any], threads: int) -> None:
-        self._make, self._threads = make, threads
+    def __init__(self, make: Callable[[Any], Any], threads: int, gpu: torch.device | None) -> None:
+        self._make, self._threads, self._gpu = make, threads, gpu
         self._kept: dict[Any, Future[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Prefetcher, (self._make, self._threads)
+        return Prefetcher, (self._make, self._threads, self._gpu)
 
     def _run(self, task: Any) -> Any:
         with holding_off_forks():
@@ -29,7 +31,7 @@ class Prefetcher:
     def results(self, tasks: Iterable[Any], count: int) -> Iterator[Any]:
         """The results of the first `count` of `tasks`, in order. The threads have ended when the last is given."""
         kept, self._kept = self._kept, {}
-        pool = ThreadPoolExecutor(self._threads, "monai_fgbg loader", work_alone)
+        pool = ThreadPoolExecutor(self._threads, "monai_fgbg loader", _begin, (on_this_gpu(self._gpu),))
         started = ((task, kept.pop(task) if task in kept else pool.submit(self._run, task)) for task in tasks)
         try:
             ahead = deque(itertools.islice(started, self._threads))
@@ -44,3 +46,8 @@ class Prefetcher:
                 yield result
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _begin(choose_gpu: Callable[[], None]) -> None:
+    work_alone()
+    choose_gpu()

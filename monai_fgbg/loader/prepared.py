@@ -24,6 +24,7 @@ from ..chains.swapping import is_ours
 from ..chains.tracing import id_table, retrace, retraced, traceable_parts
 from ..volumes.volume import Volume
 from .memory import MemoryWatch, buffers_of
+from .moving import cuda_tensors
 
 
 class Prepared(Protocol):
@@ -50,7 +51,7 @@ class InMemory:
         watch = MemoryWatch(len(cases), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
         def build(position: int, wait: bool) -> bool:
-            if position % ranks == rank and watch.refusal is None:
+            if (position % ranks == rank) is own_turn and watch.refusal is None:
                 case = cases[position]
                 with chains.borrow() as chain:
                     sample = retraced(chain(_out_of_reach(case, front)), id_table(chain, user_ids))
@@ -59,6 +60,7 @@ class InMemory:
             return True
 
         failure: Exception | None = None
+        own_turn = True
         try:
             prepare_all(build, cases, threads_for(chains, threads), "Preparing" if progress else None)
         except RuntimeError as error:
@@ -66,14 +68,21 @@ class InMemory:
         failure = watch.refusal or failure
         if ranks > 1:
             failure = self._exchange(len(cases), failure, rank, ranks)
-        if failure is not None:
+        if failure is None and len(self._samples) < len(cases):
+            own_turn = False
+            prepare_all(build, cases, threads_for(chains, threads), "Preparing" if progress else None)
+        if (failure := failure or watch.refusal) is not None:
             raise failure
 
     def _exchange(self, count: int, failure: Exception | None, rank: int, ranks: int) -> Exception | None:
-        """Failures go first, so that no rank waits for one that has given up."""
+        """Failures go first, so that no rank waits for one that has given up.
+
+        Cases on a GPU are not sent, since they would arrive on the GPU of the sender.
+        """
         gathered: list[Any] = [None] * ranks
-        distributed.all_gather_object(gathered, failure)
-        if (failure := failure or next(filter(None, gathered), None)) is not None:
+        distributed.all_gather_object(gathered, (failure, any(True for _ in cuda_tensors(self._samples))))
+        failures, on_gpus = zip(*gathered)
+        if (failure := failure or next(filter(None, failures), None)) is not None or any(on_gpus):
             return failure
         for first in range(0, count, ranks):
             distributed.all_gather_object(gathered, self._samples.get(first + rank))

@@ -3,44 +3,33 @@
 from __future__ import annotations
 
 import math
-import threading
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from .._core.buffers import new_like
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map
-from ..kernels import filters, noise
+from ..kernels import noise
 from ..kernels.job import Bend
-from .filters import gaussian
+from ..patches.views import Turn, plain_view
+from .filters import Blur, gaussian
 from .moves import middle
 from .op import TO_FLOAT, Dice, Effect, Effects, Forms, Range, Warp, first_of
 from .warps import Ranges, Size, WarpOp, draw_parameters, on_centered_grids
 
+_MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with a chance below 1e-15
 
-class _Field:
+
+@dataclass(frozen=True)
+class _SharedBlur(Blur):
     """Made once, by the first of the keys and patches that needs it."""
 
-    def __init__(self, make: Callable[[], np.ndarray]) -> None:
-        self._make, self._lock = make, threading.Lock()
+    needs_whole_input = True
 
-    @cached_property
-    def _made(self) -> tuple[np.ndarray, float]:
-        values = self._make()
-        return values, float(max(-values.min(), values.max()))
-
-    def values(self) -> np.ndarray:
-        with self._lock:
-            return self._made[0]
-
-    def largest(self) -> float:
-        with self._lock:
-            return self._made[1]
+    def turned(self, turn: Turn, size: Shape) -> None:  # type: ignore[override]
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,10 +58,9 @@ class Elastic(WarpOp):
         """The rest of the draw, which MONAI begins even for a step that does not fire."""
         raise NotImplementedError
 
-    def effects(self, forms: Forms, size: Shape, matrix: np.ndarray, pull: np.ndarray, field: _Field | None) -> Effects:
-        effects, identity = {}, identity_map(len(size))
+    def effects(self, forms: Forms, size: Shape, matrix: np.ndarray, bend: Bend | None) -> Effects:
+        effects = {}
         for key, form in forms.items():
-            bend = None if field is None else Bend(identity, pull, field.values, field.largest)
             mode, of_voxels = self.modes[key], about_centers(matrix, form.size, size)
             if self.merges or bend:
                 warp = Warp(of_voxels, size, mode.linear, mode.beyond, self.merges, bend)
@@ -84,7 +72,7 @@ class Elastic(WarpOp):
         return effects
 
     def only_resized(self, forms: Forms, size: Shape) -> Effects:
-        return self.effects(forms, size, identity_map(self.rank), np.zeros(0), None)
+        return self.effects(forms, size, identity_map(self.rank), None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,13 +88,10 @@ class SmoothedElastic(Elastic):
         if not fires:
             return self.only_resized(forms, size)
         matrix = draw_parameters(dice[2], self.ranges).matrix(3)
-
-        def smoothed() -> np.ndarray:
-            out = new_like(offsets, offsets.shape, torch.float32)
-            filters.smooth(torch.from_numpy(offsets), [gaussian(sigma, 3.0, "erf")] * 3, out)
-            return out.numpy()
-
-        return self.effects(forms, size, matrix, matrix[:-1, :-1] * magnitude, _Field(smoothed))
+        weights = gaussian(sigma, 3.0, "erf")
+        field = plain_view(offsets).then(_SharedBlur([weights] * 3))
+        largest = min(1.0, _MOST_DEVIATIONS * math.sqrt(float(weights @ weights) ** 3 / 3))
+        return self.effects(forms, size, matrix, Bend(identity_map(3), matrix[:-1, :-1] * magnitude, field, largest))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,14 +111,12 @@ class SplineElastic(Elastic):
         ]
         offsets = dice[3].normal(size=(2, *counts)).astype(np.float32) * dice[3].uniform(*self.magnitudes)
         matrix = draw_parameters(dice[2], self.ranges).matrix(2)
-
-        def surface() -> np.ndarray:
-            controls = torch.from_numpy(_centered(counts) * np.reshape(self.spacing, (2, 1, 1)) + offsets).float()
-            fine = [math.floor(count * step) for count, step in zip(counts, self.spacing)]
-            places = interpolate(controls[None], fine, mode="bicubic", align_corners=False)[0].numpy()
-            return np.asarray(places[(slice(None), *middle(size, tuple(fine)))] - _centered(size))
-
-        return self.effects(forms, size, matrix, matrix[:-1, :-1].copy(), _Field(surface))
+        controls = torch.from_numpy(_centered(counts) * np.reshape(self.spacing, (2, 1, 1)) + offsets).float()
+        fine = [math.floor(count * step) for count, step in zip(counts, self.spacing)]
+        places = interpolate(controls[None], fine, mode="bicubic", align_corners=False)[0].numpy()
+        field = places[(slice(None), *middle(size, tuple(fine)))] - _centered(size)
+        bend = Bend(identity_map(2), matrix[:-1, :-1].copy(), plain_view(field), float(np.abs(field).max()))
+        return self.effects(forms, size, matrix, bend)
 
 
 def _centered(size: Shape | list[int]) -> np.ndarray:

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-from .._core.arrays import Array, as_tensor_for_reading, numpy_if_on_host
+from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Window, all_channels
 from ..kernels import filters, noise
+from ..kernels.measuring import measured
+from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD
 from ..patches.views import Input, Pass, Pulled, Turn, whole
 from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range, first_of, for_all
 from .warps import Size
-
-
-def _beside(values: Array, array: np.ndarray) -> Any:
-    """`array` as an operand for `values`."""
-    return array if isinstance(values, np.ndarray) else as_tensor_for_reading(array).to(values.device)
 
 
 @dataclass(frozen=True)
@@ -29,8 +25,7 @@ class AddField(Pass):
     field: np.ndarray
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        values = numpy_if_on_host(out := given.floats(window, out))
-        values += _beside(values, self.field[all_channels(window)])
+        filters.combine(PLUS, out := given.floats(window, out), source=self.field[all_channels(window)])
         return Pulled(out)
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
@@ -45,7 +40,8 @@ class AddCountedNoise(Pass):
     deviation: float
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        noise.add_counted(out := given.floats(window, out), window, given.size, self.keys, self.mean, self.deviation)
+        numbers = noise.counted(window, given.size, self.keys, self.mean, self.deviation)
+        filters.combine(NOISE, out := given.floats(window, out), *numbers)
         return Pulled(out)
 
 
@@ -82,14 +78,13 @@ class MultiplyByBias(Pass):
     coefficients: np.ndarray  # of a Legendre series on each axis, whose sum is the logarithm of the bias
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        values, degree = numpy_if_on_host(out := given.floats(window, out)), len(self.coefficients) - 1
+        out, degree = given.floats(window, out), len(self.coefficients) - 1
         *outer, inner = (
             np.polynomial.legendre.legvander(np.linspace(-1, 1, length)[axis], degree)
             for length, axis in zip(given.size, window)
         )
         rows = np.einsum("xi,yj,ijk->xyk" if len(outer) == 2 else "xi,ik->xk", *outer, self.coefficients)
-        bias = rows.astype(np.float32) @ inner.T.astype(np.float32)
-        values *= _beside(values, np.exp(bias, out=bias))
+        filters.combine(BIAS, out, tables=[np.ascontiguousarray(own, np.float32) for own in (rows, inner.T)])
         return Pulled(out)
 
 
@@ -126,19 +121,17 @@ class FillHoles(Pass):
             out = new_like(block, block.shape, torch.float32) if out is None else out
         else:
             block = numpy_if_on_host(out := given.floats(window, out))
-        values: Any = numpy_if_on_host(out)
-        filled = [window] if self.keeps_holes else self.holes
+        values = numpy_if_on_host(out)
+        filled = [values[all_channels(hole)] for hole in ([window] if self.keeps_holes else self.holes)]
         if isinstance(self.value, (int, float)):
             for hole in filled:
-                values[all_channels(hole)] = self.value
+                filters.combine(FILL, hole, self.value)
         else:
-            low, high = map(float, self.value or filters.extremes(block))
-            multiply: Any = np.multiply if isinstance(values, np.ndarray) else torch.mul
+            ends = self.value or measured(block, moments=False).T[LOW:]
             for hole, shares in zip(filled, self.shares):
-                part = multiply(_beside(values, shares), high - low, out=values[all_channels(hole)])
-                part += low
-        for hole in self.holes if self.keeps_holes else ():
-            values[all_channels(hole)] = block[all_channels(hole)]
+                filters.combine(SPREAD, hole, *ends, source=shares)
+        for kept in map(all_channels, self.holes if self.keeps_holes else ()):
+            filters.combine(SPREAD, values[kept], 0, 1, source=block[kept])
         return Pulled(out)
 
 

@@ -14,6 +14,7 @@ from .._core.buffers import new_like
 from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
 from ..kernels import filters
+from ..kernels.tasks import SHARPEN
 from ..patches.views import Input, Pass, Pulled, Turn
 from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range
 
@@ -47,13 +48,10 @@ class Blur(Pass):
         block = given.floats(needed := self.needs(window, given.size))
         out = out if out is not None and needed == window else new_like(block, block.shape, torch.float32)
         filters.smooth(block, self.weights, out)
-        values, sharp = numpy_if_on_host(out), numpy_if_on_host(block)
         if self.sharpening is not None:
-            values -= sharp
-            values *= -self.sharpening
-            values += sharp
+            filters.combine(SHARPEN, out, self.sharpening, source=block)
         inner = (slice(axis.start - wider.start, axis.stop - wider.start) for axis, wider in zip(window, needed))
-        return Pulled(out if needed == window else values[all_channels(inner)])
+        return Pulled(out if needed == window else numpy_if_on_host(out)[all_channels(inner)])
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
         return Blur([self.weights[axis] for axis in turn.axes], self.sharpening)

@@ -6,14 +6,16 @@ import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
-from .._core.arrays import numpy_if_on_host
-from .._core.buffers import new_like
 from .._core.naming import digits
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
-from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, MULTIPLY, Point
+from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, Point
+from ..kernels.measuring import measured
+from ..kernels.queue import require
+from ..kernels.tasks import LOW
 from ..patches.deferring import Tone
 from ..patches.views import Input, Pass, Pulled, Turn, View
 from .op import TO_FLOAT, Action, Dice, Effect, Effects, Forms, KeyedOp, Kind, Pointwise, Range, first_of, for_all
@@ -97,17 +99,16 @@ class OneHot(Pass):
         return self.classes, given.size, torch.float32
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        (labels,) = given.values(window)
-        for extreme in (labels.min().item(), labels.max().item()):
+        labels = given.values(window)
+        require(measured(labels, moments=False), self._require_classes)
+        shape = (self.classes, *labels.shape[1:])
+        repeated = np.broadcast_to(labels, shape) if isinstance(labels, np.ndarray) else labels.expand(shape)
+        return Pulled(repeated, (Point(IS_CLASS, np.arange(self.classes)),))
+
+    def _require_classes(self, found: np.ndarray) -> None:
+        for extreme in found[0, LOW:].tolist():
             if not -1 < extreme < self.classes:
                 raise ValueError(f"to_onehot={self.classes} has no class for the label value {digits(extreme)}.")
-        small = new_like(labels, labels.shape, torch.uint8 if self.classes < 256 else torch.int64)
-        out = new_like(labels, (self.classes, *labels.shape), torch.float32) if out is None else out
-        numbers = numpy_if_on_host(small)
-        numbers[...] = labels
-        for number, channel in enumerate(numpy_if_on_host(out)):
-            channel[...] = numbers == number
-        return Pulled(out)
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
         return self

@@ -18,6 +18,7 @@ from ..geometry.maps import resize_map
 from ..geometry.plan import Window
 from ..kernels import filters
 from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
+from ..kernels.transfers import is_on_host
 from ..patches.views import Input, Pass, Pulled, Turn, View
 from .moves import cropping, fitting_info, middle, padding
 from .op import (
@@ -61,7 +62,7 @@ class Resample(Pass):
             for own, axis, first in zip(self.taps, window, needed)
         ]
         if out is None:
-            dtype = torch_dtype(block.dtype) if self.mode == NEAREST else torch.float32
+            dtype = torch_dtype(block.dtype) if self.mode == NEAREST and is_on_host(block) else torch.float32
             out = new_like(block, (len(block), *[len(own.low) for own in taps]), dtype)
         filters.resample(block, taps, self.mode, out)
         return Pulled(out)

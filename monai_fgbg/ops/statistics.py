@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 
 from .._core.arrays import Array, to_numpy
 from ..geometry.plan import Window
-from ..kernels import filters
+from ..kernels.filters import combine
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, Point, Points
+from ..kernels.measuring import as_float32, derived, holds, measured
+from ..kernels.tasks import COUNT, HIGH, LOW, MEAN, PIECEWISE, POWER, VARIANCE, Numbers
+from ..kernels.transfers import FetchedOnUse
 from ..patches.records import Record
 from ..patches.rendering import with_points
 from ..patches.views import Input, Pass, Pulled
@@ -51,22 +55,27 @@ class Normalize(KeyedOp):
 
     def _measure(self, info: Record, block: Array) -> Pulled:
         """The record learns what was measured, since inversion needs that."""
-        means, deviations, vanished = [], [], []
-        for at, values in enumerate(_groups(block, self.by_channel)):
-            is_given = self.means is not None and self.deviations is not None and not self.nonzero
-            found = filters.Moments(1, 0.0, 0.0) if is_given else filters.moments(values, self.nonzero)
-            mean = float(np.float32(found.mean)) if self.means is None or not found.voxels else self.means[at]
-            deviation = (
-                self.deviations[at] if self.deviations and found.voxels else float(np.float32(found.deviation()))
+        given = np.full((len(block) if self.by_channel else 1, 2), np.nan)
+        for column, own in zip(given.T, (self.means, self.deviations)):
+            column[:] = own[: len(given)] if own else np.nan
+        needs_none = not (self.nonzero or np.isnan(given).any())
+        found = (
+            np.ones((len(given), 5)) if needs_none else measured(block, self.by_channel, self.nonzero, extremes=False)
+        )
+        means, negated, deviations = derived(_standardizing, 3, found, given)
+
+        def vanished() -> list[torch.Tensor]:
+            groups = zip(_groups(block, self.by_channel), means.tolist()) if self.stamps else ()
+            return [torch.from_numpy(_places_of(*each)) for each in groups]
+
+        noted = {"sub": means.tolist, "div": deviations.tolist} | ({"zeroed_idx": vanished} if self.nonzero else {})
+        for name, fetch in noted.items():
+            info[name] = (
+                FetchedOnUse(block.device, fetch) if isinstance(block, torch.Tensor) and block.is_cuda else fetch()
             )
-            means.append(mean)
-            deviations.append(deviation or 1.0)
-            if self.nonzero and self.stamps:
-                vanished.append(torch.from_numpy(_places_of(values, mean)))
-        info |= {"sub": means, "div": deviations} | ({"zeroed_idx": vanished} if self.nonzero else {})
         if self.nonzero:
             return Pulled(block, (Point(STANDARDIZE_NONZERO, means, deviations),))
-        return Pulled(block, (Point(ADD, np.negative(means)), Point(DIVIDE, deviations)))
+        return Pulled(block, (Point(ADD, negated), Point(DIVIDE, deviations)))
 
     def obstacle(self, forms: Forms) -> str | None:
         counts = {len(own) for own in (self.means, self.deviations) if own is not None}
@@ -74,12 +83,19 @@ class Normalize(KeyedOp):
         return None if fits else "its subtrahend or divisor does not have one number for each channel"
 
 
+def _standardizing(xp: Any, found: Numbers, given: Numbers) -> Sequence[Numbers]:
+    measures = (found[COUNT] == 0) | xp.isnan(given)
+    mean = xp.where(measures[0], as_float32(found[MEAN]), given[0])
+    deviation = xp.where(measures[1], as_float32(found[VARIANCE] ** 0.5), given[1])
+    return mean, -mean, deviation + (deviation == 0)
+
+
 def _places_of(values: Array, value: float) -> np.ndarray:
     """The flat positions of a `value` that is not zero. Nearly always there are none."""
     may_occur = value and (
         float(value).is_integer() or not (isinstance(values, np.ndarray) and values.dtype.kind != "f")
     )
-    if not may_occur or not filters.holds(values, value):
+    if not may_occur or not holds(values, value):
         return np.empty(0, np.int64)
     return np.flatnonzero(to_numpy(values) == np.float32(value))
 
@@ -97,10 +113,13 @@ class ShiftByDeviation(KeyedOp):
         return for_all(forms, TO_FLOAT, Measured(partial(self._measure, dice[1].uniform(*self.factors))))
 
     def _measure(self, factor: float, block: Array) -> Pulled:
-        offsets = [factor * filters.moments(own, self.nonzero).deviation() for own in _groups(block, self.by_channel)]
-        return Pulled(
-            block, (Point(STANDARDIZE_NONZERO, np.negative(offsets), 1) if self.nonzero else Point(ADD, offsets),)
-        )
+        found = measured(block, self.by_channel, self.nonzero, extremes=False)
+        (offsets,) = derived(_deviations_times, 1, found, np.full((len(found), 1), -factor if self.nonzero else factor))
+        return Pulled(block, (Point(STANDARDIZE_NONZERO, offsets, 1) if self.nonzero else Point(ADD, offsets),))
+
+
+def _deviations_times(xp: Any, found: Numbers, factors: Numbers) -> Sequence[Numbers]:
+    return (found[VARIANCE] ** 0.5 * factors[0],)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,14 +138,17 @@ class ScaleAboutMean(KeyedOp):
         return for_all(forms, Measured(partial(self._measure, factors)))
 
     def _measure(self, factors: np.ndarray, block: Array) -> Pulled:
-        groups = _groups(block, self.by_channel)
-        points: Points = (Point(MULTIPLY, factors[[*range(len(groups))]]),)
+        found = measured(block, self.by_channel, moments=self.keeps_mean, extremes=self.keeps_range)
+        points: Points = (Point(MULTIPLY, factors[[*range(len(found))]]),)
         if self.keeps_mean:
-            means = np.array([filters.moments(own).mean for own in groups])
-            points = (Point(ADD, -means), *points, Point(ADD, means))
+            points = (Point(ADD, *derived(_negated_mean, 1, found)), *points, Point(ADD, found[:, MEAN]))
         if self.keeps_range:
-            points += (Point(CLIP, *np.transpose([filters.extremes(own) for own in groups])),)
+            points += (Point(CLIP, found[:, LOW], found[:, HIGH]),)
         return Pulled(block, points)
+
+
+def _negated_mean(xp: Any, found: Numbers) -> Sequence[Numbers]:
+    return (-found[MEAN],)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,17 +165,26 @@ class Gamma(KeyedOp):
         return for_all(forms, Measured(partial(self._measure, dice[1].uniform(*self.gammas))))
 
     def _measure(self, gamma: float, block: Array) -> Pulled:
-        """Inverting twice is counting from the top with a negative span, which rounds alike."""
-        low, high = filters.extremes(block)
-        start, sign = (high, -1) if self.inverts else (low, 1)
-        values = with_points(block, (Point(ADD, -start), Point(DIVIDE, sign * (high - low + np.float32(1e-7)))))
-        filters.power(values, gamma)
-        span = sign * float(high - low)
+        before, signs = measured(block, moments=self.keeps_moments), np.array([[-1.0 if self.inverts else 1.0]])
+        start, negated, span, divisor = derived(_unit_range, 4, before, signs)
+        values = with_points(block, (Point(ADD, negated), Point(DIVIDE, divisor)))
+        combine(POWER, values, gamma)
         if not self.keeps_moments:
             return Pulled(values, (Point(MULTIPLY, span), Point(ADD, start)))
-        before, after = filters.moments(block), filters.moments(values)
-        factor = span / (abs(span) * after.deviation(unbiased=True) + 1e-8) * before.deviation(unbiased=True)
-        return Pulled(values, (Point(ADD, -after.mean), Point(MULTIPLY, factor), Point(ADD, before.mean)))
+        negated, factor = derived(_restoring, 2, before, measured(values, extremes=False), signs)
+        return Pulled(values, (Point(ADD, negated), Point(MULTIPLY, factor), Point(ADD, before[:, MEAN])))
+
+
+def _unit_range(xp: Any, found: Numbers, signs: Numbers) -> Sequence[Numbers]:
+    """Inverting twice is counting from the top with a negative span, which rounds alike."""
+    start, span = xp.where(signs[0] < 0, found[HIGH], found[LOW]), as_float32(found[HIGH] - found[LOW])
+    return start, -start, signs[0] * span, signs[0] * (span + 1e-7)
+
+
+def _restoring(xp: Any, before: Numbers, after: Numbers, signs: Numbers) -> Sequence[Numbers]:
+    span, unbiased = as_float32(before[HIGH] - before[LOW]), before[COUNT] / (before[COUNT] - 1).clip(1)
+    wanted, present = (before[VARIANCE] * unbiased) ** 0.5, (after[VARIANCE] * unbiased) ** 0.5
+    return -after[MEAN], signs[0] * span / (span * present + 1e-8) * wanted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,17 +196,13 @@ class HistogramShift(KeyedOp):
     def draw(self, dice: Dice, forms: Forms) -> Effects:
         if not self.fires_inside(dice):
             return {}
-        knots = np.linspace(0, 1, dice[1].randint(self.knot_counts[0], self.knot_counts[1] + 1))
-        heights = knots.copy()
-        for at in range(1, len(knots) - 1):
+        heights = np.linspace(0, 1, dice[1].randint(self.knot_counts[0], self.knot_counts[1] + 1))
+        for at in range(1, len(heights) - 1):
             heights[at] = dice[1].uniform(heights[at - 1], heights[at + 1])
-        return for_all(forms, Measured(partial(_shift_histogram, knots, heights)))
+        return for_all(forms, Measured(partial(_shift_histogram, heights.astype(np.float32))))
 
 
-def _shift_histogram(knots: np.ndarray, heights: np.ndarray, block: Array) -> Pulled:
-    low, high = filters.extremes(block)
-    if low == high:
-        return Pulled(block)
+def _shift_histogram(heights: np.ndarray, block: Array) -> Pulled:
     values = with_points(block, ())
-    filters.piecewise(values, *(own.astype(np.float32) * (high - low) + low for own in (knots, heights)))
+    combine(PIECEWISE, values, *measured(block, moments=False).T[LOW:], tables=[heights])
     return Pulled(values)

@@ -19,18 +19,25 @@ from .._core.naming import describe
 from .._core.threads import map_in_threads
 from ..geometry.maps import as_whole_steps, extent, identity_map, turn_of, turned_map
 from ..geometry.plan import Window, all_channels
+from ..kernels.filters import as_volumes
 from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, Points
 from ..kernels.on_torch import apply_points
+from ..kernels.queue import batched
+from ..kernels.transfers import is_on_host
 from ..volumes.formats.memory import MemoryReader
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
 from .views import Pulled, Result, Turn, View, origin_of, plain_view, whole
 
 Readers = Mapping[int, Callable[[Window], Array]]  # by the id of a Volume whose windows are best read together
+_HOST = torch.device("cpu")
 
 
 def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = None) -> list[torch.Tensor]:
-    """A tensor for each of `views`: the one in `out`, which must fit the view, or else one of its own."""
+    """A tensor for each of `views`: the one in `out`, which must fit the view, or else one of its own.
+
+    A view is made on the device of its tensor. To a GPU go only the boxes that it reads, as they are stored.
+    """
     for view in views:
         require_loadable(view.shape, "a patch")
     origins = list(map(origin_of, views))
@@ -38,41 +45,48 @@ def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = No
         new_patch(view.shape, view.dtype, device_of(origin)) if own is None else own
         for view, origin, own in zip(views, origins, out or [None] * len(views))
     ]
-    # What lies on the host is cut there, into pinned memory, and goes to its GPU without a wait.
+    # A patch for the host, of voxels that are on a GPU, is made there.
     targets = [
-        torch.empty(patch.shape, dtype=patch.dtype, pin_memory=True) if patch.is_cuda and _is_on_host(origin) else patch
+        torch.empty_like(patch, device=device_of(origin)) if patch.is_cpu and not is_stored_on_host(origin) else patch
         for origin, patch in zip(origins, patches)
     ]
     readers = _readers(views, origins)
     takes_long = any(isinstance(view.source, Result) or _is_in_a_file(view.source) for view in views)
-    threads = len(views) if takes_long and all(target.is_cpu for target in targets) else 1
-    jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)
-    kernels.run([job for job in jobs if job is not None])
+    threads = len(views) if takes_long and all(target.is_cpu for target in targets) else 1  # a stream is a thread's
+    with batched():
+        jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)
+        kernels.run([job for job in jobs if job is not None])
     for patch, target in zip(patches, targets):
         if target is not patch:
-            patch.copy_(target, non_blocking=True)
+            patch.copy_(target)
     return patches
 
 
 def values_of(view: View) -> Array:
     """The voxels of `view`, only for reading: in any layout, and in the smallest dtype that is at hand."""
-    return _Input(view, {}).values(whole(view.size))
+    with batched():
+        values = _Input(view, {}, _home_of(view)).values(whole(view.size))
+    return values.int() if values.dtype is torch.uint16 else values
 
 
 def with_points(block: Array, points: Points) -> torch.Tensor:
     """A float32 copy of `block`, after `points`."""
     view = plain_view(block)._replace(dtype=torch.float32, points=points)
-    return _Input(view, {}).floats(whole(view.size))
+    return _Input(view, {}, device_of(block)).floats(whole(view.size))
 
 
 def device_of(source: Source) -> torch.device:
-    return torch.device("cpu") if isinstance(source, np.ndarray) else plain(source).device
+    return _HOST if isinstance(source, np.ndarray) else plain(source).device
 
 
-def _is_on_host(source: Source) -> bool:
+def is_stored_on_host(source: Source) -> bool:
     """A Volume in a file is, whatever the device of its patches."""
     in_a_file = isinstance(source, Volume) and not isinstance(source._reader, MemoryReader)
     return in_a_file or device_of(source).type == "cpu"
+
+
+def _home_of(view: View) -> torch.device:
+    return _HOST if is_stored_on_host(origin := origin_of(view)) else device_of(origin)
 
 
 def _is_in_a_file(source: Source | Result) -> bool:
@@ -100,7 +114,7 @@ def source_window(view: View) -> Window:
         raise ValueError(f"A transform of the {describe('input', origin_of(view))} has parameters that are not finite.")
     ranges = extent(view.matrix, view.size)
     if isinstance(view.path, Bend):
-        reach = np.abs(view.path.pull).sum(axis=1) * view.path.largest()
+        reach = np.abs(view.path.pull).sum(axis=1) * view.path.largest
         ranges = [(low - further, high + further) for (low, high), further in zip(ranges, reach.tolist())]
     window, margin = [], int(bool(view.linear))
     for (low, high), length in zip(ranges, view.source_size):
@@ -114,6 +128,7 @@ def source_window(view: View) -> Window:
 class _Input(NamedTuple):
     view: View
     readers: Readers
+    device: torch.device
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -121,25 +136,21 @@ class _Input(NamedTuple):
 
     def floats(self, window: Window, out: torch.Tensor | None = None) -> torch.Tensor:
         view = self.view.within(window)
-        if out is None:
-            origin = origin_of(view)
-            out = new_patch(
-                view.shape, torch.float32, torch.device("cpu") if _is_on_host(origin) else device_of(origin)
-            )
+        out = new_patch(view.shape, torch.float32, self.device) if out is None else out
         kernels.run([job] if (job := _last_job(view, out, self.readers)) else [])
         return out
 
     def values(self, window: Window) -> Array:
         view = _with_turn_sunk(self.view.within(window))
         box = source_window(view)
-        block, points = _source_block(view, box, self.readers, None, to_float32=False)
-        turn = None if points or view.points else _turn_onto(view, box)
+        block, points = _source_block(self._replace(view=view), box, None, to_float32=False)
+        turn = None if points or view.points or is_on_host(block) != (self.device == _HOST) else _turn_onto(view, box)
         if turn is not None and (isinstance(block, np.ndarray) or not any(turn.flipped)):
             order = (0, *[axis + 1 for axis in turn.axes])
             block = block.transpose(order) if isinstance(block, np.ndarray) else block.permute(order)
             return block[all_channels(slice(None, None, -1 if flipped else 1) for flipped in turn.flipped)]
         keeps_values = not (points or view.points or view.linear or np.any(view.fill))
-        out = new_like(block, view.shape, torch_dtype(block.dtype) if keeps_values else view.dtype)
+        out = new_patch(view.shape, torch_dtype(block.dtype) if keeps_values else view.dtype, self.device)
         kernels.run([_job(view, box, Pulled(block, points), out)])
         return numpy_if_on_host(out)
 
@@ -176,15 +187,16 @@ def _last_job(view: View, out: torch.Tensor, readers: Readers) -> Job | None:
     if isinstance(view.source, Result) and view.source.dtype is view.dtype is out.dtype:
         turn = _turn_onto(view, window)
         offered = out if turn == (tuple(range(len(window))), (False,) * len(window)) else None
-    pulled = _source_block(view, window, readers, offered, to_float32=out.dtype is torch.float32)
+    pulled = _source_block(_Input(view, readers, out.device), window, offered, to_float32=out.dtype is torch.float32)
     return None if pulled.block is out and not (pulled.points or view.points) else _job(view, window, pulled, out)
 
 
-def _source_block(view: View, window: Window, readers: Readers, out: torch.Tensor | None, to_float32: bool) -> Pulled:
+def _source_block(given: _Input, window: Window, out: torch.Tensor | None, to_float32: bool) -> Pulled:
     """The `window` of the source. A kernel that writes float32 does the rounding to that dtype as it reads."""
+    view, readers, device = given
     source, points = view.source, ()
     if isinstance(source, Result):
-        block, points = _pulled(source, window, readers, out)  # type: ignore[assignment]
+        block, points = _pulled(source, _Input(source.given, readers, device), window, out)  # type: ignore[assignment]
         if points and (view.linear or view.dtype is not torch.float32):
             block, points = with_points(block, points), ()
     elif not isinstance(source, Volume):
@@ -199,18 +211,30 @@ def _source_block(view: View, window: Window, readers: Readers, out: torch.Tenso
     while to_float32 and dtypes and dtypes[-1] is torch.float32:
         dtypes.pop()
     for dtype in dtypes:
-        block = block if _holds(dtype, block.dtype) else copy_as_tensor(block, dtype)
+        block = block if _holds(dtype, block.dtype) else _converted(block, dtype)
     return Pulled(numpy_if_on_host(block), points)
 
 
-def _pulled(result: Result, window: Window, readers: Readers, out: torch.Tensor | None) -> Pulled:
-    given = _Input(result.given, readers)
-    is_for_one_patch = out is not None and result.kept is None and window == whole(result.size)
-    if is_for_one_patch or not result.work.needs_whole_input:
+def _converted(block: Array, dtype: torch.dtype) -> torch.Tensor:
+    if is_on_host(block):
+        return copy_as_tensor(block, dtype)
+    view, out = plain_view(block), new_like(block, block.shape, dtype)
+    kernels.run([_job(view, whole(view.size), Pulled(block), out)])
+    return out
+
+
+def _pulled(result: Result, given: _Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    is_whole = window == whole(result.size)
+    if not result.work.needs_whole_input or (out is not None and is_whole and not result.kept):
         return result.work.run(given, window, out)
     with result.lock:
-        result.kept = result.kept or result.work.run(given, whole(result.size), None)
-    return Pulled(numpy_if_on_host(result.kept.block)[all_channels(window)], result.kept.points)
+        # All of a volume is not sent to a GPU for the sake of a box.
+        device = _HOST if _HOST in result.kept else given.device if is_whole else _home_of(given.view)
+        device = given.device if given.device in result.kept else device
+        if device not in result.kept:
+            result.kept[device] = result.work.run(given._replace(device=device), whole(result.size), None)
+    block, points = result.kept[device]
+    return Pulled(numpy_if_on_host(block)[all_channels(window)], points)
 
 
 @cache
@@ -218,24 +242,21 @@ def _holds(dtype: torch.dtype, stored: Any) -> bool:
     """Whether `dtype` holds every value of the NumPy or torch dtype `stored`."""
     if torch_dtype(stored) is dtype:
         return True
-    return dtype is not torch.bfloat16 and np.can_cast(numpy_dtype(torch_dtype(stored)), numpy_dtype(dtype))
+    exact = numpy_dtype(stored) if isinstance(stored, torch.dtype) else stored
+    return dtype is not torch.bfloat16 and np.can_cast(exact, numpy_dtype(dtype))
 
 
 def _job(view: View, window: Window, pulled: Pulled, out: torch.Tensor) -> Job:
     block: Any = numpy_if_on_host(pulled.block)
-    if isinstance(block, np.ndarray) and out.is_cpu:
-        block = block if is_compilable(block) else numpy_if_on_host(copy_as_tensor(block, out.dtype))
-    else:
-        block = torch.as_tensor(block, device=out.device)
-        block = block if out.dtype is torch.float32 else block.to(out.dtype)
+    if out.is_cpu and not is_compilable(block):
+        block = numpy_if_on_host(copy_as_tensor(block, out.dtype))
     shape, origin = view.source_size, tuple([axis.start for axis in window])
     matrix, linear, path = view.matrix, bool(view.linear), view.path
     if linear and path is None and (steps := as_whole_steps(matrix)) is not None:
         matrix, linear = steps.astype(np.float64), False
     if isinstance(path, Bend):
-        field = values_of(plain_view(path.field())._replace(linear=True).moved(path.matrix, view.size))
-        field = field if len(shape) == 3 else np.concatenate([field[:1], field])[:, None]
-        path = path._replace(field=lambda: field)
+        on_grid = path.field._replace(linear=True).moved(path.matrix, view.size)
+        path = path._replace(field=as_volumes(_Input(on_grid, {}, out.device).values(whole(view.size))))
     if len(shape) == 2:  # a volume of one plane
         block, out, shape, origin = block[:, None], out[:, None], (1, *shape), (0, *origin)
         matrix, path = _with_first_axis(matrix, 1), path and _as_one_plane(path)

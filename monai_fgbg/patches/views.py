@@ -141,7 +141,7 @@ class Result:
     work: Pass
     size: Shape
     dtype: torch.dtype
-    kept: Pulled | None = None
+    kept: dict[torch.device, Pulled] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 

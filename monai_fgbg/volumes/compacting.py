@@ -24,11 +24,25 @@ def compacted(volume: Volume) -> Volume:
     stored = volume._in_memory()
     if not isinstance(stored, np.ndarray) or not stored.size or torch_dtype(stored.dtype) is not volume.dtype:
         return volume
+    return with_storage(volume, torch.from_numpy(np.array(stored, _narrowest(stored, _KERNEL_INTEGERS), order="C")))
+
+
+def for_a_gpu(volume: Volume) -> Volume:
+    """As `compacted`, but also to uint16, which the kernels of a GPU read. It copies nothing that is narrow already."""
+    stored = volume._in_memory()
+    if not isinstance(stored, np.ndarray) or not stored.size:
+        return volume
+    dtype = _narrowest(stored, (*_KERNEL_INTEGERS[:3], np.uint16, np.int32))
+    return (
+        volume if dtype == stored.dtype else with_storage(volume, torch.from_numpy(np.array(stored, dtype, order="C")))
+    )
+
+
+def _narrowest(stored: np.ndarray, integers: Sequence[Any]) -> np.dtype:
     planes = (
         plane for channel in stored for plane in np.array_split(channel, -(-channel.size // (1 << 18))) if plane.size
     )
-    narrow = np.array(stored, smallest_dtype(planes, stored.dtype, _KERNEL_INTEGERS), order="C")
-    return with_storage(volume, torch.from_numpy(narrow))
+    return smallest_dtype(planes, stored.dtype, integers)
 
 
 def with_storage(volume: Volume, voxels: torch.Tensor) -> Volume:

@@ -11,7 +11,8 @@ import torch
 from scipy import stats
 
 import monai_fgbg as ours
-from monai_fgbg.kernels import filters
+from monai_fgbg.kernels import measuring
+from monai_fgbg.kernels.tasks import LOW
 from tests.helpers import (
     KEYS,
     assert_close,
@@ -110,4 +111,4 @@ def test_extremes(odd, sign):
     values = values if sign is None else sign * abs(values)
     values[1, 2, 3, 40] = odd
     for block in (values, values[:, ::-1, 1:, ::-1], values.transpose(0, 3, 1, 2), values[..., ::2], values[:, 2]):
-        np.testing.assert_array_equal(filters.extremes(block), (block.min(), block.max()))
+        np.testing.assert_array_equal(measuring.measured(block, moments=False)[0, LOW:], (block.min(), block.max()))

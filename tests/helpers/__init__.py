@@ -20,6 +20,7 @@ from monai.utils import TraceKeys
 from scipy import stats
 
 import monai_fgbg as ours
+from monai_fgbg.kernels.transfers import FetchedOnUse
 
 ROOT = Path(__file__).parents[2]
 KEYS = ["image", "label"]
@@ -32,7 +33,7 @@ def unless_old_monai(reason):
     return pytest.mark.skipif(OLD_MONAI, reason=f"MONAI 1.5 {reason}")
 
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+needs_cuda = pytest.mark.cuda
 
 seeds = st.integers(0, 2**31)
 layouts = st.sampled_from(["c", "fortran", "strided", "channels_last"])
@@ -76,6 +77,7 @@ def blobs(shape, seed=0, classes=3):
 
 def assert_same(ours, theirs, where="result", rounding=0.0):
     """Equal in type, values, metadata and trace, all the way down. Only object ids may differ."""
+    ours = list(ours) if isinstance(ours, FetchedOnUse) else ours
     assert type(ours) is type(theirs), where
     if isinstance(ours, dict):
         assert set(ours) == set(theirs), where
