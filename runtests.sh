@@ -5,13 +5,15 @@ cd "$(dirname "${BASH_SOURCE[0]}")"
 
 usage() {
     cat <<'TEXT'
-usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--oldest-monai] [--docs]
+usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--simulated-gpu]
+                     [--oldest-monai] [--docs]
 
 With no flag: ruff, mypy and all tests.
   -f, --codeformat    ruff on all code, mypy on the source
   -u, --unittests     the tests
   -q, --quick         the tests, without the slow ones and with fewer random examples
   -c, --coverage      the tests, with a coverage report
+  -g, --simulated-gpu the CUDA tests on a simulated device; then the kernels are compiled, also by the oldest Triton
   -o, --oldest-monai  the quick tests, on the oldest MONAI that setup.cfg allows
   -d, --docs          build the manual into docs/_build, with warnings as errors
 
@@ -21,7 +23,7 @@ PYTHON           interpreter that makes it (default: python3)
 TEXT
 }
 
-codeformat=false unittests=false docs=false oldest=false
+codeformat=false unittests=false docs=false oldest=false simulated=false
 pytest_flags=()
 quick=(-m "not slow" --hypothesis-profile quick)
 [ $# -gt 0 ] || { codeformat=true; unittests=true; }
@@ -31,6 +33,7 @@ for flag in "$@"; do
         -u | --unittests) unittests=true ;;
         -q | --quick) unittests=true; pytest_flags+=("${quick[@]}") ;;
         -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
+        -g | --simulated-gpu) simulated=true ;;
         -o | --oldest-monai) oldest=true ;;
         -d | --docs) docs=true ;;
         -h | --help) usage; exit 0 ;;
@@ -48,6 +51,12 @@ if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "$wanted" >"$venv/installed"
 fi
 
+# Another version of a package, in a folder that can go before the environment on the path.
+install_beside() {
+    beside="$(cd "$venv" && pwd)/$1-$2"
+    [ -d "$beside/$1" ] || "$python" -m pip install --quiet --no-deps --target "$beside" "$1==$2"
+}
+
 if $codeformat; then
     "$python" -m ruff check .
     "$python" -m ruff format --check .
@@ -60,12 +69,16 @@ fi
 if $unittests; then
     "$python" -m pytest -n auto --maxprocesses 4 ${pytest_flags[@]+"${pytest_flags[@]}"}
 fi
+if $simulated; then
+    CUDA_VISIBLE_DEVICES="" "$python" -m pytest -n auto --maxprocesses 4 -p tests.devices.plugin -m cuda
+    install_beside triton 3.0.0 # that of torch 2.4
+    PYTHONPATH="$beside" "$python" -m tests.devices.compiling &
+    "$python" -m tests.devices.compiling
+    wait $!
+fi
 if $oldest; then
     version="$(sed -n 's/^ *monai>=//p' setup.cfg)"
-    beside="$(cd "$venv" && pwd)/monai-$version"
-    if [ ! -d "$beside/monai" ]; then
-        "$python" -m pip install --quiet --no-deps --target "$beside" "monai==$version"
-    fi
+    install_beside monai "$version"
     rm -rf "$beside/tests"  # its wheel has a package of that name, which could hide ours
     PYTHONPATH="$beside" "$python" -c "import monai; assert monai.__version__ == '$version', monai.__version__"
     PYTHONPATH="$beside" "$python" -m pytest -n auto --maxprocesses 4 "${quick[@]}"

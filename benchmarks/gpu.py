@@ -1,11 +1,11 @@
-"""Scans and crops of volumes that are on a GPU. Each job is timed until the device has finished it."""
+"""Batches, scans and crops on a GPU. Each job is timed until the device has finished it."""
 
 from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import torch
@@ -13,10 +13,18 @@ import torch
 import monai_fgbg as ours
 
 from . import chains
-from .batches import monai_job, our_job
-from .cases import KEYS, PATCH, Case, ct, phantom, pos_neg_cropper, pos_neg_indexer, without_metadata
-from .measure import Job, Row, metadata, race, skipped
+from .cases import KEYS, Case, ct, phantom, pos_neg_indexer
+from .measure import ROUNDS, Job, Row, race, skipped
+from .recipe_steps import pos_neg, segresnet_mri
 from .regions import cells
+
+
+class Sizes(NamedTuple):
+    volume: tuple[int, ...] = (256, 224, 160)
+    large_volume: tuple[int, ...] = (512, 512, 200)
+    patch: int = 96
+    patches: int = 16
+    rounds: int = ROUNDS
 
 
 def finished(job: Job) -> Job:
@@ -27,43 +35,58 @@ def finished(job: Job) -> Job:
     return run_and_wait
 
 
-def against_monai(work: str, mine: Job, theirs: Job) -> list[Row]:
-    return race(work, finished(mine), ("MONAI", finished(theirs)))
+def recipes(sizes: Sizes) -> dict[str, list[Any]]:
+    patch = (sizes.patch,) * 3
+    return {
+        "flipped": [*pos_neg(sizes.patches, patch), *chains.flips()],
+        "rotated": [*pos_neg(sizes.patches, patch), chains.rotation()],
+        "SegResNet MRI": segresnet_mri(sizes.patches, patch),
+    }
 
 
-def _augmented(case: Case, device: str) -> Iterator[Row]:
-    def sixteen(*steps: Any) -> mt.Compose:
-        chain = chains.after_the_crop(*steps)
-        chain.transforms[1].cropper.num_samples = 16
-        return chain
-
-    def grid_sample() -> Any:
-        grid = torch.nn.functional.affine_grid(matrices, [16, 1, *PATCH], align_corners=False)
-        volumes = (case[key].expand(16, -1, -1, -1, -1) for key in KEYS)
-        return [torch.nn.functional.grid_sample(v, grid, m, "border", False) for v, m in zip(volumes, chains.MODES)]
-
-    matrices = 0.4 * torch.eye(3, 4, device="cuda") + 0.1 * torch.randn(16, 3, 4, device="cuda")
-    with metadata(False):
-        for work, steps in (("rotated", [chains.rotation()]), ("flipped", chains.flips())):
-            peers = [("MONAI", finished(chains.fetch_job(case, sixteen(*steps))))]
-            peers += [("a batched `grid_sample`", finished(grid_sample))] * (work == "rotated")
-            loader = ours.PatchLoader(
-                [{key: value.cpu() for key, value in case.items()}],
-                ours.accelerate(sixteen(*steps), resample_once=True),
-                device="cuda",
-                steps=10**6,
-                progress=False,
-            )
-            yield from race(f"the next {work} batch of `PatchLoader`", finished(partial(next, iter(loader))), peers[0])
-            yield from race(f"{work} batch of 16 on {device}", finished(chains.our_job(case, sixteen(*steps))), *peers)
+def _batches(sizes: Sizes) -> Iterator[Row]:
+    """MONAI has its volumes on the GPU, and its indices on the CPU, as its fast-training tutorial advises."""
+    case: Case = phantom(sizes.volume)
+    for name, steps in recipes(sizes).items():
+        first_random = next(at for at, step in enumerate(steps) if isinstance(step, mt.Randomizable))
+        on_gpu = mt.Compose([*steps[:first_random], mt.ToDeviced(KEYS, "cuda"), *steps[first_random:]])
+        theirs = "MONAI", finished(chains.fetch_job(case, on_gpu))
+        for place, gpu_memory in (("the GPU", None), ("the host", 0)):
+            loader = ours.PatchLoader([case], steps, device="cuda", gpu_memory=gpu_memory, steps=10**6, progress=False)
+            batches = iter(loader)
+            # More than the threads have made ahead while the peer had its turn.
+            in_a_row = 1 if sizes.rounds == 1 else 40
+            work = f"{name}, {sizes.patches} patches, cases on {place}"
+            for row in race(work, finished(partial(_take, batches, in_a_row)), theirs, rounds=sizes.rounds):
+                yield Row(row.work, row.peer, row.theirs, row.ours / in_a_row)
 
 
-def _regions(device: str) -> Iterator[Row]:
-    label, image = (torch.from_numpy(array).cuda() for array in cells(500_000))
+def _take(batches: Iterator[Any], count: int) -> None:
+    for _ in range(count):
+        next(batches)
+
+
+def _scans(sizes: Sizes) -> Iterator[Row]:
+    def against_monai(work: str, mine: Job, theirs: Job) -> list[Row]:
+        return race(work, finished(mine), ("MONAI", finished(theirs)), rounds=sizes.rounds)
+
+    for shape in (sizes.volume, sizes.large_volume):
+        case = {key: value.cuda() for key, value in phantom(shape).items()}
+        for kind in ("dense", "compact"):
+            indexers = pos_neg_indexer(ours, compact=kind == "compact"), pos_neg_indexer(mt)
+            yield from against_monai(f"{kind} scan, {'x'.join(map(str, shape))}", *(partial(i, case) for i in indexers))
+    label = ((sizes.rounds > 1 and ct()) or phantom(sizes.volume))["label"].cuda()
+    for kind in ("dense", "compact"):
+        scans = ours.ClassesToIndices(118, compact=kind == "compact"), mt.ClassesToIndices(118)
+        yield from against_monai(f"{kind} scan of 118 classes", *(partial(scan, label) for scan in scans))
+
+
+def _regions(sizes: Sizes) -> Iterator[Row]:
     if importlib.util.find_spec("cupy") is None:
         skipped("region_table beside CuPy", "cupy is not installed")
         return
     cupy = importlib.import_module("cupy")
+    label, image = (torch.from_numpy(array).cuda() for array in cells(500_000))
 
     def bincounts() -> list[Any]:
         """Areas, centroids and means. Ours also has the bounding boxes."""
@@ -72,30 +95,14 @@ def _regions(device: str) -> Iterator[Row]:
         values = (*cupy.indices(label.shape[1:]), cupy.asarray(image))
         return [area.get(), *((cupy.bincount(ids, each.ravel()) / area).get() for each in values)]
 
-    work = f"region_table, 500,000 cells on {device}"
-    yield from race(work, finished(partial(ours.region_table, label, image)), ("CuPy's `bincount`", bincounts))
+    mine = finished(partial(ours.region_table, label, image))
+    yield from race("region_table, 500,000 cells", mine, ("CuPy's `bincount`", bincounts), rounds=sizes.rounds)
 
 
-def run() -> Iterator[Row]:
+def run(sizes: Sizes = Sizes()) -> Iterator[Row]:  # noqa: B008 (it is immutable)
     if not torch.cuda.is_available():
         skipped("the GPU rows", "there is no CUDA device")
         return
-    device = torch.cuda.get_device_name()
-    for shape in ((256, 224, 160), (512, 512, 200)):
-        name = f"{'x'.join(map(str, shape))} phantom on {device}"
-        case = {key: value.cuda() for key, value in phantom(shape).items()}
-        for kind in ("dense", "compact"):
-            indexer = pos_neg_indexer(ours, compact=kind == "compact")
-            yield from against_monai(f"{kind} scan, {name}", partial(indexer, case), partial(pos_neg_indexer(mt), case))
-        crops = partial(pos_neg_cropper(ours), indexer(case)), partial(pos_neg_cropper(mt), pos_neg_indexer(mt)(case))
-        yield from against_monai(f"4 crops, compact indices, {name}", *crops)
-        with metadata(False):
-            batches = [job(without_metadata(case), copy_cache=False) for job in (our_job, monai_job)]
-            yield from against_monai(f"batch, no metadata, {name}", *batches)
-    yield from _augmented({key: value.as_tensor().cuda() for key, value in phantom((256, 224, 160)).items()}, device)
-    yield from _regions(device)
-    if (real := ct()) is not None:
-        label = real["label"].cuda()
-        for kind in ("dense", "compact"):
-            scans = ours.ClassesToIndices(118, compact=kind == "compact"), mt.ClassesToIndices(118)
-            yield from against_monai(f"{kind} scan of 118 classes, CT on {device}", *(partial(s, label) for s in scans))
+    print(f"| on {torch.cuda.get_device_name()} | | | | |")
+    for rows in (_batches, _scans, _regions):
+        yield from rows(sizes)

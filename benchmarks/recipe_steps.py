@@ -19,8 +19,8 @@ def flips(probability: float) -> list[Any]:
     return [mt.RandFlipd(KEYS, probability, axis) for axis in range(3)]
 
 
-def pos_neg(count: int) -> list[Any]:
-    crop = mt.RandCropByPosNegLabeld(KEYS, "label", PATCH, num_samples=count, **INDEX_KEYS)
+def pos_neg(count: int, patch: tuple[int, ...] = PATCH) -> list[Any]:
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", patch, num_samples=count, **INDEX_KEYS)
     return [mt.FgBgToIndicesd("label", image_key="image"), crop]
 
 
@@ -32,13 +32,13 @@ def swin_unetr() -> list[Any]:
     return [*pos_neg(4), *flips(0.1), mt.RandRotate90d(KEYS, 0.1, 3), mt.RandShiftIntensityd("image", 0.1, prob=0.5)]
 
 
-def segresnet() -> list[Any]:
+def segresnet(count: int = 4, patch: tuple[int, ...] = PATCH) -> list[Any]:
     ranges: Any = {"rotate_range": (0.26,) * 3, "scale_range": (0.2,) * 3}
     return [
-        mt.SpatialPadd(KEYS, PATCH),
+        mt.SpatialPadd(KEYS, patch),
         mt.ClassesToIndicesd("label", num_classes=118, max_samples_per_class=3000),
-        mt.RandCropByLabelClassesd(KEYS, "label", PATCH, None, 118, 4, indices_key="label_cls_indices", warn=False),
-        mt.RandAffined(KEYS, PATCH, 0.2, mode=MODES, padding_mode="border", cache_grid=True, **ranges),
+        mt.RandCropByLabelClassesd(KEYS, "label", patch, None, 118, count, indices_key="label_cls_indices", warn=False),
+        mt.RandAffined(KEYS, patch, 0.2, mode=MODES, padding_mode="border", cache_grid=True, **ranges),
         *flips(0.5),
         mt.RandGaussianSmoothd("image", (0.5, 1), (0.5, 1), (0.5, 1), prob=0.2),
         mt.RandScaleIntensityd("image", 0.3, prob=0.5),
@@ -100,9 +100,9 @@ def micrograph() -> Case:
     }
 
 
-def segresnet_mri() -> list[Any]:
+def segresnet_mri(count: int = 4, patch: tuple[int, ...] = PATCH) -> list[Any]:
     return [
-        *segresnet()[:4],
+        *segresnet(count, patch)[:4],
         mt.RandGaussianNoised("image", 0.2, 0, 0.1),
         mt.RandGaussianSmoothd("image", (0.5, 1), (0.5, 1), (0.5, 1), prob=0.2),
         mt.RandScaleIntensityFixedMeand("image", factors=0.3, prob=0.2),

@@ -78,7 +78,7 @@ class Encoder:
     def tensor(self, like: Any, array: dict[str, Any], header: torch.Tensor) -> list[Any]:
         """A tensor with the dtype and device of `like`, the values of `array` and the metadata of `header`."""
         like = plain(like)
-        return ["tensor", array, dtype_name(like.dtype), str(like.device), self.header(header)]
+        return ["tensor", array, dtype_name(like.dtype), _device_name(like.device), self.header(header)]
 
     def header(self, tensor: torch.Tensor) -> Any:
         if not isinstance(tensor, MetaTensor):
@@ -144,3 +144,8 @@ class Decoder:
         if header["spatial_ndim"] is not None:
             tensor.spatial_ndim = header["spatial_ndim"]
         return tensor
+
+
+def _device_name(device: torch.device) -> str:
+    """A process's own GPU is stored without its number, so that another rank reads it onto its own."""
+    return "cuda" if device.type == "cuda" and device.index == torch.cuda.current_device() else str(device)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
 from typing import Any
 
+import monai.transforms
 import numpy as np
 import torch
 from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necessary, decollate_batch
@@ -127,3 +128,7 @@ def collate_as_list(cls: type) -> None:
     except NotImplementedError:
         container = _ObjectListForMonai15
     default_collate_fn_map[cls] = lambda batch, *, collate_fn_map=None: container(batch)
+
+
+# Since MONAI 1.6, `Compose` gives such a step a list or a tuple whole, as it does `OneOf`.
+TakesLists: Any = getattr(monai.transforms, "ReduceTrait", object)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._core.compiled import is_numba_installed
 from ..ops.crops import Crop
 from ..ops.fields import Noise
-from ..ops.moves import Flip, FlipAnyAxis
+from ..ops.moves import Flip, FlipAnyAxis, QuarterTurns
 from ..ops.op import KeyedOp, Kind
 from ..ops.warps import WarpOp
 from ..patches.boxes import BoxKeys
@@ -118,6 +118,6 @@ def _of_first_crop(step: Step, group: Group, earlier: Sequence[Step]) -> Remark:
 def _changes(step: Step, crop: Crop) -> bool:
     """Whether `step` can make the cached indices of `crop` useless."""
     touched: frozenset[Hashable] = crop.scanned & set(step.keys)
-    if isinstance(step.op, (Flip, FlipAnyAxis)) and crop.flips_indices and touched == crop.scanned:
+    if isinstance(step.op, (Flip, FlipAnyAxis, QuarterTurns)) and crop.turns_indices and touched == crop.scanned:
         return False
     return bool(touched) and step.op is not None and step.op.kind is not Kind.BOOKKEEPING

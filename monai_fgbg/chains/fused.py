@@ -9,6 +9,7 @@ import monai.transforms as mt
 import numpy as np
 from monai.utils import MAX_SEED
 
+from .._core.interop import TakesLists
 from ..ops.bookkeeping import Convert, Rearrange
 from ..volumes.volume import Volume
 from .drawing import Run
@@ -17,10 +18,8 @@ from .making import Data, Sample, each, loaded, make, samples_in
 from .merging import patch_of, why_not_a_patch
 from .steps import Group, Hands, OwnHands, crops_in, leaves_of
 
-_TakesLists: Any = getattr(mt, "ReduceTrait", object)  # since MONAI 1.6, whose `OneOf` also gets a list whole
 
-
-class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, _TakesLists):
+class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists):
     """It draws all steps of its `groups` first, and then makes each patch in as few passes as what fired allows."""
 
     def __init__(self, groups: Sequence[Group]) -> None:

@@ -14,17 +14,17 @@ from .._core.arrays import as_tensor_for_reading, plain, torch_dtype
 from .._core.interop import meta_state, meta_tensor_like
 from .._core.limits import require_paddable
 from .._core.naming import describe
-from ..geometry.maps import shift_map, turn_of, with_rank
+from ..geometry.maps import shift_map, turn_of, turned_map, with_rank
 from ..geometry.plan import Box, is_inside, translations
 from ..index.blending import is_named_like_a_label
-from ..index.flipped import flipped_indices
+from ..index.turned import turned_indices
 from ..kernels.job import BORDER, CONSTANT
 from ..ops.crops import Crop
 from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
 from ..patches.deferring import deferred_on, has_deferred_steps
 from ..patches.records import CropTrace
 from ..patches.rendering import device_of, render, values_of
-from ..patches.views import Result, View
+from ..patches.views import Result, Turn, View
 from ..sampling.controls import Order
 from ..sampling.placement import center_bounds, jitter_offsets
 from ..transforms.cropper import Cropperd, Planned
@@ -95,13 +95,14 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
     if has_indices and op.indexed is None:
         return op.cropper, sample | {key: stand_in(patch) for key, patch in scanned.items()}
     indices = [sample.pop(key, None) for key in op.index_keys] if op.indexed else []
-    if has_indices and op.indexed is not None and len(flips := {_flips_of(patch) for patch in scanned.values()}) == 1:
-        (flipped,) = flips
-        if flipped is not None and (op.flips_indices or not any(flipped)):
+    if has_indices and op.indexed is not None and len(turns := {_turn_of(patch) for patch in scanned.values()}) == 1:
+        (turn,) = turns
+        is_moved = any(patch.view.is_moved for patch in scanned.values())
+        if turn is not None and (op.turns_indices or not is_moved):
             sample |= {key: stand_in(patch) for key, patch in scanned.items()}
-            if any(flipped):
+            if is_moved:
                 grid = grid_of(sample[op.label_key], "label")
-                pair = flipped_indices(indices if len(indices) == 2 else indices[0], flipped, grid)
+                pair = turned_indices(indices if len(indices) == 2 else indices[0], *turn, grid)
                 indices = pair if len(indices) == 2 else [pair]
             return op.indexed, sample | dict(zip(op.index_keys, indices))
     return op.cropper, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
@@ -115,13 +116,13 @@ def _shows_source_values(view: View) -> bool:
     return view.dtype is kept or (view.dtype is torch.float32 and kept.itemsize < 4)
 
 
-def _flips_of(patch: Patch) -> tuple[bool, ...] | None:
-    """For each axis, whether it is flipped, if that is all that has happened to the source."""
+def _turn_of(patch: Patch) -> Turn | None:
+    """How the source was flipped and turned, if that is all that has happened to it."""
     view = patch.view
-    if not _shows_source_values(view) or view.size != view.source_size or (turn := turn_of(view.matrix)) is None:
+    if not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
         return None
-    ends = [(length - 1) * flipped for length, flipped in zip(view.size, turn[1])]
-    return turn[1] if turn[0] == tuple(range(len(ends))) and view.matrix[:-1, -1].round().tolist() == ends else None
+    matrix, size = turned_map(view.source_size, *turn)
+    return Turn(*turn) if view.size == size and np.array_equal(view.matrix.round(), matrix) else None
 
 
 def _at_start(patch: Patch) -> Patch:

@@ -117,7 +117,7 @@ def _crop(cropper: Any, reading: Reading) -> Crop:
         label_key=getattr(cropper, "label_key", None),
         image_key=getattr(cropper, "image_key", None),
         weights_key=getattr(cropper, "w_key", None),
-        flips_indices=is_uncapped or isinstance(cropper, RandCropByPosNegLabeld),
+        turns_indices=is_uncapped or isinstance(cropper, RandCropByPosNegLabeld),
     )
 
 

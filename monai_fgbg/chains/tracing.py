@@ -10,6 +10,7 @@ from monai.transforms import InvertibleTransform, TraceableTransform, Transform
 from monai.utils import TraceKeys
 
 from .._core.copies import with_metadata_of
+from .._core.interop import TakesLists
 from ..volumes.volume import Volume
 from .generators import reachable
 
@@ -49,7 +50,7 @@ def retraced(data: Any, table: Mapping[int, int]) -> Any:
     return data
 
 
-class Retraced(Transform):
+class Retraced(Transform, TakesLists):
     """Puts the ids of the user's steps into the records that `steps`, which run as they are, have left."""
 
     def __init__(self, steps: Sequence[object], user_ids: Sequence[Sequence[int]]) -> None:

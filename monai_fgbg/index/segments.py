@@ -76,7 +76,7 @@ def piece_from_runs(starts: np.ndarray, lengths: np.ndarray) -> Piece:
 class Segments:
     """Read-only arrays of segments. `slots` gives each one's row, or -1; it is empty when all are solid."""
 
-    __slots__ = ("count", "ranks", "rows", "slots", "starts")
+    __slots__ = ("__weakref__", "count", "ranks", "rows", "slots", "starts")
 
     def __init__(self, starts: np.ndarray, ranks: np.ndarray, slots: np.ndarray, rows: np.ndarray) -> None:
         self.starts, self.ranks, self.slots, self.rows = starts, ranks, slots, rows

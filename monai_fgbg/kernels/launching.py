@@ -22,8 +22,8 @@ MOVE, AFFINE, BEND, LATTICE = range(4)
 PATH_WORDS = 20
 _PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid")
 _MOST = 2**30  # of voxels and of whole coordinates, which the kernels count in 32 bits
-_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
-_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
+DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 Row = list[int | float]
 
@@ -48,7 +48,7 @@ def variant_of(task: Task) -> Variant | None:
         return None
     source: Any = task.out if task.source is None else task.source
     voxels = source.numel() if isinstance(task, Measure) else math.prod(task.out.shape[1:])
-    if voxels >= _MOST or source.dtype not in _DTYPES or task.out.dtype not in _DTYPES:
+    if voxels >= _MOST or source.dtype not in DTYPES or task.out.dtype not in DTYPES:
         return None
     if not isinstance(task, Job):
         return Variant(type(task), source.dtype, task.out.dtype)

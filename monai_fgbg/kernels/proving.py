@@ -20,6 +20,7 @@ from .tasks import Combine, Measure, Mix, Task
 from .transfers import Download, uploaded
 
 verdicts: dict[tuple[Variant, torch.device], str | None] = {}  # why the kernel is not used, or None if it is
+WRONG_VALUES = "its kernel gave wrong values on a test input"
 _lock = threading.Lock()  # the other threads wait for one, and do not all compile the same
 _HOST, _SIZE = torch.device("cpu"), (3, 14, 15)  # more voxels than a block has
 
@@ -39,7 +40,7 @@ def _judge(variant: Variant, device: torch.device) -> None:
         if not verdicts:
             print("monai_fgbg is compiling and checking its GPU kernels.", file=sys.stderr)
         which = f"Each {variant} is made"
-        fault = None if _agrees(variant, device) else "its kernel gave wrong values on a test input"
+        fault = None if _agrees(variant, device) else WRONG_VALUES
     except torch.cuda.OutOfMemoryError:
         raise
     except Exception as error:  # it is absent, or it lacks its C compiler, or it does not know this GPU

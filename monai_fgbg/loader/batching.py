@@ -28,6 +28,7 @@ from ..chains.per_thread import PerThread
 from ..chains.reseeding import Reseeder
 from ..chains.splitting import step_name
 from ..chains.steps import Step, Transform
+from ..chains.tracing import Retraced
 from ..kernels.queue import Doubt, postponed
 from ..ops.op import Dice
 from ..patches.rendering import device_of
@@ -185,12 +186,13 @@ class BatchMaker:
 
     def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
         rest, at = self._setup.rest, self._stages.index(stage)
+        depth = 0 if isinstance(stage, Retraced) else rest.map_items  # MONAI 1.5 would make a list of a tuple
         settings = {"lazy": rest.lazy, "overrides": rest.overrides}
         for piece in pieces:
             given = on_device(piece.data, _HOST) if at in self._on_host else piece.data
             try:
                 with self._timed(step_name(stage), [piece.case]):
-                    piece.data = apply_transform(stage, given, rest.map_items, rest.unpack_items, **settings)
+                    piece.data = apply_transform(stage, given, depth, rest.unpack_items, **settings)
                     if stage is self._stages[-1]:
                         piece.data = self._without_pending(piece.data)
             except RuntimeError as error:

@@ -18,7 +18,7 @@ class Crop(Op):
     image_key: Hashable | None = None
     weights_key: Hashable | None = None
     indexed: Cropperd | None = None  # the same with cached indices, for as long as no step has changed what it scans
-    flips_indices: bool = False  # whether those list all their voxels, so that they also serve after a flip
+    turns_indices: bool = False  # whether those list all their voxels, so that they also serve after a flip or a turn
     kind = Kind.MOVE
 
     @property

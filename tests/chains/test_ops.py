@@ -173,3 +173,24 @@ def test_random_lazy_chains(seed):
     assert seed % 2 or not unfolded(fast)
     for _ in range(3):
         assert_close(fast(case), chain(copy.deepcopy(case)), 1e-4)
+
+
+@pytest.mark.filterwarnings("error::monai_fgbg.FgBgWarning")
+@pytest.mark.parametrize("by_class", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((61, 47), (0, 1)), *(((23, 30, 27), own) for own in [(0, 1), (1, 2), (2, 0)])]
+)
+def test_quarter_turns_before_a_label_crop_use_the_cached_indices(shape, axes, by_class, monkeypatch):
+    def chain():
+        crops = (
+            mt.RandCropByPosNegLabeld(KEYS, "label", 5, num_samples=16),
+            mt.RandCropByLabelClassesd(KEYS, "label", 5, None, 3, 16),
+        )
+        return mt.Compose([mt.RandFlipd(KEYS, 0.5, 1), mt.RandRotate90d(KEYS, 0.8, 3, axes), crops[by_class]])
+
+    case = two_channel_case(shape)
+    case["label"][0, : shape[0] // 2] = 0  # so that the index has solid runs too
+    monkeypatch.setattr("monai_fgbg.chains.placing.voxels_of", None)
+    theirs, mine = chain().set_random_state(0), ours.accelerate(chain(), strict=True).set_random_state(0)
+    for _ in range(6):
+        assert_close(mine(case), theirs(case))

@@ -8,6 +8,8 @@ from tests.devices import simulated
 
 simulated.install()
 
+from monai_fgbg.kernels import proving  # noqa: E402
+
 
 @pytest.fixture(autouse=True)
 def the_device_is_used_rightly():
@@ -18,3 +20,5 @@ def the_device_is_used_rightly():
     problems = dict(simulated.problems)
     simulated.problems.clear()
     assert not problems
+    faults = [proving.verdicts.pop(key) for key, fault in list(proving.verdicts.items()) if fault]
+    assert not faults  # else torch has stood in for a kernel

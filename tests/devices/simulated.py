@@ -234,7 +234,7 @@ class Ops(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got {devices}")
         if name not in WITH_UINT16 and any(each.dtype is torch.uint16 for each in tensors):
             raise RuntimeError(f"{name} is not implemented for uint16")
-        written = tree_leaves(args[0]) if name.endswith("_") else [kwargs["out"]] if "out" in kwargs else []
+        written = tree_leaves(kwargs.get("out", args[0])) if op._schema.is_mutable else []
         target = device_of(written[0]) if written else here.target or next(iter(gpus))
         with LOCK:
             stream = current_stream(min(gpus, key=str)) if "empty" in name else launch(min(gpus, key=str), name)
@@ -310,6 +310,10 @@ def interpret_kernels():
 
     start, builder, patch_language = on_triton._start, interpreter.interpreter_builder, interpreter._patch_lang
     load, store = builder.create_masked_load, builder.create_masked_store
+    splat = builder.create_splat  # it would give the result of a comparison the type of what was compared
+    builder.create_splat = lambda kind, value: splat(
+        kind, interpreter.TensorHandle(value.data, interpreter.tl.int1) if value.data.dtype == bool else value
+    )
     on_triton.PARTS = 2  # each is a program of its own, and those take long here
 
     def checked(kernel, grid, *arguments, **constants):
@@ -322,8 +326,9 @@ def interpret_kernels():
                     block.use(stream, writes)
 
         def patch_once(function):  # it takes most of the time of a call from one kernel to another
-            interpreter._patch_lang = lambda _: None
-            return patch_language(function)
+            if function.__module__ not in seen:
+                seen.add(function.__module__)
+                return patch_language(function)
 
         with LOCK:
             stream, seen = launch(None, "triton"), set()

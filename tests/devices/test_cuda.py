@@ -5,16 +5,16 @@ import pytest
 import torch
 
 import monai_fgbg as ours
+from benchmarks import gpu
 from tests.helpers import (
     INDEX_KEYS,
+    IS_SIMULATED,
     KEYS,
-    assert_close,
     assert_same,
     blobs,
     dress,
-    each_op,
     needs_cuda,
-    two_channel_case,
+    no_synchronization,
 )
 
 pytestmark = needs_cuda
@@ -79,18 +79,15 @@ def test_sampling_with_cached_indices_does_not_synchronize(compact, as_volume, o
     case = ours.FgBgToIndicesd("label", compact=compact)(cases()[1])
     case = ours.ToVolumed(KEYS)(case) if as_volume else case
     crop = ours.RandCropByPosNegLabeld(KEYS, "label", 16, num_samples=16, **INDEX_KEYS, **options)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_synchronization():
         batch = ours.PatchCollate()([crop(case)])
         with pytest.raises(RuntimeError, match="synchroniz"):  # the detector itself works
             batch["image"].sum().item()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_a_pinned_batch_in_flight_is_not_overwritten():
     collate, copies = ours.PatchCollate(pin_memory=True), []
-    busy = torch.ones(4096, 4096, device="cuda")
+    busy = torch.ones(*[64 if IS_SIMULATED else 4096] * 2, device="cuda")
     for value in range(8):
         batch = collate([torch.full((1, 96, 96, 96), float(value))] * 4)
         assert batch.is_pinned()
@@ -105,40 +102,6 @@ def test_the_patch_cache_returns_patches_to_their_device(tmp_path):
     assert ours.PatchCacheDataset([cases()[0]], steps, tmp_path)[0][0]["image"].is_cuda
 
 
-def augmented():
-    return [
-        mt.RandCropByPosNegLabeld(KEYS, "label", 16, num_samples=4),
-        mt.RandAffined(KEYS, prob=1, rotate_range=(0.4,) * 3, mode=("bilinear", "nearest")),
-        mt.RandFlipd(KEYS, 0.5),
-        mt.RandShiftIntensityd("image", 0.1, prob=0.5),
-    ]
-
-
-@pytest.mark.parametrize("gpu_memory", [0, 300_000, None], ids=["on the host", "partly", "on the device"])
-def test_the_loader_gives_the_batches_of_the_cpu_without_synchronizing(gpu_memory):
-    def loader(**options):
-        chain = ours.accelerate(augmented(), resample_once=True)
-        return ours.PatchLoader([cases()[0]] * 4, chain, 2, seed=0, progress=False, **options)
-
-    on_gpu = loader(device="cuda", gpu_memory=gpu_memory, fixed=True)
-    list(on_gpu)  # compiles the kernel
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = list(on_gpu)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    for mine, theirs in zip(found, loader(), strict=True):
-        assert mine["image"].is_cuda
-        np.testing.assert_allclose(mine["image"].cpu(), theirs["image"], atol=1e-3)
-        assert (mine["label"].cpu() != theirs["label"]).float().mean() < 1e-4
-
-
-@pytest.mark.parametrize("name", each_op(3))
-def test_each_op_gives_on_the_device_what_it_gives_on_the_cpu(name):
-    steps = [mt.RandSpatialCropd(KEYS, 9), each_op(3)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
-    here, there = (ours.accelerate(steps).set_random_state(0) for _ in range(2))
-    case = two_channel_case((13, 11, 10))
-    for _ in range(3):
-        found = there({key: value.cuda() for key, value in case.items()})
-        assert all(found[key].is_cuda for key in KEYS)
-        assert_close({key: value.cpu() for key, value in found.items()}, here(case), 1e-3, ties=0.005)
+def test_the_benchmark_runs():
+    rows = list(gpu.run(gpu.Sizes((24, 20, 16), (24, 20, 20), patch=6, patches=2, rounds=1)))
+    assert len(rows) >= 12 and all(row.ours > 0 and row.theirs > 0 for row in rows)

@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernel is defined
-
+from monai_fgbg import kernels
 from monai_fgbg.kernels.job import (
     ADD,
     AT_LEAST,
@@ -22,6 +19,7 @@ from monai_fgbg.kernels.job import (
     CONSTANT,
     DIVIDE,
     EDGED,
+    IS_CLASS,
     MIRROR,
     MULTIPLY,
     STANDARDIZE_NONZERO,
@@ -29,7 +27,8 @@ from monai_fgbg.kernels.job import (
     Job,
     Point,
 )
-from tests.helpers import dress
+from monai_fgbg.kernels.queue import batched
+from tests.helpers import dress, needs_cuda
 
 PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "symmetric", EDGED: "edge"}
 MARGIN = 60
@@ -40,21 +39,22 @@ POINTS = {
     CLIP: np.clip,
     STANDARDIZE_NONZERO: lambda values, mean, deviation: np.where(values != 0, (values - mean) / deviation, 0),
     AT_LEAST: lambda values, first, _: 1.0 * (values >= first),
+    IS_CLASS: lambda values, first, _: 1.0 * (np.trunc(values) == first),
 }
 
 
-@pytest.fixture(params=["torch", "numba", pytest.param("triton", marks=pytest.mark.slow)])
+@pytest.fixture(params=["torch", "numba", pytest.param("triton", marks=needs_cuda)])
 def run(request):
     """Runs a job on NumPy voxels, and returns the result."""
-    kernels = pytest.importorskip(f"monai_fgbg.kernels.on_{request.param}", exc_type=ImportError)
-    device = "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
+    on_gpu = request.param == "triton"
+    name = "" if on_gpu else f".on_{request.param}"
+    kernels = pytest.importorskip(f"monai_fgbg.kernels{name}", exc_type=ImportError)
 
     def run_job(source, matrix, size, linear, padding=BORDER, fill=0, tone=(), dtype=torch.float32, within=None):
         origin, shape = within or ((0, 0, 0), source.shape[1:])
-        if request.param == "triton" and isinstance(source, np.ndarray):
-            source = torch.from_numpy(source if source.flags.writeable and min(source.strides) >= 0 else source.copy())
-        source = source.to(device) if request.param == "triton" else source
-        out = torch.full((len(source), *size), 77, dtype=dtype, device=device)
+        if on_gpu and source.flags.writeable and min(source.strides) >= 0:
+            source = torch.from_numpy(source).cuda()
+        out = torch.full((len(source), *size), 77, dtype=dtype, device="cuda" if on_gpu else "cpu")
         fill = np.full(len(source), fill, float)
         kernels.run([Job(source, origin, shape, np.array(matrix, float), out, linear, padding, fill, tone)])
         return out.cpu()
@@ -186,39 +186,22 @@ def test_past_two_to_the_31_voxels(run, linear):
         np.testing.assert_allclose(found, reference(corner[None], matrix, (4, 4, 4), linear), atol=1e-3)
 
 
-def test_one_launch_takes_different_jobs():
-    kernels = pytest.importorskip("monai_fgbg.kernels.on_triton", exc_type=ImportError)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    jobs, expected = [], []
+@needs_cuda
+def test_jobs_of_different_kinds_run_together():
+    jobs, expected, device = [], [], "cuda"
     for seed, dtype in enumerate([torch.float32, torch.uint8, torch.float16, torch.bfloat16]):
         volume, matrix, size = random_job(seed)
         source, out = torch.tensor(volume, dtype=dtype, device=device), torch.empty(2, *size, device=device)
         jobs.append(Job(source, (0, 0, 0), volume.shape[1:], matrix, out, bool(seed % 2), seed, np.zeros(2)))
         expected.append(reference(volume, matrix, size, seed % 2, seed))
-    kernels.run(jobs)
+    with batched():
+        kernels.run(jobs)
     for job, values in zip(jobs, expected):
         np.testing.assert_allclose(job.out.cpu(), values, atol=1e-3)
 
 
-def in_a_new_process(code, **environment):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | environment
-    return subprocess.check_output(
-        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment, text=True
-    )
-
-
-@pytest.mark.slow
-def test_the_triton_kernel_compiles_for_sm_90(tmp_path):
-    pytest.importorskip("triton")
-    code = """
-import triton
-from triton.backends.compiler import GPUTarget
-from monai_fgbg.kernels.on_triton import BLOCK, cut_kernel
-source = triton.compiler.ASTSource(cut_kernel, {"table": "*i64", "BLOCK": "constexpr"}, {"BLOCK": BLOCK})
-compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-print("sm_90" in compiled.asm["ptx"], len(compiled.asm["cubin"]) > 1000)
-"""
-    assert in_a_new_process(code, TRITON_CACHE_DIR=str(tmp_path)).split() == ["True", "True"]
+def in_a_new_process(code):
+    return subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], text=True)
 
 
 @pytest.mark.slow

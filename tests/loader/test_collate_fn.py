@@ -106,3 +106,9 @@ def test_the_sampler():
     own.sampler.set_epoch(3)
     assert (len(own.sampler), list(own.sampler)) == (7, ids(own))
     assert own.state_dict()["epoch"] == 4
+
+
+def test_a_last_step_may_make_tuples():
+    steps = [mt.RandFlipd(KEYS, 1), mt.Lambda(lambda sample: (sample["image"], sample["label"]))]
+    expected = md.list_data_collate([mt.Compose(steps)(case) for case in CASES[:2]])
+    assert_same(next(iter(loader(CASES, steps, shuffle=False))), expected)

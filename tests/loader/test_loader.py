@@ -465,3 +465,18 @@ before, peak, after, batch = resident(), run(96), resident(), 4 * 3 * 96**3 * 4
 assert batch < peak - before < 10 * batch and after - before < batch / 2, (before, peak, after)
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True)
+
+
+def test_mps_is_used_by_the_caller_alone_and_gets_no_float64(monkeypatch):
+    moves, to = [], torch.Tensor.to
+
+    def noting(tensor, *given, **options):
+        if given[:1] == (torch.device("mps"),):
+            moves.append((threading.current_thread(), tensor.dtype))
+            return tensor
+        return to(tensor, *given, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", noting)
+    batches = list(loader([case | {"age": 0.5} for case in CASES], device="mps", num_threads=2))
+    assert images(batches) == images(loader()) and batches[0]["age"].tolist() == [0.5] * 4
+    assert set(moves) == {(threading.current_thread(), dtype) for dtype in (torch.float32, torch.int64)}

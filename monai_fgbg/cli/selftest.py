@@ -1,0 +1,71 @@
+"""Check each folded step and the loader against MONAI on this machine, and time a few recipes."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import json
+import platform
+from contextlib import suppress
+
+import torch
+
+from .. import __version__
+from .._core.compiled import numba_module
+from ..kernels.proving import WRONG_VALUES, verdicts
+from ..loader.moving import checked_device
+from .table import aligned
+from .trials import loader_differences, step_differences, timings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="such as cpu, cuda or cuda:1 (default: cuda if there is one)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = _device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    checks = dict([*step_differences(device), *loader_differences(device)])
+    times = dict(timings(device))
+    kernels = {"on the host": "Numba" if numba_module("on_numba") else "plain torch, since Numba is not installed"}
+    for (variant, own), fault in verdicts.items():
+        if own == device:
+            kernels[str(variant)] = f"plain torch, because {fault}" if fault else "Triton"
+            checks |= {f"the kernel for each {variant}": fault} if fault == WRONG_VALUES else {}
+    differences = {name: difference for name, difference in checks.items() if difference}
+    versions = _versions(device)
+    if arguments.json:
+        report = {"versions": versions, "kernels": kernels, "checks": len(checks), "differences": differences}
+        print(json.dumps(report | {"milliseconds": times}, indent=2))
+    else:
+        rows = [(name, *(f"{own[who]:,.1f} ms" for who in ("ours", "MONAI"))) for name, own in times.items()]
+        for table in (
+            [*versions.items()],
+            [("kernel", "in use"), *kernels.items()],
+            [("batch", "ours", "MONAI"), *rows],
+        ):
+            print(*aligned(table), "", sep="\n")
+        for name, difference in differences.items():
+            print(f"DIFFERENT: {name}: {difference}")
+        print(f"{len(checks) - len(differences)} of {len(checks)} checks agree with MONAI on {device}.")
+    return 1 if differences else 0
+
+
+def _device(name: str) -> torch.device:
+    try:
+        device = checked_device(name)
+        assert device is not None
+        torch.zeros(1, device=device).cpu()
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]:.200}") from error
+    return device
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {"monai_fgbg": __version__, "Python": platform.python_version(), "system": platform.platform()}
+    for name in ("monai", "torch", "numpy", "numba", "triton"):
+        versions[name] = "not installed"
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    about = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    return versions | {"device": f"{device} ({about})"}

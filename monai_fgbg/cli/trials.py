@@ -1,0 +1,123 @@
+"""The comparisons and timings of the self-test. MONAI on the CPU gives the right values."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import monai.transforms as mt
+import numpy as np
+import torch
+from monai.data import CacheDataset, MetaTensor, list_data_collate
+
+from .._core.naming import root_cause
+from ..chains.accelerate import accelerate
+from ..loader.loader import PatchLoader
+from ..loader.moving import on_device
+from .every_step import KEYS, each_op
+from .loading import one_line
+from .phantom import ct_phantom
+
+Outcome = tuple[str, str | None]  # a check, and how it differs
+SHAPES = (13, 11, 10), (15, 12)
+DRAWS, TIMED_SHAPE, TIMED_PATCH, SECONDS = 3, (160, 128, 96), 64, 1.0
+_MODES = ("bilinear", "nearest")
+_TIES = 0.02  # of the voxels of a tiny patch, where two neighbors can be equally near
+
+
+def _case(shape: tuple[int, ...]) -> dict[str, MetaTensor]:
+    random = np.random.default_rng(0)
+    arrays = random.normal(size=(2, *shape)), random.integers(0, 3, (1, *shape))
+    return {key: MetaTensor(array.astype(np.float32)) for key, array in zip(KEYS, arrays)}
+
+
+def step_differences(device: torch.device) -> Iterator[Outcome]:
+    for shape in SHAPES:
+        for name, step in each_op(len(shape)).items():
+            yield f"{name}, {len(shape)}D", _guarded(partial(_step_difference, step, _case(shape), device))
+
+
+def _step_difference(step: Callable[[], Any], case: dict[str, MetaTensor], device: torch.device) -> str | None:
+    theirs, mine = (mt.Compose([mt.RandSpatialCropd(KEYS, 8), step()]) for _ in range(2))
+    theirs, fast = theirs.set_random_state(0), accelerate(mine).set_random_state(0)
+    pairs = ((fast(on_device(copy.deepcopy(case), device)), theirs(copy.deepcopy(case))) for _ in range(DRAWS))
+    return next(filter(None, (_difference(*pair, device) for pair in pairs)), None)
+
+
+def loader_differences(device: torch.device) -> Iterator[Outcome]:
+    """The loader seeds its steps in its own way, so these leave nothing to chance."""
+    case = _case(SHAPES[0])
+    case["center"] = MetaTensor(torch.zeros(1, *SHAPES[0]))
+    case["center"][0, 6, 5, 5] = 1
+    steps = [
+        mt.RandCropByPosNegLabeld(KEYS, "center", 8, neg=0, num_samples=2),
+        mt.RandRotated(KEYS, (0.3, 0.3), prob=1, mode=_MODES),
+        mt.RandFlipd(KEYS, 1, 0),
+        mt.RandGaussianSmoothd("image", (1, 1), (1, 1), (1, 1), prob=1),
+        mt.RandAdjustContrastd("image", 1, (1.5, 1.5), retain_stats=True),
+    ]
+
+    def difference(gpu_memory: int | None) -> str | None:
+        expected = list_data_collate([mt.Compose(steps)(case) for _ in range(2)])
+        loader = PatchLoader([case] * 4, steps, 2, device=device, gpu_memory=gpu_memory, progress=False)
+        return next(filter(None, [_difference(batch, expected, device) for batch in loader]), None)
+
+    yield "the loader", _guarded(partial(difference, None))
+    if device.type == "cuda":
+        yield "the loader, with its cases on the host", _guarded(partial(difference, 0))
+
+
+def _guarded(difference: Callable[[], str | None]) -> str | None:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the report has what matters of them
+            return difference()
+    except Exception as error:
+        return f"{type(root_cause(error)).__name__}: {one_line(root_cause(error))}"
+
+
+def _difference(found: Any, expected: Any, device: torch.device) -> str | None:
+    for key in KEYS:
+        mine, theirs = found[key], expected[key]
+        if (mine.shape, mine.dtype, mine.device.type) != (theirs.shape, theirs.dtype, device.type):
+            return f"the {key} is {mine.dtype} of {tuple(mine.shape)} on {mine.device}"
+        wrong = ~np.isclose(mine.cpu().numpy(), theirs.numpy(), 1e-3, 1e-3)
+        if wrong.mean() > _TIES:
+            return f"{wrong.mean():.1%} of the {key} has other values"
+        if isinstance(theirs, MetaTensor) and not np.allclose(mine.affine, theirs.affine, atol=1e-3):
+            return f"the {key} has another affine"
+    return None
+
+
+def timings(device: torch.device) -> Iterator[tuple[str, dict[str, float]]]:
+    """Milliseconds for a batch of four patches. MONAI has its volumes on `device`, and cached indices."""
+    case = dict(zip(KEYS, ct_phantom(TIMED_SHAPE)))
+    indices: Any = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
+    recipes: dict[str, list[Any]] = {
+        "flipped": [mt.RandFlipd(KEYS, 0.5, axis) for axis in range(3)],
+        "rotated": [mt.RandAffined(KEYS, prob=1, rotate_range=(0.5,) * 3, mode=_MODES)],
+        "smoothed, with contrast": [mt.RandGaussianSmoothd("image", prob=1), mt.RandAdjustContrastd("image", 1)],
+    }
+    for name, later in recipes.items():
+        steps = [mt.FgBgToIndicesd("label"), mt.RandCropByPosNegLabeld(KEYS, "label", TIMED_PATCH, 1, 1, 4, **indices)]
+        mine = PatchLoader([case], [*steps, *later], device=device, steps=10**6, progress=False)
+        chain = mt.Compose([steps[0], mt.ToDeviced(KEYS, device), steps[1], *later])
+        cached = CacheDataset([case], chain, copy_cache=False, progress=False)
+        theirs = (list_data_collate([cached[0]]) for _ in itertools.count())
+        yield name, {"ours": _milliseconds(mine), "MONAI": _milliseconds(theirs)}
+
+
+def _milliseconds(loader: Iterable[Any]) -> float:
+    batches, count = iter(loader), 0
+    for _ in range(3):
+        next(batches)
+    start = time.perf_counter()
+    while not count or time.perf_counter() - start < SECONDS:
+        batch, count = next(batches), count + 1
+    batch["image"].sum().item()  # which waits for the device
+    return 1000 * (time.perf_counter() - start) / count

@@ -1,0 +1,46 @@
+import json
+
+import pytest
+
+from monai_fgbg.cli import main, trials
+from monai_fgbg.kernels import on_numba
+from tests.helpers import IS_SIMULATED, needs_cuda
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    steps = trials.each_op
+    monkeypatch.setattr(trials, "each_op", lambda rank: {name: steps(rank)[name] for name in ("rotation", "smooth")})
+    for name, value in {"TIMED_SHAPE": (24, 24, 16), "TIMED_PATCH": 4, "SECONDS": 0, "DRAWS": 2}.items():
+        monkeypatch.setattr(trials, name, value)
+
+
+@pytest.mark.slow
+def test_all_agrees_on_the_cpu(capsys):
+    assert main(["selftest", "--device", "cpu"]) == 0
+    said = capsys.readouterr().out
+    assert "105 of 105 checks agree with MONAI on cpu." in said and "Numba" in said and "rotated" in said
+
+
+@needs_cuda
+def test_all_agrees_on_a_gpu(capsys, request):
+    if IS_SIMULATED:
+        request.getfixturevalue("brief")
+    assert main(["selftest", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["versions"]["device"].startswith("cuda:0") and report["differences"] == {}
+    assert report["kernels"]["filter of float32 to float32"] == "Triton"
+    assert all(min(own.values()) > 0 for own in report["milliseconds"].values())
+
+
+def test_a_wrong_kernel_is_named(brief, monkeypatch, capsys):
+    run = on_numba.run
+    monkeypatch.setattr(on_numba, "run", lambda jobs: run([job._replace(linear=False) for job in jobs]))
+    assert main(["selftest", "--device", "cpu", "--json"]) == 1
+    assert list(json.loads(capsys.readouterr().out)["differences"]) == ["rotation, 3D", "rotation, 2D", "the loader"]
+
+
+@pytest.mark.parametrize("name", ["gpu", "cuda:99"])
+def test_a_device_that_is_not_there(name, capsys):
+    assert main(["selftest", "--device", name]) == 2
+    assert capsys.readouterr().err.count("\n") == 1

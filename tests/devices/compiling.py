@@ -1,0 +1,57 @@
+"""``python -m tests.devices.compiling`` sends each kernel through Triton's own JIT, for two GPUs that are not there."""
+
+import itertools
+import re
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from monai_fgbg.kernels import on_triton
+from monai_fgbg.kernels.job import Job
+from monai_fgbg.kernels.launching import AFFINE, BEND, DTYPES, LATTICE, MOVE, Variant
+from monai_fgbg.kernels.tasks import Combine, Measure, Mix
+
+FLOAT = torch.float32
+
+
+def variants(capability):
+    for path, linear in itertools.product((AFFINE, BEND, LATTICE), (False, True)):
+        yield Variant(Job, FLOAT, FLOAT, path, linear)
+    for source in (FLOAT, torch.uint16):
+        yield from (Variant(Job, source, FLOAT), Variant(Mix, source, FLOAT), Variant(Combine, source, FLOAT))
+        yield Variant(Measure, source, torch.float64)
+    for dtype in sorted(DTYPES - {FLOAT}, key=str) if capability == 90 else ():
+        yield from (Variant(Job, dtype, dtype), Variant(Job, dtype, FLOAT), Variant(Job, FLOAT, dtype))
+    yield Variant(Job, torch.int16, FLOAT, AFFINE, True)
+
+
+def main():
+    compiled = []
+
+    def only_compile(kernel, grid, *arguments, **options):
+        compiled.append(kernel.warmup(*arguments, grid=grid, **options))
+
+    triton.JITFunction.__getitem__ = lambda kernel, grid: partial(only_compile, kernel, grid)
+    for capability in (80, 90):
+        driver = SimpleNamespace(
+            get_current_device=lambda number=capability: number,
+            get_current_stream=lambda device: 0,
+            get_current_target=partial(GPUTarget, "cuda", capability, 32),
+        )
+        triton.runtime.driver.set_active(driver)
+        for variant in variants(capability):
+            on_triton.launch(variant, torch.zeros(4, dtype=torch.int64), 0, 1, 1)
+            code = compiled[-1].asm["ptx"]
+            assert f"sm_{capability}" in code and len(compiled[-1].asm["cubin"]) > 1000, variant
+            if variant.task is Job:
+                assert "fma.rn.f64" not in code, f"{variant} would round its coordinates otherwise than the CPU"
+                assert bool(re.search(r"(add|mul)(\.rn)?\.f64", code)) == (variant.path != MOVE), variant
+    print(f"Triton {triton.__version__} compiled {len(compiled)} kernels for sm_80 and sm_90.")
+
+
+if __name__ == "__main__":
+    sys.exit(main())
