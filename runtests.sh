@@ -44,10 +44,11 @@ done
 venv="${MONAI_FGBG_VENV:-.venv}"
 python="$venv/bin/python"
 [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$venv"
-wanted="$(cat requirements-dev.txt setup.cfg | cksum) $PWD"
+wanted="$(cat requirements-*.txt setup.cfg | cksum) $PWD"
 if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then
     echo "installing the development requirements into $venv"
     "$python" -m pip install --quiet -r requirements-dev.txt
+    "$python" -m pip install --quiet --no-deps -r requirements-nnunet.txt
     echo "$wanted" >"$venv/installed"
 fi
 

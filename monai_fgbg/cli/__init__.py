@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import cache, check, sample, selftest
+from . import cache, check, nnunet_train, sample, selftest
 from .loading import one_line
 
 
@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="monai-fgbg", description="Patch sampling for MONAI.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in (("sample", sample), ("check", check), ("cache", cache), ("selftest", selftest)):
+    modules = {"sample": sample, "check": check, "cache": cache, "selftest": selftest, "nnunet-train": nnunet_train}
+    for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

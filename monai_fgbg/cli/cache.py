@@ -14,9 +14,9 @@ from typing import Any
 
 from .._core.checks import number
 from .._core.optional import progress_bar
+from .._core.tables import aligned
 from ..cache.inventory import Listed, entry_paths, inspect_entry, leftovers, remove
 from ..cache.store import Store
-from .table import aligned
 
 PRUNABLE = ("damaged", "orphaned", "stale", "leftover")
 _FAULTS = (*PRUNABLE[:3], "unreadable", "newer")

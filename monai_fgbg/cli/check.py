@@ -9,13 +9,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .._core.optional import progress_bar
+from .._core.tables import aligned
 from ..index.masks import LabelRule
 from .datalist import read_datalist
 from .dataset import Dataset
 from .flags import add_file_arguments, check_size, file_options
 from .folders import cases_in_folders
 from .inspection import Report, Settings, compare_with_dataset, inspect_case
-from .table import aligned
 
 CLASSES_SHOWN = 5
 

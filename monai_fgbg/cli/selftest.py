@@ -12,9 +12,9 @@ import torch
 
 from .. import __version__
 from .._core.compiled import numba_module
+from .._core.tables import aligned
 from ..kernels.proving import WRONG_VALUES, verdicts
 from ..loader.moving import checked_device
-from .table import aligned
 from .trials import loader_differences, step_differences, timings
 
 

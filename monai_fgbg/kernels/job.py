@@ -65,6 +65,12 @@ class Lattice(NamedTuple):
     align_corners: bool
 
 
+# In a linear job that votes, each voxel of the int16 `out` gets the label with the most weight among its neighbors.
+# Weights count in so many steps. A tie goes to the nearest neighbor, and else to the lowest label. All of the volume
+# must be in `source`, and beyond it is the label `fill`.
+VOTE_STEPS = 4000
+
+
 class Job(NamedTuple):
     """Fill `out` from a volume of `shape`, of which `source` is the part that begins at `origin`.
 
@@ -83,6 +89,7 @@ class Job(NamedTuple):
     fill: np.ndarray
     points: Points = ()
     path: Bend | Lattice | None = None  # the field of a Bend is an array on the grid of `out`
+    votes: bool = False  # see `VOTE_STEPS`
 
 
 class Taps(NamedTuple):

@@ -18,9 +18,9 @@ from .job import Bend, Job, Lattice
 from .tasks import Combine, Derive, Measure, Mix, Task, inputs_of, of_channel, with_inputs
 from .transfers import is_on_host, uploaded
 
-MOVE, AFFINE, BEND, LATTICE = range(4)
+MOVE, AFFINE, BEND, LATTICE, VOTE = range(5)
 PATH_WORDS = 20
-_PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid")
+_PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid", "warp of labels")
 _MOST = 2**30  # of voxels and of whole coordinates, which the kernels count in 32 bits
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -56,6 +56,8 @@ def variant_of(task: Task) -> Variant | None:
 
 
 def _path_of(job: Job) -> int:
+    if job.votes:
+        return VOTE
     if job.path is not None:
         return BEND if isinstance(job.path, Bend) else LATTICE
     if job.linear or (whole := as_whole_steps(job.matrix)) is None:

@@ -15,8 +15,10 @@ from .._core.compiled import flat_view
 from . import on_torch
 from .filters import as_volumes, kernels_for
 from .queue import submit
-from .tasks import COUNT, HIGH, LOW, Derive, Formula, Measure, Numbers
+from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Derive, Formula, Measure, Numbers
 from .transfers import is_on_host
+
+_MANY_GROUPS = 16  # for more, a call of a kernel for each takes longer than NumPy
 
 
 def measured(
@@ -30,6 +32,12 @@ def measured(
         submit(task := Measure(values, values.new_empty((groups, HIGH + 1), dtype=torch.float64), nonzero))
         return task.out
     found = np.zeros((groups, HIGH + 1))
+    if groups > _MANY_GROUPS and not nonzero and isinstance(values, np.ndarray):
+        rows = values.reshape(groups, -1)
+        found[:, COUNT], found[:, LOW], found[:, HIGH] = rows.shape[1], rows.min(1), rows.max(1)
+        if moments:
+            found[:, MEAN], found[:, VARIANCE] = rows.mean(1, np.float64), rows.var(1, np.float64)
+        return found
     if (compiled := kernels_for("numba_points", values)) is None:
         on_torch.run([Measure(values, torch.from_numpy(found), nonzero)])
         return found

@@ -16,7 +16,7 @@ from numba.extending import intrinsic
 
 from .._core.compiled import flat_view, is_compilable, kernel
 from .._core.threads import map_in_threads, thread_count
-from . import numba_filters, numba_paths
+from . import numba_filters, numba_paths, numba_votes
 from .job import BORDER, CONSTANT, EDGED, FARTHEST, LINEAR, MIRROR, Job, as_strides, as_taps, point_table
 from .numba_points import apply_points
 
@@ -46,8 +46,8 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
     """One for each channel and each of `parts` ranges of planes."""
     source: Any = job.source
     outs = job.out.numpy()
-    if job.path is not None:
-        yield partial(numba_paths.run, job)
+    if job.path is not None or job.votes:
+        yield partial(numba_votes.run if job.votes else numba_paths.run, job)
         return
     if (stretch := as_taps(job)) is not None:
         axes, taps = stretch

@@ -31,6 +31,7 @@ from .job import (
     MULTIPLY,
     STANDARDIZE_NONZERO,
     SYMMETRIC,
+    VOTE_STEPS,
     Job,
     Lattice,
     Points,
@@ -87,7 +88,7 @@ def _indexable(source: torch.Tensor) -> torch.Tensor:
 def _warp(job: Job) -> None:
     out, device, path = job.out, job.out.device, job.path
     source = _indexable(as_tensor_for_reading(job.source))
-    if job.linear:
+    if job.linear and not job.votes:
         source = source.float()
     lines = max(SLAB_VOXELS.get(device.type, DEFAULT_SLAB_VOXELS) // out.shape[3], 1)
     planes = max(lines // out.shape[2], 1)
@@ -103,7 +104,7 @@ def _warp(job: Job) -> None:
             field = as_tensor_for_reading(path.field[:, plane : plane + planes, line : line + lines]).double()
             pulls = path.pull[:, -len(field) :].tolist()
             coordinates = [sum(map(operator.mul, pull, field), along) for along, pull in zip(coordinates, pulls)]
-        _sample(job, source, coordinates, slab)
+        (_vote if job.votes else _sample)(job, source, coordinates, slab)
 
 
 def _on_lattice(path: Lattice, voxels: list[torch.Tensor], shape: Shape, padding: int) -> list[torch.Tensor]:
@@ -153,6 +154,24 @@ def _sample(job: Job, source: torch.Tensor, coordinates: list[torch.Tensor], out
         if job.linear:
             channel.mul_(inside).add_((1 - inside) * fill)
         channel.masked_fill_(inside == 0, fill)
+
+
+def _vote(job: Job, source: torch.Tensor, coordinates: list[torch.Tensor], out: torch.Tensor) -> None:
+    def label_at(channel: int, voxel: Sequence[torch.Tensor]) -> torch.Tensor:
+        x, y, z = inside = [along.clip(0, length - 1) for along, length in zip(voxel, job.shape)]
+        is_inside = (inside[0] == voxel[0]) & (inside[1] == voxel[1]) & (inside[2] == voxel[2])
+        return torch.where(is_inside, source[channel, x.long(), y.long(), z.long()].int(), int(job.fill[channel]))
+
+    below = [along.floor() for along in coordinates]
+    corners = list(itertools.product((0, 1), repeat=3))
+    shares = [[(1 - up - (along - low)).abs() for up in (0, 1)] for along, low in zip(coordinates, below)]
+    weights = [shares[0][x] * shares[1][y] * shares[2][z] for x, y, z in corners]
+    for channel in range(len(out)):
+        labels = torch.stack([label_at(channel, [low + up for low, up in zip(below, own)]) for own in corners])
+        totals: Any = sum(weight * (labels == label) for weight, label in zip(weights, labels))
+        is_nearest = labels == label_at(channel, [along.round() for along in coordinates])
+        ranks = ((totals * VOTE_STEPS).round().int() * 2 + is_nearest) * 65536 + (32767 - labels)
+        out[channel].copy_(32767 - ranks.amax(0) % 65536)
 
 
 def apply_points(out: torch.Tensor, points: Points) -> None:

@@ -9,9 +9,9 @@ import torch
 import triton
 
 from .job import Job
-from .launching import Variant
+from .launching import VOTE, Variant
 from .tasks import Measure, Mix
-from .triton_jobs import job_kernel
+from .triton_jobs import job_kernel, vote_kernel
 from .triton_passes import combine_kernel, mix_kernel, sum_kernel, summary_kernel
 
 BLOCK = 512
@@ -31,7 +31,9 @@ def launch(variant: Variant, table: torch.Tensor, first: int, count: int, voxels
     for start in range(first, first + count, MAX_ROWS):
         rows = min(first + count - start, MAX_ROWS)
         grid, given = (triton.cdiv(voxels, BLOCK), rows), (table, start, sources)
-        if variant.task is Job:
+        if variant.path == VOTE:
+            _start(vote_kernel, grid, *given, outs, BLOCK=BLOCK)
+        elif variant.task is Job:
             settings = {"PATH": variant.path, "LINEAR": variant.linear, "TO_BOOL": variant.out is torch.bool}
             _start(job_kernel, grid, *given, outs, floats, **settings, BLOCK=BLOCK)
         elif variant.task is Measure:

@@ -15,7 +15,7 @@ from .._core.compiled import on_plain_torch
 from .._core.doubts import warn
 from . import noise, on_torch, tasks
 from .job import IS_CLASS, Bend, Job, Lattice, Point
-from .launching import BEND, LATTICE, MOVE, Variant, launch, on_one_device
+from .launching import BEND, LATTICE, MOVE, VOTE, Variant, launch, on_one_device
 from .tasks import Combine, Measure, Mix, Task
 from .transfers import Download, uploaded
 
@@ -77,7 +77,7 @@ def trials(variant: Variant) -> Iterator[Task]:
 
     source = block(variant.source)
     if variant.task is Job:
-        for padding in range(5):
+        for padding in range(1 if variant.path == VOTE else 5):
             yield _job(variant, source, block(variant.out), padding, fractions(3, *_SIZE))
     elif variant.task is Measure:
         for groups, nonzero in itertools.product((1, 2), (False, True)):
@@ -109,4 +109,5 @@ def _job(variant: Variant, source: torch.Tensor, out: torch.Tensor, padding: int
     if not variant.linear and padding > 2:
         points = [Point(IS_CLASS + 3 - padding, [2.0, 3.0])]
     points = points if variant.out is torch.float32 else []
-    return Job(source, (0, 0, 0), _SIZE, matrix, out, variant.linear, padding, np.array([1.0, 0]), tuple(points), path)
+    how = variant.linear, padding, np.array([1.0, 0]), tuple(points), path, variant.path == VOTE
+    return Job(source, (0, 0, 0), _SIZE, matrix, out, *how)

@@ -16,6 +16,7 @@ _MOVE, _BEND, _LATTICE = map(tl.constexpr, (launching.MOVE, launching.BEND, laun
 _CONSTANT, _MIRROR, _SYMMETRIC, _EDGED = map(tl.constexpr, (job.CONSTANT, job.MIRROR, job.SYMMETRIC, job.EDGED))
 _ADD, _MULTIPLY, _DIVIDE, _CLIP = map(tl.constexpr, (job.ADD, job.MULTIPLY, job.DIVIDE, job.CLIP))
 _STANDARDIZE_NONZERO, _AT_LEAST = map(tl.constexpr, (job.STANDARDIZE_NONZERO, job.AT_LEAST))
+_VOTE_STEPS = tl.constexpr(job.VOTE_STEPS)
 _FARTHEST = tl.constexpr(job.FARTHEST)
 _ROUNDER = tl.constexpr(1.5 * 2.0**52)  # a float64 of this size has no fraction
 
@@ -251,3 +252,38 @@ def job_kernel(
         if LINEAR:
             values = tl.where(weight == 1, values, values * weight + (1 - weight) * fill)
         tl.store(tl.load(row + 3).to(outs.dtype) + positions, tl.where(weight == 0, fill, values), mask=valid)
+
+
+@triton.jit
+def _corners(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor, up: tl.tensor) -> Any:
+    """On one axis, for each corner: its offset, whether it is inside, its weight, and whether it is the nearest."""
+    along = _coordinates(row, axis, i, j, k, i, j, k, _MOVE)[:, None]
+    voxel = tl.floor(along) + up.to(tl.float64)
+    inside = (voxel >= 0) & (voxel < tl.load(row + _SHAPE + axis).to(tl.float64))
+    weight = tl.abs((1 - up).to(tl.float64) - (along - tl.floor(along)))
+    return voxel.to(tl.int64) * tl.load(row + 8 + axis), inside, weight, voxel == _round_to_even(along)
+
+
+@triton.jit(do_not_specialize=["first"])
+def vote_kernel(table: tl.tensor, first: tl.tensor, sources: tl.tensor, outs: tl.tensor, BLOCK: tl.constexpr) -> None:
+    row = own_row(table, first)
+    if tl.program_id(0) * BLOCK < voxel_count(row):
+        positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        valid = positions < voxel_count(row)
+        i, j, k = voxels_at(row, positions)
+        corner = tl.arange(0, 8)[None, :]
+        at_x, inside_x, weight_x, near_x = _corners(row, 0, i, j, k, corner >> 2)
+        at_y, inside_y, weight_y, near_y = _corners(row, 1, i, j, k, (corner >> 1) & 1)
+        at_z, inside_z, weight_z, near_z = _corners(row, 2, i, j, k, corner & 1)
+        inside = inside_x & inside_y & inside_z & valid[:, None]
+        labels = tl.load(tl.load(row + 7).to(sources.dtype) + at_x + at_y + at_z, mask=inside).to(tl.int32)
+        labels = tl.where(inside, labels, real(row + _FILL).to(tl.int32))
+        weights = weight_x * weight_y * weight_z
+        totals = tl.zeros((BLOCK, 8), tl.float64)
+        for other in tl.static_range(8):
+            same = labels == tl.sum(tl.where(corner == other, labels, 0), 1)[:, None]
+            totals += tl.where(same, tl.sum(tl.where(corner == other, weights, 0.0), 1)[:, None], 0.0)
+        is_nearest = labels == tl.sum(tl.where(near_x & near_y & near_z, labels, 0), 1)[:, None]
+        steps = _round_to_even(totals * _VOTE_STEPS).to(tl.int32)
+        best = tl.max((steps * 2 + is_nearest.to(tl.int32)) * 65536 + (32767 - labels), 1)
+        tl.store(tl.load(row + 3).to(outs.dtype) + positions, (32767 - best % 65536).to(tl.int16), mask=valid)

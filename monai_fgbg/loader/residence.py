@@ -68,6 +68,6 @@ def naming_gpu_memory() -> Iterator[None]:
         if not isinstance(root_cause(error), torch.cuda.OutOfMemoryError):
             raise
         raise torch.cuda.OutOfMemoryError(
-            "PatchLoader ran out of GPU memory. Give it a smaller gpu_memory, or 0 to keep all cases on the host, "
+            "The loader ran out of GPU memory. Give it a smaller gpu_memory, or 0 to keep all cases on the host, "
             f"or fewer num_threads, each of which works on a batch of its own. {root_cause(error)}"
         ) from error

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.arrays import Array, to_numpy
+from .._core.arrays import Array, numpy_if_on_host, to_numpy
 from ..geometry.plan import Window
 from ..kernels.filters import combine
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, Point, Points
@@ -135,16 +135,18 @@ class ScaleAboutMean(KeyedOp):
         if not self.fires_inside(dice, bool(forms)):
             return {}
         factors = 1 + dice[1].uniform(*self.factors, first_of(forms).channels if self.by_channel else 1)
-        return for_all(forms, Measured(partial(self._measure, factors)))
+        return for_all(forms, Measured(partial(scaled_about_mean, factors, self.keeps_mean, self.keeps_range)))
 
-    def _measure(self, factors: np.ndarray, block: Array) -> Pulled:
-        found = measured(block, self.by_channel, moments=self.keeps_mean, extremes=self.keeps_range)
-        points: Points = (Point(MULTIPLY, factors[[*range(len(found))]]),)
-        if self.keeps_mean:
-            points = (Point(ADD, *derived(_negated_mean, 1, found)), *points, Point(ADD, found[:, MEAN]))
-        if self.keeps_range:
-            points += (Point(CLIP, found[:, LOW], found[:, HIGH]),)
-        return Pulled(block, points)
+
+def scaled_about_mean(factors: np.ndarray, keeps_mean: bool, keeps_range: bool, block: Array) -> Pulled:
+    """With one of `factors` for all channels, or one for each."""
+    found = measured(block, len(factors) > 1, moments=keeps_mean, extremes=keeps_range)
+    points: Points = (Point(MULTIPLY, factors[[*range(len(found))]]),)
+    if keeps_mean:
+        points = (Point(ADD, *derived(_negated_mean, 1, found)), *points, Point(ADD, found[:, MEAN]))
+    if keeps_range:
+        points += (Point(CLIP, found[:, LOW], found[:, HIGH]),)
+    return Pulled(block, points)
 
 
 def _negated_mean(xp: Any, found: Numbers) -> Sequence[Numbers]:
@@ -162,17 +164,21 @@ class Gamma(KeyedOp):
     def draw(self, dice: Dice, forms: Forms) -> Effects:
         if not self.fires_inside(dice):
             return {}
-        return for_all(forms, Measured(partial(self._measure, dice[1].uniform(*self.gammas))))
+        gammas, signs = np.array([dice[1].uniform(*self.gammas)]), np.array([[-1.0 if self.inverts else 1.0]])
+        return for_all(forms, Measured(partial(with_gamma, gammas, signs, self.keeps_moments)))
 
-    def _measure(self, gamma: float, block: Array) -> Pulled:
-        before, signs = measured(block, moments=self.keeps_moments), np.array([[-1.0 if self.inverts else 1.0]])
-        start, negated, span, divisor = derived(_unit_range, 4, before, signs)
-        values = with_points(block, (Point(ADD, negated), Point(DIVIDE, divisor)))
-        combine(POWER, values, gamma)
-        if not self.keeps_moments:
-            return Pulled(values, (Point(MULTIPLY, span), Point(ADD, start)))
-        negated, factor = derived(_restoring, 2, before, measured(values, extremes=False), signs)
-        return Pulled(values, (Point(ADD, negated), Point(MULTIPLY, factor), Point(ADD, before[:, MEAN])))
+
+def with_gamma(gammas: np.ndarray, signs: np.ndarray, keeps_moments: bool, block: Array) -> Pulled:
+    """With one of `gammas` for all channels, or one for each. Each has a row of `signs`, which is -1 to invert."""
+    before = measured(block, by_channel := len(gammas) > 1, moments=keeps_moments)
+    start, negated, span, divisor = derived(_unit_range, 4, before, signs)
+    values = with_points(block, (Point(ADD, negated), Point(DIVIDE, divisor)))
+    for group, gamma in zip(_groups(numpy_if_on_host(values), by_channel), gammas.tolist()):
+        combine(POWER, group, gamma)
+    if not keeps_moments:
+        return Pulled(values, (Point(MULTIPLY, span), Point(ADD, start)))
+    negated, factor = derived(_restoring, 2, before, measured(values, by_channel, extremes=False), signs)
+    return Pulled(values, (Point(ADD, negated), Point(MULTIPLY, factor), Point(ADD, before[:, MEAN])))
 
 
 def _unit_range(xp: Any, found: Numbers, signs: Numbers) -> Sequence[Numbers]:

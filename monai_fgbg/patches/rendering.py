@@ -69,10 +69,10 @@ def values_of(view: View) -> Array:
     return values.int() if values.dtype is torch.uint16 else values
 
 
-def with_points(block: Array, points: Points) -> torch.Tensor:
-    """A float32 copy of `block`, after `points`."""
+def with_points(block: Array, points: Points, out: torch.Tensor | None = None) -> torch.Tensor:
+    """`block` as float32, after `points`: a copy, or else `out`, which may be `block` itself."""
     view = plain_view(block)._replace(dtype=torch.float32, points=points)
-    return _Input(view, {}, device_of(block)).floats(whole(view.size))
+    return _Input(view, {}, device_of(block)).floats(whole(view.size), out)
 
 
 def device_of(source: Source) -> torch.device:

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from monai_fgbg.kernels import on_triton
 from monai_fgbg.kernels.job import Job
-from monai_fgbg.kernels.launching import AFFINE, BEND, DTYPES, LATTICE, MOVE, Variant
+from monai_fgbg.kernels.launching import AFFINE, BEND, DTYPES, LATTICE, MOVE, VOTE, Variant
 from monai_fgbg.kernels.tasks import Combine, Measure, Mix
 
 FLOAT = torch.float32
@@ -27,6 +27,7 @@ def variants(capability):
     for dtype in sorted(DTYPES - {FLOAT}, key=str) if capability == 90 else ():
         yield from (Variant(Job, dtype, dtype), Variant(Job, dtype, FLOAT), Variant(Job, FLOAT, dtype))
     yield Variant(Job, torch.int16, FLOAT, AFFINE, True)
+    yield Variant(Job, torch.int8, torch.int16, VOTE, True)
 
 
 def main():

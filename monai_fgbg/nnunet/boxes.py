@@ -1,0 +1,50 @@
+"""Where nnU-Net puts the box from which a patch is made."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._core.doubts import warn_once
+from .cases import Case
+from .patches import Random
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Sizes have three axes; a 2D patch is one plane. A box is larger than its patch, to leave room for a warp."""
+
+    size: tuple[int, ...]
+    patch_size: tuple[int, ...]
+    forced_share: float
+    forces_by_chance: bool
+    annotated: Hashable | None  # with an ignore label, the entry of a case that lists the voxels which have another
+
+    def forced(self, random: Random, count: int) -> np.ndarray:
+        """Which samples must show foreground. The trainer has worked out the share of this rank."""
+        if self.forces_by_chance:
+            return random.random(count) < self.forced_share
+        return np.arange(count) >= round(count * (1 - self.forced_share))
+
+    def starts(self, random: Random, cases: Sequence[Case], forced: np.ndarray) -> np.ndarray:
+        """A box may leave its volume by half of that room. One around a voxel is held back only at the low end."""
+        shapes, size = np.array([case.shape for case in cases]), np.array(self.size)
+        room = np.maximum(size - self.patch_size, size - shapes)
+        lowest = -room // 2
+        starts = random.integers(lowest, shapes - size - lowest, endpoint=True)
+        centered = np.flatnonzero(forced | (self.annotated is not None))
+        centers = starts + size // 2
+        for at, (first, second) in zip(centered.tolist(), random.random((len(centered), 2)).tolist()):
+            if choices := self._choices(cases[at], forced[at]):
+                voxels = choices[int(first * len(choices))]
+                centers[at] = voxels[int(second * len(voxels))]
+        return np.asarray(np.maximum(centers - size // 2, lowest))
+
+    def _choices(self, case: Case, is_forced: bool) -> list[np.ndarray]:
+        if is_forced and (classes := [own for name, own in case.classes.items() if name != self.annotated]):
+            return classes
+        if self.annotated is not None and self.annotated not in case.classes:
+            warn_once(self, "annotated", "A case has only the ignore label, so its patches teach nothing.")
+        return [case.classes[self.annotated]] if self.annotated in case.classes else []

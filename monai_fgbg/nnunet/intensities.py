@@ -1,0 +1,117 @@
+"""The steps that change the intensities of some channels of some samples, in place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .. import kernels
+from .._core.buffers import new_like
+from ..geometry.maps import shift_map
+from ..kernels import filters, noise
+from ..kernels.job import MIRROR, MULTIPLY, Job, Point
+from ..kernels.queue import batched
+from ..kernels.tasks import NOISE
+from ..ops.resizing import resampling
+from ..ops.statistics import scaled_about_mean, with_gamma
+from ..ops.warps import Mode
+from ..patches.rendering import with_points
+from ..patches.views import whole
+from .patches import Amount, Patches, Random
+
+# Of channels, each with a row of numbers: an amount for each of three axes, and then two that are uniform from 0 to 1.
+Change = Callable[[torch.Tensor, np.ndarray], None]
+_MOST_GATHERED = 1 << 15  # voxels of a channel. For smaller ones, two copies cost less than a call for each.
+
+
+@dataclass(frozen=True)
+class Intensity:
+    change: Change
+    amount: Amount
+    prob: float
+    channel_prob: float
+    same_on_channels: bool
+    same_on_axes: bool = True
+    channels: tuple[int, ...] | None = None  # those that it may change
+
+    def draw(self, random: Random, count: int, channels: int) -> tuple[np.ndarray, np.ndarray]:
+        """The channels that it changes, counted through the batch, and the numbers of each."""
+        chosen = (random.random((count, 1)) < self.prob) & (random.random((count, channels)) < self.channel_prob)
+        if self.channels is not None:
+            chosen &= np.isin(np.arange(channels), np.mod(self.channels, channels))
+        amounts = self.amount.draw(
+            random, count, 1 if self.same_on_channels else channels, 1 if self.same_on_axes else 3
+        )
+        amounts = np.broadcast_to(amounts, (count, channels, 3))[chosen]
+        return np.flatnonzero(chosen), np.concatenate([amounts, random.random((len(amounts), 2))], axis=1)
+
+    def __call__(self, patches: Patches, random: Random) -> Patches:
+        self.apply(patches.images, *self.draw(random, *patches.images.shape[:2]))
+        return patches
+
+    def apply(self, images: torch.Tensor, rows: np.ndarray, numbers: np.ndarray) -> None:
+        channels = images.flatten(0, 1)
+        if len(rows) > 1 and images.is_cpu and channels[0].numel() <= _MOST_GATHERED:
+            self.change(torch.from_numpy(gathered := channels.numpy()[rows]), numbers)
+            channels.numpy()[rows] = gathered
+            return
+        with batched():
+            for row, own in zip(rows.tolist(), numbers[:, None]):
+                self.change(channels[row : row + 1], own)
+
+
+def add_noise(block: torch.Tensor, numbers: np.ndarray) -> None:
+    """nnU-Net calls the amount a variance, and uses it as the deviation."""
+    size = tuple(block.shape[1:])
+    for channel, own in zip(block.split(1), numbers):
+        filters.combine(
+            NOISE, channel, *noise.counted(whole(size), size, (own[3:] * 2**32).astype(np.uint32), 0, own[0])
+        )
+
+
+def brighten(block: torch.Tensor, numbers: np.ndarray) -> None:
+    with_points(block, (Point(MULTIPLY, numbers[:, 0]),), block)
+
+
+def change_contrast(keeps_range: bool, block: torch.Tensor, numbers: np.ndarray) -> None:
+    with_points(*scaled_about_mean(numbers[:, 0], True, keeps_range, block), block)
+
+
+def change_gamma(invert_prob: float, keeps_moments: bool, block: torch.Tensor, numbers: np.ndarray) -> None:
+    signs = np.where(numbers[:, 3:4] < invert_prob, -1.0, 1.0)
+    with_points(*with_gamma(numbers[:, 0], signs, keeps_moments, block), block)
+
+
+def blur(block: torch.Tensor, numbers: np.ndarray) -> None:
+    """With a Gaussian that is sampled out to three sigmas, on a patch that is mirrored about its outer voxels."""
+    rank, volumes = block.ndim - 1, block if block.ndim == 4 else block[:, None]
+    reaches = [0] * (3 - rank) + (3 * numbers[:, :rank].max(axis=0) + 0.25).astype(int).tolist()
+    size = tuple(volumes.shape[1:])
+    padded = new_like(block, (len(block), *np.add(size, 2 * np.array(reaches)).tolist()), torch.float32)
+    matrix, smoothed = shift_map(np.negative(reaches).tolist())[:3], new_like(block, padded.shape, torch.float32)
+    kernels.run(
+        [Job(filters.as_volumes(volumes), (0, 0, 0), size, matrix, padded, False, MIRROR, np.zeros(len(block)))]
+    )
+    for channel, out, sigmas in zip(padded.split(1), smoothed.split(1), numbers[:, :rank].tolist()):
+        filters.smooth(channel, [_gaussian(sigma) for sigma in [0.0] * (3 - rank) + sigmas], out)
+    with_points(smoothed[(slice(None), *[slice(own, own + n) for own, n in zip(reaches, size)])], (), volumes)
+
+
+def _gaussian(sigma: float) -> np.ndarray:
+    reach = int(3 * sigma + 0.25)
+    weights = [math.exp(-0.5 * (at / sigma) ** 2) if at else 1.0 for at in range(-reach, reach + 1)]
+    return np.array(weights, np.float32) / np.float32(sum(weights))
+
+
+def lower_resolution(kept_axes: tuple[int, ...], block: torch.Tensor, numbers: np.ndarray) -> None:
+    size, factors = tuple(block.shape[1:]), numbers[:, : block.ndim - 1].astype(np.float32)
+    factors[:, list(kept_axes)] = 1
+    for channel, own in zip(block.split(1), factors.tolist()):
+        coarse = tuple([max(round(length * factor), 1) for length, factor in zip(size, own)])
+        down, up = resampling(size, coarse, Mode("nearest-exact")), resampling(coarse, size, Mode("linear"))
+        filters.resample(channel, down.taps, down.mode, small := new_like(block, (1, *coarse), torch.float32))
+        filters.resample(small, up.taps, up.mode, channel)

@@ -1,0 +1,98 @@
+"""Mirroring, and the steps that turn labels into targets. Each takes a few operations on the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+import torch
+
+from .. import kernels
+from .._core.buffers import new_like
+from ..geometry.maps import flip_map
+from ..kernels.job import BORDER, Job
+from ..kernels.queue import batched
+from ..kernels.transfers import uploaded
+from ..ops.resizing import resampling
+from ..ops.warps import Mode
+from .patches import Patches, Random
+
+_FORWARDS, _BACKWARDS = slice(None), slice(None, None, -1)
+
+
+@dataclass(frozen=True)
+class Mirror:
+    axes: tuple[int, ...]
+    prob: float = 1.0
+
+    def __call__(self, patches: Patches, random: Random) -> Patches:
+        count, flips = len(patches.images), np.zeros((len(patches.images), patches.images.ndim - 2), bool)
+        flips[:, list(self.axes)] = (random.random((count, len(self.axes))) < 0.5) & (
+            random.random((count, 1)) < self.prob
+        )
+        with batched():
+            return Patches(mirrored(patches.images, flips), mirrored(patches.labels, flips))
+
+
+def mirrored(batch: torch.Tensor, flips: np.ndarray) -> torch.Tensor:
+    """`flips` has a row for each sample. Those with equal rows are copied together."""
+    out = new_like(batch, batch.shape, batch.dtype)
+    if batch.is_cpu and batch[0].numel() < 1 << 14:
+        kinds = flips @ (1 << np.arange(flips.shape[1]))
+        for rows in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
+            ways = [_BACKWARDS if own else _FORWARDS for own in flips[rows[0]]]
+            out.numpy()[rows] = batch.numpy()[(rows, _FORWARDS, *ways)]
+        return out
+    sources, outs = (each if each.ndim == 5 else each[:, :, None] for each in (batch, out))
+    size, fill = tuple(sources.shape[2:]), np.zeros(batch.shape[1])
+    for source, own, flipped in zip(sources.numpy() if batch.is_cpu else sources, outs, flips):
+        matrix = flip_map(size, tuple((np.flatnonzero(flipped) + 3 - len(flipped)).tolist()))
+        kernels.run([Job(source, (0, 0, 0), size, matrix[:3], own, False, BORDER, fill)])
+    return out
+
+
+def mask(channels: Sequence[int], label_channel: int, value: float, patches: Patches, _: Random) -> Patches:
+    outside = patches.labels[:, label_channel] < 0
+    for channel in channels:
+        patches.images[:, channel].masked_fill_(outside, value)
+    return patches
+
+
+def relabel(old: int, new: int, channels: Sequence[int] | None, patches: Patches, _: Random) -> Patches:
+    for labels in [patches.labels] if channels is None else [patches.labels[:, channel] for channel in channels]:
+        if labels.is_cpu:  # where torch takes several times as long
+            np.putmask(values := labels.numpy(), values == old, new)
+        else:
+            labels.masked_fill_(labels == old, new)
+    return patches
+
+
+def to_regions(regions: Sequence[Sequence[int]], channel: int, patches: Patches, _: Random) -> Patches:
+    labels = patches.labels[:, channel]
+    masks = [reduce(torch.logical_or, [labels == value for value in region]) for region in regions]
+    return patches._replace(labels=torch.stack(masks, dim=1))
+
+
+def move_to_image(channel: int, classes: Sequence[int], removes: bool, patches: Patches, _: Random) -> Patches:
+    """The label of the stage before becomes one channel of the image for each class."""
+    labels = list(patches.labels.split(1, dim=1))
+    images = torch.cat([patches.images, *((labels[channel] == value).float() for value in classes)], dim=1)
+    return Patches(images, torch.cat([own for at, own in enumerate(labels) if not removes or at != channel], dim=1))
+
+
+def downsample(scales: Sequence[Sequence[float] | float], patches: Patches, _: Random) -> Patches:
+    size, targets = tuple(patches.labels.shape[2:]), []
+    for scale in scales:
+        coarse = tuple(round(length * own) for length, own in zip(size, np.broadcast_to(scale, len(size)).tolist()))
+        target = patches.labels
+        for axis, (before, taps) in enumerate(zip(size, resampling(size, coarse, Mode("nearest-exact")).taps), 2):
+            if np.array_equal(
+                taps.low, np.arange(before)[evenly := slice(taps.low[0], None, before // len(taps.low) or 1)]
+            ):
+                target = target[(*[_FORWARDS] * axis, evenly)]
+            else:
+                target = target.index_select(axis, uploaded([taps.low], target.device)[0])
+        targets.append(target.contiguous())
+    return patches._replace(labels=targets)

@@ -1,0 +1,138 @@
+import importlib.metadata
+import os
+import subprocess
+import sys
+import threading
+
+import nibabel
+import pytest
+import torch
+from nnunetv2.run import run_training
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+from benchmarks.nnunet_data import PRIMUS
+from monai_fgbg.cli import main, nnunet_train
+
+pytestmark = pytest.mark.slow
+
+TRAINERS = """
+import os
+from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
+
+class Brief(nnUNetTrainer):
+    def initialize(self):
+        self.num_epochs, self.num_iterations_per_epoch, self.num_val_iterations_per_epoch = 3, 2, 1
+        self.save_every = 1
+        super().initialize()
+
+    def on_epoch_start(self):
+        if os.environ.get("STOP_AT") == str(self.current_epoch):
+            raise KeyboardInterrupt
+        super().on_epoch_start()
+
+class Unbroken(Brief):
+    def perform_actual_validation(self, *_):
+        pass
+
+class WithItsLoader(Unbroken):
+    def get_dataloaders(self):
+        return super().get_dataloaders()
+"""
+
+
+@pytest.fixture
+def results(preprocessed, tmp_path, monkeypatch):
+    (tmp_path / "trainers").mkdir()
+    (tmp_path / "trainers/brief_trainers.py").write_text(TRAINERS)
+    monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "trainers"))
+    monkeypatch.setenv("nnUNet_results", str(tmp_path))
+    monkeypatch.setenv("nnUNet_n_proc_DA", "1")
+    return tmp_path / "Dataset001_Trial"
+
+
+def train(name, *flags):
+    return main(["nnunet-train", "1", "3d_fullres", "0", "-tr", name, "-device", "cpu", "--seed", "0", *flags])
+
+
+def test_train_resume_and_predict_without_us(results, preprocessed, monkeypatch, capsys):
+    before, threads = dict(vars(nnUNetTrainer)), set(threading.enumerate())
+    assert train("Unbroken") == 0
+    said = capsys.readouterr().out
+    assert 0 < said.index("SpatialTransform") < said.index("Epoch 0") and "run as it is" not in said
+    assert not any("loader" in own.name for own in set(threading.enumerate()) - threads)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setenv("STOP_AT", "2")
+        train("Brief")
+    assert train("Brief", "--c") == 0
+    assert dict(vars(nnUNetTrainer)) == before
+    folders = [results / f"{name}__nnUNetPlans__3d_fullres/fold_0" for name in ("Brief", "Unbroken")]
+    resumed, unbroken = (torch.load(own / "checkpoint_final.pth", weights_only=False) for own in folders)
+    torch.testing.assert_close(resumed["network_weights"], unbroken["network_weights"])
+    assert (folders[0] / "validation/summary.json").is_file()
+
+    (hidden := results / "hidden/monai_fgbg").mkdir(parents=True)
+    (hidden / "__init__.py").write_text("raise ImportError('not on this machine')")
+    code = f"import sys, unittest.mock; sys.modules['{PRIMUS}'] = unittest.mock.MagicMock()\n"
+    code += "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
+    flags = f"-i {preprocessed}/raw/Dataset001_Trial/imagesTr -o out -d 1 -c 3d_fullres -f 0 -tr Brief"
+    flags += " -device cpu -npp 0 -nps 0"
+    environment = os.environ | {"PYTHONPATH": str(hidden.parent)}
+    assert subprocess.run([sys.executable, "-c", "import monai_fgbg"], cwd=results, env=environment).returncode
+    subprocess.run([sys.executable, "-c", code, *flags.split()], cwd=results, env=environment, check=True)
+    assert nibabel.load(results / "out/case1.nii").shape == (30, 28, 26)
+
+
+def test_a_trainer_keeps_its_own_loader(results, monkeypatch, capsys):
+    monkeypatch.setenv("nnUNet_n_proc_DA", "0")
+    assert train("WithItsLoader", "--disable_checkpointing") == 0
+    said = capsys.readouterr().out
+    assert "WithItsLoader has a get_dataloaders of its own" in said and "monai_fgbg makes" not in said
+    assert not list(results.rglob("*.pth"))
+
+
+def test_each_gpu_gets_a_rank(results, monkeypatch):
+    calls = []
+    monkeypatch.setattr(os, "environ", dict(os.environ, MASTER_PORT="1"))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
+    monkeypatch.setattr(
+        torch.multiprocessing, "spawn", lambda run, given, count: [run(at, *given) for at in range(count)]
+    )
+    monkeypatch.setattr(run_training, "setup_ddp", lambda *place: calls.append(place))
+    monkeypatch.setattr(run_training, "cleanup_ddp", lambda: calls.append("end"))
+    monkeypatch.setattr(nnunet_train, "_train", lambda arguments: calls.append(arguments.dataset))
+    assert main(["nnunet-train", "1", "2d", "all", "-num_gpus", "2"]) == 0
+    assert calls == [0, (0, 2), "Dataset001_Trial", "end", 1, (1, 2), "Dataset001_Trial", "end"]
+
+
+def test_it_takes_every_flag_of_nnunet(monkeypatch, capsys):
+    flags = []
+    for command in (run_training.run_training_entry, lambda: main(["nnunet-train", "-h"])):
+        monkeypatch.setattr(sys, "argv", ["train", "-h"])
+        with pytest.raises(SystemExit):
+            command()
+        flags.append({word.strip("[]") for word in capsys.readouterr().out.split() if word.startswith("[-")})
+    assert len(flags[0]) > 10 and flags[0] <= flags[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "change", "advice"),
+    [
+        ("7 2d 0", None, "Run nnUNetv2_plan_and_preprocess"),
+        ("2 2d 0", None, "Run nnUNetv2_plan_and_preprocess with -c 2d"),
+        ("1 4d 0", None, "Available configurations"),
+        ("1 2d 0 --c --val", None, "do not go together"),
+        ("1 2d 0", lambda patch: patch.delenv("nnUNet_preprocessed"), "Set the environment variable"),
+        (
+            "1 2d 0",
+            lambda patch: patch.setattr(importlib.metadata, "version", lambda _: "2.6.2"),
+            "pip install 'nnunetv2>=2.8,<2.9'",
+        ),
+        ("1 2d 0", lambda patch: patch.setitem(sys.modules, "nnunetv2", None), "monai_fgbg[nnunet]"),
+    ],
+)
+def test_one_line_says_what_to_do(results, monkeypatch, capsys, arguments, change, advice):
+    change and change(monkeypatch)
+    assert main(["nnunet-train", *arguments.split(), "-device", "cpu"]) == 2
+    errors = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning")]
+    assert len(errors) == 1 and advice in errors[0]

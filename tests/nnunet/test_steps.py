@@ -1,0 +1,200 @@
+"""Each op gives the values of nnU-Net's step, at equal parameters."""
+
+import numpy as np
+import pytest
+import torch
+from acvl_utils.cropping_and_padding.bounding_boxes import crop_and_pad_nd
+from batchgeneratorsv2.transforms.intensity.brightness import MultiplicativeBrightnessTransform
+from batchgeneratorsv2.transforms.intensity.contrast import BGContrast, ContrastTransform
+from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
+from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
+from batchgeneratorsv2.transforms.nnunet.seg_to_onehot import MoveSegAsOneHotToDataTransform
+from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
+from batchgeneratorsv2.transforms.spatial.low_resolution import SimulateLowResolutionTransform
+from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
+from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
+from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
+from batchgeneratorsv2.transforms.utils.deep_supervision_downsampling import DownsampleSegForDSTransform
+from batchgeneratorsv2.transforms.utils.nnunet_masking import MaskImageTransform
+from batchgeneratorsv2.transforms.utils.pseudo2d import Convert2DTo3DTransform, Convert3DTo2DTransform
+from batchgeneratorsv2.transforms.utils.random import RandomTransform
+from batchgeneratorsv2.transforms.utils.remove_label import RemoveLabelTansform
+from batchgeneratorsv2.transforms.utils.seg_to_regions import ConvertSegmentationToRegionsTransform
+from scipy import stats
+
+from monai_fgbg._core.compiled import on_plain_torch
+from monai_fgbg.nnunet import targets
+from monai_fgbg.nnunet.cases import Case
+from monai_fgbg.nnunet.patches import Patches
+from monai_fgbg.nnunet.reading import read
+from tests.helpers import blobs, needs_cuda
+
+SHAPES = {"2D": (9, 12, 10), "3D": (2, 9, 12, 10), "large": (2, 33, 32, 32)}
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return torch.device(request.param)
+
+
+def batch(form):
+    count, *size = SHAPES[form]
+    random = np.random.default_rng(0)
+    images, labels = random.normal(1, 2, (count, 2, *size)), random.integers(-1, 4, (count, 2, *size))
+    return torch.from_numpy(images).float(), torch.from_numpy(labels).short()
+
+
+def op_of(step, rank=3):
+    chain = read(step, (9, 9, 9), rank)
+    assert [status for _, status, _ in chain.report] == ["folded"]
+    return chain.stages[0].op
+
+
+def theirs_on_each(step, images, labels):
+    results = [step(image=image.clone(), segmentation=label.clone()) for image, label in zip(images, labels)]
+    labels = [each["segmentation"] for each in results]
+    labels = list(map(torch.stack, zip(*labels))) if isinstance(labels[0], list) else torch.stack(labels)
+    return torch.stack([each["image"] for each in results]), labels
+
+
+INTENSITIES = {
+    "blur": lambda amount: GaussianBlurTransform(amount),
+    "brightness": lambda amount: MultiplicativeBrightnessTransform(amount, False),
+    "contrast": lambda amount: ContrastTransform(amount, True, False),
+    "unclipped contrast": lambda amount: ContrastTransform(amount, False, False),
+    "low resolution": lambda amount: SimulateLowResolutionTransform(amount, False, True, None),
+    "low resolution in the plane": lambda amount: SimulateLowResolutionTransform(amount, False, True, (0,)),
+    "gamma": lambda amount: GammaTransform(amount, 0, False, 1, 1),
+    "inverted gamma": lambda amount: GammaTransform(amount, 1, False, 1, 1),
+    "bare gamma": lambda amount: GammaTransform(amount, 1, False, 1, 0),
+}
+
+
+@pytest.mark.parametrize("form", SHAPES)
+@pytest.mark.parametrize("name", INTENSITIES)
+def test_intensities(name, form, device):
+    if form == "large" and device.type == "cuda":
+        pytest.skip("on a GPU, large patches take no other path")
+    images, _ = batch(form)
+    rows = np.arange(1, 2 * len(images))
+    amounts, expected = np.linspace(0.53, 1.37, len(rows)), images.clone()
+    for row, amount in zip(rows, amounts.tolist()):
+        channel = expected.flatten(0, 1)[row : row + 1]
+        channel[:] = INTENSITIES[name](amount)(image=channel.clone())["image"]
+    op_of(INTENSITIES[name](1)).apply(
+        found := images.to(device), rows, np.c_[amounts, amounts, amounts, rows * 0, rows * 0]
+    )
+    np.testing.assert_allclose(found.cpu(), expected, atol=2e-4)
+
+
+def test_a_blur_has_a_sigma_for_each_axis():
+    images, _ = batch("3D")
+    given = {"apply_to_channel": torch.tensor([False, True]), "sigmas": [[0.5, 1, 0.7]]}
+    expected = GaussianBlurTransform().apply({"image": images[0].clone()}, **given)["image"]
+    op_of(GaussianBlurTransform()).apply(images, np.array([1]), np.array([[0.5, 1, 0.7, 0, 0]]))
+    np.testing.assert_allclose(images[0], expected, atol=1e-5)
+
+
+def test_noise_has_the_distribution_and_differs_between_channels(device):
+    step, (images, labels) = GaussianNoiseTransform(0.1, 1, True), batch("3D")
+    torch.manual_seed(0)
+    expected = theirs_on_each(step, images * 0, labels)[0]
+    found = op_of(step)(Patches((images * 0).to(device), labels), np.random.default_rng(0)).images.cpu()
+    assert stats.ks_2samp(found.ravel(), expected.ravel()).pvalue > 1e-3
+    assert abs(np.corrcoef(found.reshape(4, -1)) - np.eye(4)).max() < 0.12
+
+
+@pytest.mark.parametrize("same", [False, True])
+@pytest.mark.parametrize("amount", [(0.5, 2), BGContrast((0.7, 1.5)), BGContrast((1.1, 2))])
+def test_what_is_drawn(amount, same):
+    step, ones = RandomTransform(MultiplicativeBrightnessTransform(amount, same, 0.7), 0.6), torch.ones(1500, 2, 1, 2)
+    torch.manual_seed(0), np.random.seed(0)
+    expected = theirs_on_each(step, ones, ones)[0][..., 0, 0]
+    found = op_of(step, 2)(Patches(ones.clone(), ones), np.random.default_rng(0)).images[..., 0, 0]
+    for feature in (lambda own: own[:, 0], lambda own: own[:, 0] - own[:, 1]):
+        assert stats.ks_2samp(feature(found), feature(expected)).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("form", ["2D", "3D"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        MaskImageTransform([1], 0, 0),
+        RemoveLabelTansform(-1, 0),
+        RemoveLabelTansform(2, 3, 1),
+        MoveSegAsOneHotToDataTransform(1, [1, 2]),
+        ConvertSegmentationToRegionsTransform([(1, 2), (2,), 3]),
+        DownsampleSegForDSTransform([1, 0.5, 0.25, 0.7]),
+    ],
+    ids=lambda step: type(step).__name__,
+)
+def test_targets(step, form, device):
+    expected = theirs_on_each(step, *batch(form))
+    found = op_of(step)(Patches(*(each.to(device) for each in batch(form))), None)
+    torch.testing.assert_close(found[:2], expected, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("form", SHAPES)
+def test_mirroring(form, device):
+    images, _ = batch(form)
+    flips = np.random.default_rng(0).random((len(images), images.ndim - 2)) < 0.5
+    given = zip(images, flips)
+    expected = [MirrorTransform(()).apply({"image": own}, axes=np.flatnonzero(axes).tolist()) for own, axes in given]
+    assert targets.mirrored(images.to(device), flips).cpu().equal(torch.stack([own["image"] for own in expected]))
+
+
+def spatial(size, **options):
+    return SpatialTransform(size, 0, False, **{"border_mode_seg": "constant", "padding_value_seg": -1} | options)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+@pytest.mark.parametrize("form", ["3D", "2D", "thick"])
+@pytest.mark.parametrize("kernel", ["numba", "torch", pytest.param("triton", marks=needs_cuda)])
+def test_the_spatial_step_with_labels_class_by_class(form, mode, kernel):
+    box, size = {"3D": ((15, 16, 13), (10, 12, 9)), "2D": ((1, 17, 14), (12, 9)), "thick": ((3, 17, 14), (12, 9))}[form]
+    image, label = blobs((14, 18, 11), classes=5)
+    case = Case(image, [(label - 1).astype(np.int8)], image.shape[1:], {})
+    for seed in range(6):
+        random, moves = np.random.default_rng(seed), seed > 1
+        angles, factors = random.uniform(-1, 1, 3) * moves, random.uniform(0.7, 1.4, 3) if moves else np.ones(3)
+        start = random.integers(np.minimum(1 - np.array(box) // 2, 0) * (np.array(box) > 3), 9)
+        options = {"p_rotation": moves, "p_scaling": moves, "mode_seg": mode, "mode_image": mode}
+        equal = {"rotation": lambda dim, own=angles, **_: own[dim] if len(size) == 3 else own[0]}
+        equal["scaling"] = lambda dim, own=factors, **_: own[dim + 3 - len(size)]
+        wrap = (
+            (lambda step: [Convert3DTo2DTransform(), step, Convert2DTo3DTransform()])
+            if form == "thick"
+            else lambda step: [step]
+        )
+        bounds = np.c_[start, start + box].tolist()
+        cut = [torch.from_numpy(crop_and_pad_nd(own, bounds, fill)) for own, fill in ((image, 0), (case.labels[0], -1))]
+        cut = [own[:, 0] if form == "2D" else own for own in (cut[0], cut[1].short())]
+        expected = ComposeTransforms(wrap(spatial(size, **options, **equal)))(image=cut[0], segmentation=cut[1])
+
+        op = read(ComposeTransforms(wrap(spatial(size, **options))), box, 2 if form == "2D" else 3).spatial
+        drawn = np.array([moves]), op.matrices(angles[None], factors[None])
+        with on_plain_torch() if kernel == "torch" else torch.no_grad():
+            found = op.cut([case], start[None], box, drawn, torch.device("cuda" if kernel == "triton" else "cpu"))
+        np.testing.assert_allclose(found.images.cpu().ravel(), expected["image"].ravel(), atol=1e-4)
+        assert (found.labels.cpu().ravel() != expected["segmentation"].ravel()).sum() <= 1  # its weights are float16
+
+
+class Subclass(MirrorTransform):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (Subclass((0,)), "no op"),
+        (GammaTransform(lambda **_: 1, 0, False, 1, 1), "its gamma is a function"),
+        (RandomTransform(RemoveLabelTansform(1, 2), 0.5), "inside a RandomTransform"),
+        (spatial((4, 4, 4), p_elastic_deform=0.2), "p_elastic_deform"),
+        (spatial((4, 4, 4), border_mode_seg="border"), "does not pad"),
+        (spatial((4, 4, 14)), "larger than the box"),
+        (ComposeTransforms([MirrorTransform((0,)), spatial((4, 4, 4))]), "not the first"),
+    ],
+)
+def test_the_report_says_why_a_step_runs_as_it_is(step, reason):
+    _, status, why = read(step, (9, 9, 9), 3).report[-1]
+    assert status == "run as it is" and reason in why
