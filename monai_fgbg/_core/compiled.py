@@ -100,6 +100,9 @@ def flat_view(array: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
     Kernels take arrays in this form, so that each is compiled once per dtype, whatever the layout.
     """
     steps = tuple([stride // array.itemsize for stride in array.strides])
+    if array.flags.c_contiguous:
+        (flat := array.reshape(-1)[:]).flags.writeable = False
+        return flat, 0, steps
     spans = [step * (length - 1) for step, length in zip(steps, array.shape)]
     origin = -sum([span for span in spans if span < 0])
     lowest = array[tuple([slice(None, None, -1 if span < 0 else 1) for span in spans])] if origin else array

@@ -141,14 +141,16 @@ def as_strides(job: Job) -> tuple[list[int], list[list[int]]] | None:
 
 def as_taps(job: Job) -> tuple[list[int], list[Taps]] | None:
     """For a linear job that only stretches and turns: the axis of the source that each of `out` runs along, and how."""
-    moving = job.matrix[:, :3] != 0
-    if not job.linear or job.path or moving.sum() != 3 or not (moving.any(0).all() and moving.any(1).all()):
+    if not job.linear or job.path or np.count_nonzero(job.matrix[:, :3]) != 3:
+        return None
+    if not ((moving := job.matrix[:, :3] != 0).any(0).all() and moving.any(1).all()):
+        return None
+    ranges = zip(extent(job.matrix, job.out.shape[1:]), job.shape)
+    if job.padding in (CONSTANT, EDGED) and any(low < 0 or high > length - 1 for (low, high), length in ranges):
         return None
     axes, taps = moving.argmax(0).tolist(), []
     for own, (axis, count) in enumerate(zip(axes, job.out.shape[1:])):
         along = (job.matrix[axis, own] * np.arange(count) + job.matrix[axis, 3]).clip(-FARTHEST, FARTHEST)
         places, held = folded(along, job.shape[axis], job.padding), job.source.shape[1 + axis]
-        if job.padding in (CONSTANT, EDGED) and (places != along).any():
-            return None
         taps.append(linear_taps((places - job.origin[axis]).clip(0, held - 1), held))
     return axes, taps

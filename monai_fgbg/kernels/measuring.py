@@ -104,6 +104,8 @@ def _slabs(values: Array) -> Iterator[Array]:
 
 def _forwards(values: np.ndarray) -> np.ndarray:
     """The same values in the order of their memory, with the channels still first."""
+    if values.ndim == 4 and values.flags.c_contiguous and values.size < 1 << 22:  # as one row, whose loop is longer
+        return values.reshape(len(values), 1, 1, -1)
     values = values[tuple(slice(None, None, -1 if step < 0 else 1) for step in values.strides)]
     return values.transpose(
         0, *sorted(range(1, values.ndim), key=lambda at: (values.shape[at] > 1, -values.strides[at]))

@@ -41,6 +41,17 @@ def apply_points(row: Any, points: Any) -> None:
                 row[at] = _f(row[at] >= first)
 
 
+@kernel(_nrt=False)
+def copy_with_points(channels: Any, tables: Any, out: Any) -> None:
+    """Of flat channels, a run at a time so that it stays in the cache."""
+    for channel in range(len(out)):
+        for first in range(0, out.shape[1], 2048):
+            values, run = channels[channel][first:], out[channel][first : first + 2048]
+            for at in range(len(run)):
+                run[at] = values[at]
+            apply_points(run, tables[channel])
+
+
 @_fused
 def log_near_one(excess: Any) -> Any:
     """The logarithm of 1 + `excess`, for sums within a factor of 1.42 of one, from the series of artanh."""

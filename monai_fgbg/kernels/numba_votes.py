@@ -14,20 +14,28 @@ def run(job: Job) -> None:
     flat, origin, (channel_step, *steps) = flat_view(job.source)  # type: ignore[arg-type]
     for channel, out in enumerate(job.out.numpy()):
         place = origin + channel * channel_step, tuple(steps), job.source.shape[1:]
-        _vote(flat, *place, np.ascontiguousarray(job.matrix), int(job.fill[channel]), out)
+        vote(flat, *place, np.ascontiguousarray(job.matrix), int(job.fill[channel]), out)
 
 
 @kernel()
-def _vote(source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: int, out: Any) -> None:
+def vote(source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: int, out: Any) -> None:
+    scratch = np.empty(8, np.int64), np.empty(8), np.empty((3, out.shape[2])), np.empty(out.shape[2])
+    moves = (matrix != np.floor(matrix)).sum(1) > 0  # an axis that is shifted by whole voxels has no second neighbor
+    _vote(source, start, steps, shape, matrix, fill, out, moves, scratch)
+
+
+@kernel(_nrt=False)
+def _vote(
+    source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: int, out: Any, moves: Any, scratch: Any
+) -> None:
     """Most voxels lie inside one label, where no weight is needed."""
     length = out.shape[2]
-    labels, weights, places, offsets = np.empty(8, np.int64), np.empty(8), np.empty((3, length)), np.empty(length)
-    # An axis that is only shifted by whole voxels has no second neighbor.
-    moves = [np.any(matrix[axis] != np.floor(matrix[axis])) for axis in range(3)]
+    labels, weights, places, offsets = scratch
     sx, sy, sz = steps[0] * moves[0], steps[1] * moves[1], steps[2] * moves[2]
     for plane in range(out.shape[0]):
         for line in range(out.shape[1]):
-            offsets[:] = start
+            for at in range(length):
+                offsets[at] = start
             for axis in range(3):
                 first, step = matrix[axis, 0] * plane + matrix[axis, 3] + matrix[axis, 1] * line, matrix[axis, 2]
                 own, stride, end = places[axis], float(steps[axis]), float(shape[axis] - moves[axis])
@@ -52,7 +60,7 @@ def _vote(source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: in
                     row[at] = _winner(source, start, steps, shape, x, y, z, fill, labels, weights)
 
 
-@kernel(_nrt=False)
+@kernel(_nrt=False, inline="always")
 def _winner(
     source: Any, start: int, steps: Any, shape: Any, x: float, y: float, z: float, fill: int, labels: Any, weights: Any
 ) -> int:

@@ -11,6 +11,7 @@ import torch
 
 from .. import kernels
 from .._core.buffers import new_patch
+from .._core.compiled import is_compilable, numba_module
 from ..kernels.job import CONSTANT, Job
 from ..kernels.queue import batched
 from .cases import Case
@@ -77,6 +78,7 @@ class Spatial:
         labels = new_patch((len(cases), sum(counts), *self.size), torch.int16, device)
         outs = [images, *labels.split(counts, dim=1)]
         on_host = [out.numpy() for out in outs] if device.type == "cpu" else None
+        compiled = on_host and numba_module("numba_batches")
         rows = zip(cases, warped.tolist(), lows.astype(int).tolist(), highs.astype(int).tolist(), maps)
         with batched():
             for at, (case, is_warped, low, high, matrix) in enumerate(rows):
@@ -88,6 +90,10 @@ class Spatial:
                         _paste(block, matrix[:, 3].tolist(), fill, on_host[kind][at])
                         continue
                     linear = is_warped and (self.blends_labels if kind else self.blends_images)
+                    if on_host and linear and compiled and is_compilable(block):
+                        warp = compiled.warp_label if kind else compiled.warp_image
+                        warp(np.ascontiguousarray(block), matrix, fill, on_host[kind][at])
+                        continue
                     how = linear, CONSTANT, np.full(len(block), float(fill)), (), None, linear and bool(kind)
                     kernels.run([Job(block, (0, 0, 0), tuple(block.shape[1:]), matrix, outs[kind][at], *how)])
         return Patches(images, labels)

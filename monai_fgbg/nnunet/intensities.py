@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import kernels
 from .._core.buffers import new_like
+from .._core.compiled import has_numba
 from ..geometry.maps import shift_map
 from ..kernels import filters, noise
 from ..kernels.job import MIRROR, MULTIPLY, Job, Point
@@ -64,10 +66,14 @@ class Intensity:
                 self.change(channels[row : row + 1], own)
 
 
+def _channels(block: torch.Tensor) -> Any:
+    return block.numpy()[:, None] if block.is_cpu and has_numba() else block.split(1)
+
+
 def add_noise(block: torch.Tensor, numbers: np.ndarray) -> None:
     """nnU-Net calls the amount a variance, and uses it as the deviation."""
     size = tuple(block.shape[1:])
-    for channel, own in zip(block.split(1), numbers):
+    for channel, own in zip(_channels(block), numbers):
         filters.combine(
             NOISE, channel, *noise.counted(whole(size), size, (own[3:] * 2**32).astype(np.uint32), 0, own[0])
         )
@@ -96,7 +102,7 @@ def blur(block: torch.Tensor, numbers: np.ndarray) -> None:
     kernels.run(
         [Job(filters.as_volumes(volumes), (0, 0, 0), size, matrix, padded, False, MIRROR, np.zeros(len(block)))]
     )
-    for channel, out, sigmas in zip(padded.split(1), smoothed.split(1), numbers[:, :rank].tolist()):
+    for channel, out, sigmas in zip(_channels(padded), _channels(smoothed), numbers[:, :rank].tolist()):
         filters.smooth(channel, [_gaussian(sigma) for sigma in [0.0] * (3 - rank) + sigmas], out)
     with_points(smoothed[(slice(None), *[slice(own, own + n) for own, n in zip(reaches, size)])], (), volumes)
 
@@ -110,7 +116,7 @@ def _gaussian(sigma: float) -> np.ndarray:
 def lower_resolution(kept_axes: tuple[int, ...], block: torch.Tensor, numbers: np.ndarray) -> None:
     size, factors = tuple(block.shape[1:]), numbers[:, : block.ndim - 1].astype(np.float32)
     factors[:, list(kept_axes)] = 1
-    for channel, own in zip(block.split(1), factors.tolist()):
+    for channel, own in zip(_channels(block), factors.tolist()):
         coarse = tuple([max(round(length * factor), 1) for length, factor in zip(size, own)])
         down, up = resampling(size, coarse, Mode("nearest-exact")), resampling(coarse, size, Mode("linear"))
         filters.resample(channel, down.taps, down.mode, small := new_like(block, (1, *coarse), torch.float32))

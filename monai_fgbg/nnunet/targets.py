@@ -12,14 +12,13 @@ import torch
 from .. import kernels
 from .._core.buffers import new_like
 from ..geometry.maps import flip_map
+from ..kernels.filters import kernels_for
 from ..kernels.job import BORDER, Job
 from ..kernels.queue import batched
 from ..kernels.transfers import uploaded
 from ..ops.resizing import resampling
 from ..ops.warps import Mode
 from .patches import Patches, Random
-
-_FORWARDS, _BACKWARDS = slice(None), slice(None, None, -1)
 
 
 @dataclass(frozen=True)
@@ -37,18 +36,15 @@ class Mirror:
 
 
 def mirrored(batch: torch.Tensor, flips: np.ndarray) -> torch.Tensor:
-    """`flips` has a row for each sample. Those with equal rows are copied together."""
-    out = new_like(batch, batch.shape, batch.dtype)
-    if batch.is_cpu and batch[0].numel() < 1 << 14:
-        kinds = flips @ (1 << np.arange(flips.shape[1]))
-        for rows in (np.flatnonzero(kinds == kind) for kind in np.unique(kinds)):
-            ways = [_BACKWARDS if own else _FORWARDS for own in flips[rows[0]]]
-            out.numpy()[rows] = batch.numpy()[(rows, _FORWARDS, *ways)]
+    """`flips` has a row for each sample."""
+    out, flips = new_like(batch, batch.shape, batch.dtype), np.pad(flips, [(0, 0), (3 - flips.shape[1], 0)])
+    sources, outs = (each.view(*batch.shape[:2], *(1, *batch.shape[2:])[-3:]) for each in (batch, out))
+    if (compiled := kernels_for("numba_batches", sources)) is not None:
+        compiled.mirror(sources.numpy(), flips, outs.numpy())
         return out
-    sources, outs = (each if each.ndim == 5 else each[:, :, None] for each in (batch, out))
     size, fill = tuple(sources.shape[2:]), np.zeros(batch.shape[1])
-    for source, own, flipped in zip(sources.numpy() if batch.is_cpu else sources, outs, flips):
-        matrix = flip_map(size, tuple((np.flatnonzero(flipped) + 3 - len(flipped)).tolist()))
+    for source, own, flipped in zip(sources, outs, flips):
+        matrix = flip_map(size, tuple(np.flatnonzero(flipped).tolist()))
         kernels.run([Job(source, (0, 0, 0), size, matrix[:3], own, False, BORDER, fill)])
     return out
 
@@ -62,8 +58,11 @@ def mask(channels: Sequence[int], label_channel: int, value: float, patches: Pat
 
 def relabel(old: int, new: int, channels: Sequence[int] | None, patches: Patches, _: Random) -> Patches:
     for labels in [patches.labels] if channels is None else [patches.labels[:, channel] for channel in channels]:
-        if labels.is_cpu:  # where torch takes several times as long
-            np.putmask(values := labels.numpy(), values == old, new)
+        if (
+            labels.is_cpu and labels.dtype is torch.int16
+        ):  # without a branch for each voxel, which is several times faster
+            values = labels.numpy()
+            values += (values == old) * np.int16(new - old)
         else:
             labels.masked_fill_(labels == old, new)
     return patches
@@ -91,7 +90,7 @@ def downsample(scales: Sequence[Sequence[float] | float], patches: Patches, _: R
             if np.array_equal(
                 taps.low, np.arange(before)[evenly := slice(taps.low[0], None, before // len(taps.low) or 1)]
             ):
-                target = target[(*[_FORWARDS] * axis, evenly)]
+                target = target[(*[slice(None)] * axis, evenly)]
             else:
                 target = target.index_select(axis, uploaded([taps.low], target.device)[0])
         targets.append(target.contiguous())

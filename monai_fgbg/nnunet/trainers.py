@@ -85,6 +85,7 @@ def get_dataloaders(
     rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if trainer.is_ddp else (0, 1)
     seed = int(np.random.default_rng().integers(2**62)) if seed is None else whole_number(seed, "seed", 0)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = 1 if _has_tiny_patches(trainer) else cores
     threads = (
         min(-(-cores // ranks), DEFAULT_MAX_THREADS)
         if num_threads is None
@@ -104,6 +105,11 @@ def get_dataloaders(
     return loaders[0], loaders[1]
 
 
+def _has_tiny_patches(trainer: Any) -> bool:
+    """Then Python takes most of the time. Threads would queue for the GIL, and a GPU needs more of it for a patch."""
+    return bool(trainer.batch_size > 64 and math.prod(trainer.configuration_manager.patch_size) <= 1 << 14)
+
+
 def _makers(trainer: Any, budget: Budget, pool: BufferPool) -> list[Maker]:
     """It asks the trainer as nnU-Net does, so that each override keeps its meaning."""
     datasets = importlib.import_module("nnunetv2.training.dataloading.nnunet_dataset")
@@ -121,7 +127,8 @@ def _makers(trainer: Any, budget: Budget, pool: BufferPool) -> list[Maker]:
         trainer.get_training_transforms(*given, use_mask_for_norm=plans.use_mask_for_norm, **about_labels),
         trainer.get_validation_transforms(scales, **about_labels),
     )
-    gpu, rank = checked_device(trainer.device) if trainer.device.type == "cuda" else None, len(plans.patch_size)
+    on_gpu = trainer.device.type == "cuda" and not _has_tiny_patches(trainer)
+    gpu, rank = checked_device(trainer.device) if on_gpu else None, len(plans.patch_size)
     sizes = [(1,) * (3 - rank) + tuple(map(int, own)) for own in (larger, plans.patch_size)]
     forcing = trainer.oversample_foreground_percent, trainer.probabilistic_oversampling
     makers: list[Maker] = []

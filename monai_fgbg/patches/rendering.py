@@ -16,11 +16,11 @@ from .._core.buffers import new_like, new_patch
 from .._core.compiled import is_compilable
 from .._core.limits import require_loadable
 from .._core.naming import describe
-from .._core.threads import map_in_threads
+from .._core.threads import map_in_threads, thread_count
 from ..geometry.maps import as_whole_steps, extent, identity_map, turn_of, turned_map
 from ..geometry.plan import Window, all_channels
-from ..kernels.filters import as_volumes
-from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, Points
+from ..kernels.filters import as_volumes, kernels_for
+from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, Points, point_table
 from ..kernels.on_torch import apply_points
 from ..kernels.queue import batched
 from ..kernels.transfers import is_on_host
@@ -71,6 +71,12 @@ def values_of(view: View) -> Array:
 
 def with_points(block: Array, points: Points, out: torch.Tensor | None = None) -> torch.Tensor:
     """`block` as float32, after `points`: a copy, or else `out`, which may be `block` itself."""
+    values = numpy_if_on_host(block)
+    is_flat = isinstance(values, np.ndarray) and values.dtype == np.float32 and values.flags.carray
+    if is_flat and thread_count() == 1 and (compiled := kernels_for("numba_points", values)):  # a job would take longer
+        out, count = new_like(values, values.shape, torch.float32) if out is None else out, len(values)
+        compiled.copy_with_points(values.reshape(count, -1), point_table(points, count), out.numpy().reshape(count, -1))
+        return out
     view = plain_view(block)._replace(dtype=torch.float32, points=points)
     return _Input(view, {}, device_of(block)).floats(whole(view.size), out)
 

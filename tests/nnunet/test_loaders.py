@@ -222,3 +222,9 @@ def test_a_case_that_cannot_be_read_is_named(monkeypatch):
     monkeypatch.setattr(trainer, "do_split", lambda: (["gone"], ["gone"]))
     with pytest.raises(RuntimeError, match="The case gone in .* cannot be read"):
         next(get_dataloaders(trainer)[0])
+
+
+def test_hundreds_of_tiny_patches_are_made_on_the_cpu(capsys):
+    trainer = trainer_of(1, "2d")
+    trainer.batch_size, trainer.device = 100, torch.device("cuda", 0)
+    assert next(get_dataloaders(trainer)[0])["data"].is_cpu and "batches on the CPU" in capsys.readouterr().out
