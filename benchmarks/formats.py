@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -18,8 +19,8 @@ import torch
 import monai_fgbg as ours
 from monai_fgbg.cli.phantom import ct_phantom
 
-from .cases import PATCH
-from .measure import Job, Row, race
+from .cases import PATCH, real_file
+from .measure import Job, Row, race, skipped
 
 
 def run() -> Iterator[Row]:
@@ -64,3 +65,42 @@ def run() -> Iterator[Row]:
                 yield from race(
                     f"4 patches from {kind}, phantom", partial(cut, ours.Volume(paths[kind])), peer, rounds=5
                 )
+    if (folder := real_file("formats")) is not None:
+        yield from _real_files(folder)
+
+
+def _real_files(folder: Path) -> Iterator[Row]:
+    """These are small, so the cache of decoded tiles that each side has by default holds much of them."""
+    random = np.random.default_rng(0)
+
+    def places(shape: tuple[int, ...], size: tuple[int, ...]) -> list[tuple[slice, ...]]:
+        return [
+            tuple(map(slice, at, at + size)) for at in random.integers(np.subtract(shape, size), size=(4, len(size)))
+        ]
+
+    def cut(volume: ours.Volume, size: tuple[int, ...]) -> Any:
+        return ours.CropByROI()(volume, places(volume.shape[1:], size))
+
+    def from_slide(slide: Any) -> list[np.ndarray]:
+        boxes = places(slide.dimensions, (256, 256))
+        return [np.asarray(slide.read_region((x.start, y.start), 0, (256, 256)).convert("RGB")) for x, y in boxes]
+
+    with h5py.File(path := folder / "sample_ovule.h5") as file:
+        raw, size = file["raw"], (16, 64, 64)
+        mine = partial(cut, ours.Volume(path, dataset="raw", dtype=None), size)
+        yield from race(
+            "4 patches of the ovule, .h5",
+            mine,
+            ("h5py, kept open", lambda: [raw[at] for at in places(raw.shape, size)]),
+        )
+    if importlib.util.find_spec("openslide") is None:
+        skipped("the real slides", "openslide is not installed")
+        return
+    for name, codec in (("cmu-1-small-region", "JPEG"), ("tcga-cr-7395-01a-01-ts1", "JPEG 2000")):
+        path = folder / f"{name}.svs"
+        volume, slide = ours.Volume(path, dtype=None), importlib.import_module("openslide").OpenSlide(path)
+        yield from race(
+            f"4 patches of a real {codec} slide",
+            partial(cut, volume, (256, 256)),
+            ("OpenSlide", partial(from_slide, slide)),
+        )

@@ -1,5 +1,6 @@
 """Fast, compact and checked patch sampling for MONAI. Only the names here are public."""
 
+from ._core import bundles as _bundles
 from ._core.doubts import FgBgWarning
 from .cache.patch_cache import PatchCacheDataset
 from .chains.accelerate import accelerate
@@ -123,3 +124,6 @@ __all__ = [
     "map_classes_to_indices",
     "region_table",
 ]
+
+
+_bundles.leave_bare_names_to_monai()

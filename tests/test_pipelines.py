@@ -1,6 +1,8 @@
 """The transforms inside MONAI's and torch's datasets, loaders and bundles."""
 
+import importlib
 import os
+import pkgutil
 import sys
 
 import monai.data as md
@@ -9,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from monai.bundle import ConfigParser
+from monai.bundle import ComponentLocator, ConfigParser
 
 import monai_fgbg as ours
 from monai_fgbg._core.threads import map_in_threads
@@ -190,3 +192,21 @@ def test_bundle_config():
     parsed = ConfigParser(config).get_parsed_content("chain").set_random_state(0)
     assert isinstance(parsed.transforms[1], ours.RandCropByPosNegLabeld)
     assert_same(parsed(CASES[0]), chain(mt)(CASES[0]))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_bundle_finds_each_bare_name_once():
+    for module in pkgutil.walk_packages(ours.__path__, "monai_fgbg."):
+        if not any(word in module.name for word in ("triton", "__main__")):
+            importlib.import_module(module.name)
+    locator = ComponentLocator()
+    table = locator._find_classes_or_functions(locator._find_module_names())
+    shared = [
+        name
+        for name, own in table.items()
+        if name[0].isupper() and {each.split(".")[0] for each in own} >= {"monai", "monai_fgbg"}
+    ]
+    assert shared == []
+    config = {"_target_": "RandCropByPosNegLabeld", "keys": "a", "label_key": "a", "spatial_size": 2}
+    assert type(ConfigParser({"crop": config}).get_parsed_content("crop")) is mt.RandCropByPosNegLabeld
+    assert locator.get_component_module_name("PatchLoader") == "monai_fgbg.loader.loader"

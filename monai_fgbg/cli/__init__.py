@@ -9,8 +9,11 @@ import warnings
 from collections.abc import Sequence
 
 from .. import __version__
+from .._core.bundles import leave_bare_names_to_monai
 from . import cache, check, nnunet_train, sample, selftest
 from .loading import one_line
+
+leave_bare_names_to_monai()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

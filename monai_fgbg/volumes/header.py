@@ -12,7 +12,7 @@ from monai.utils import MetaKeys
 from .._core.copies import with_metadata_of
 from .._core.naming import file_name
 from .axes import AxisOrder
-from .formats.calibration import placement
+from .formats.calibration import Axis, placement
 from .formats.reader import Opened, errors_naming
 
 
@@ -21,9 +21,10 @@ def make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int 
     if isinstance(source, MetaTensor):
         return with_metadata_of(source, no_voxels(len(shape)))
     header = MetaTensor(no_voxels(len(shape)))
-    if opened.calibration is not None:
+    if opened.calibration is not None or opened.last_sizes:
+        last = (*[Axis()] * len(shape), *opened.last_sizes)[1 - len(shape) :]
         with errors_naming(file_name(opened.meta) or "the array"):
-            opened.meta.update(placement(order.spatial(opened.calibration)))
+            opened.meta.update(placement(last if opened.last_sizes else order.spatial(opened.calibration or ())))
     if opened.meta:
         affine = opened.meta.get(MetaKeys.AFFINE, header.affine)
         header.meta = opened.meta

@@ -15,12 +15,15 @@ from monai.transforms.utils import scale_affine
 from monai.utils import LazyAttr, MetaKeys, ensure_tuple, fall_back_tuple, issequenceiterable
 
 from ..._core.arrays import to_numpy, torch_dtype
+from ..._core.doubts import warn_once
+from ..._core.naming import file_name
 from ...geometry.grid import Shape
 from ...geometry.maps import with_rank
 from ...ops import elastic, resizing, warps
 from ...ops.op import Forms, Range
 from ...ops.warps import Mode
 from ...patches.padding import PADDINGS
+from ...volumes.formats.calibration import assumed_axes
 from .row import Reading, Row, numbers, require
 
 _MODES = {"bilinear", "trilinear", "linear", "nearest", "nearest-exact"}
@@ -170,6 +173,9 @@ def _lazy_grids(step: Any, forms: Forms) -> dict[Hashable, tuple[np.ndarray, Sha
     """MONAI's own lazy mode works them out, here on a single voxel."""
     stand_ins = {}
     for key, form in forms.items():
+        if isinstance(step, mt.Spacingd) and (axes := assumed_axes(form.meta)):
+            problem = f"{file_name(form.meta)} states no voxel size for {axes}, so Spacingd works from an assumed one"
+            warn_once(step, "assumed", f"{problem}. Write the size into the file, or use Zoomd with your own factors.")
         ndim, space = len(form.size) + 1, {name: form.meta[name] for name in [MetaKeys.SPACE] if name in form.meta}
         stand_ins[key] = MetaTensor(torch.zeros((1,) * ndim), meta=space | {MetaKeys.AFFINE: form.affine})
         stand_ins[key].push_pending_operation({LazyAttr.SHAPE: form.size, LazyAttr.AFFINE: torch.eye(ndim).double()})

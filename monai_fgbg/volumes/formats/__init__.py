@@ -26,6 +26,16 @@ def _ends_with(*suffixes: str) -> Callable[[str], bool]:
     return lambda path: path.lower().endswith(suffixes) and not os.path.isdir(path)
 
 
+def _begins(matches: Callable[[bytes], bool]) -> Callable[[str], bool]:
+    def looks_so(path: str) -> bool:
+        if not os.path.isfile(path) or path.lower().endswith(".mnc"):  # that HDF5 has its geometry in its own way
+            return False
+        with open(path, "rb") as file:
+            return matches(file.read(132))
+
+    return looks_so
+
+
 is_picture = _ends_with(".png", ".jpg", ".jpeg", ".bmp")
 
 FORMATS = (
@@ -36,11 +46,15 @@ FORMATS = (
     Format("HDF5", _ends_with(".h5", ".hdf5", ".hdf", ".he5"), open_hdf5, has_parts=True),
     Format(".b2nd", _ends_with(".b2nd"), open_b2nd),
 )
+_BY_CONTENT = (  # for the suffixes of scanners and microscopes, such as .qptiff
+    Format("TIFF", _begins(tiff.begins_as_tiff), tiff.open_tiff, has_parts=True),
+    Format("HDF5", _begins(lambda start: start.startswith(b"\x89HDF\r\n")), open_hdf5, has_parts=True),
+)
 OBJECTS = {"h5py": open_hdf5_object, "zarr": open_zarr_object}  # by the package of what the user has opened
 
 
 def format_of(path: str) -> Format | None:
-    return next((each for each in FORMATS if each.matches(path)), None)
+    return next((each for each in (*FORMATS, *_BY_CONTENT) if each.matches(path)), None)
 
 
 def open_file(name: str, level: int, dataset: str | int | None) -> Opened:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from ..._core.optional import require
 from ...geometry.plan import Window, all_channels
+from .mapped import MAX_OPEN_FILES
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_unchanged, stamp_of
 
 
@@ -64,8 +67,15 @@ class BloscReader(Reader):
     def read(self, window: Window) -> np.ndarray:
         with errors_naming(self.path):
             require_unchanged(self.path, self.stamp)
-            values = _array(self.path, self.offset)[window]
-            require_unchanged(self.path, self.stamp)  # Blosc2 opens the file by name as it goes
+            idle = _idle_arrays(self.path, self.stamp, self.offset)
+            try:
+                array = idle.pop()
+            except IndexError:
+                array = _array(self.path, self.offset)
+            values = array[window]
+            require_unchanged(self.path, self.stamp)
+            if os.name != "nt":  # where an open file could not be replaced
+                idle.append(array)
         return values
 
 
@@ -80,8 +90,15 @@ class B2ndReader(BloscReader):
         return self.blocks
 
 
+@lru_cache(maxsize=MAX_OPEN_FILES // 4)
+def _idle_arrays(path: str, stamp: Stamp, offset: int) -> deque[Any]:
+    """Open ones, each for one thread at a time. A map has no position, so a forked worker can go on with them."""
+    return deque(maxlen=4)
+
+
 def _array(path: str, offset: int) -> Any:
-    return blosc2_module().open(path, mode="r", offset=offset, dparams={"nthreads": 1})
+    mapping = {} if os.name == "nt" else {"mmap_mode": "r"}
+    return blosc2_module().open(path, mode="r", offset=offset, dparams={"nthreads": 1}, **mapping)
 
 
 def open_b2nd(path: str) -> Opened:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from monai.utils import MetaKeys
+from monai.utils import ImageMetaKey, MetaKeys
 
 UNIT_KEY = "spatial_unit"
+ASSUMED_KEY = "assumed_spacing"  # the axes whose size a file has left out, where it has an affine at all
 MICROMETER = "micrometer"
 
 _PREFIXES = {"femto": 1e-9, "pico": 1e-6, "nano": 1e-3, "micro": 1.0, "milli": 1e3, "centi": 1e4, "deci": 1e5}
@@ -49,4 +50,16 @@ def placement(spatial: Sequence[Axis]) -> dict[Any, Any]:
     affine = np.eye(4)
     for row, axis in enumerate(spatial):
         affine[row, row], affine[row, 3] = axis.scale, axis.shift
-    return {MetaKeys.AFFINE: affine, UNIT_KEY: units.pop()} if units else {MetaKeys.AFFINE: affine}
+    # Without a size, a level of a pyramid only counts in the voxels of the first.
+    assumed = [str(at) for at, axis in enumerate(spatial) if not axis.unit and axis.shift == (axis.scale - 1) / 2]
+    noted = {UNIT_KEY: next(iter(units), ""), ASSUMED_KEY: " and ".join(assumed)}
+    return {MetaKeys.AFFINE: affine} | {name: text for name, text in noted.items() if text}
+
+
+def assumed_axes(meta: Mapping[Any, Any]) -> str | None:
+    """The spatial axes, in words, for which the file behind `meta` states no voxel size that we read."""
+    if ASSUMED_KEY in meta:
+        return f"axis {meta[ASSUMED_KEY]}"
+    affine = np.asarray(meta.get(MetaKeys.AFFINE, np.eye(4)))
+    is_bare = ImageMetaKey.FILENAME_OR_OBJ in meta and not {UNIT_KEY, MetaKeys.ORIGINAL_AFFINE} & meta.keys()
+    return "any axis" if is_bare and np.array_equal(affine, np.eye(len(affine))) else None

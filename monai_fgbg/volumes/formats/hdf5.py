@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,8 @@ import numpy as np
 from ..._core.limits import require_loadable
 from ..._core.optional import require
 from ...geometry.plan import Window
+from .hdf5_chunks import direct_reading
+from .hdf5_tags import with_tags
 from .memory import open_array
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
 
@@ -36,16 +40,33 @@ class Hdf5Reader(Reader):
         return self.chunks
 
     def read(self, window: Window) -> np.ndarray:
-        # A file that stayed open would keep its lock against writers, and share its state with forked workers.
         with errors_naming(self.path):
             require_unchanged(self.path, self.stamp)
+            if (read := _direct(self.path, self.stamp, self.dataset)) is not None:
+                return np.asarray(read(window))
             # Each chunk is used once, so a cache of one stays in the processor's.
-            with _h5py().File(self.path, "r", rdcc_nbytes=8 * math.prod(self.chunks)) as file:
+            with _file(self.path, rdcc_nbytes=8 * math.prod(self.chunks)) as file:
                 return file[self.dataset][window]
 
 
+def _file(path: str, **options: Any) -> Any:
+    """None stays open, since it would keep its lock against writers, and share its state with forked workers."""
+    try:
+        return _h5py().File(path, "r", **options)
+    except BlockingIOError:  # another process is writing it
+        raise
+    except OSError:  # if the user has it open without locking, HDF5 opens it again only in that way
+        return _h5py().File(path, "r", locking=False, **options)
+
+
+@lru_cache(maxsize=1024)
+def _direct(path: str, stamp: Stamp, dataset: str) -> Callable[[Window], Any] | None:
+    with _file(path) as file:
+        return direct_reading(file[dataset], path, stamp)
+
+
 def open_hdf5(path: str, level: int, dataset: str | int | None) -> Opened:
-    with _h5py().File(path, "r") as file:
+    with _file(path) as file:
         return open_hdf5_object(file, level, dataset)[0]
 
 
@@ -62,7 +83,7 @@ def open_hdf5_object(node: Any, level: int, dataset: str | int | None) -> tuple[
         if node.file.mode != "r":
             node.file.flush()
         reader = Hdf5Reader(node.shape, path, stamp_of(os.stat(path)), node.name, node.chunks or (1,) * node.ndim)
-    return Opened(reader, node.dtype, bare_meta()), path
+    return with_tags(Opened(reader, node.dtype, bare_meta()), node), path
 
 
 def _dataset_in(node: Any, name: str | int | None) -> Any:

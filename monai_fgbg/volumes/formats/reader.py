@@ -26,8 +26,8 @@ FORTRAN_GRAIN = 32  # rows to take at once from a Fortran-ordered array, so that
 class Reader:
     """Reads windows of one stored array, in its stored axis order.
 
-    A reader holds no open file, so it is safe in any thread and any forked or spawned process. Its fields are its
-    stored form: plain values only.
+    A reader itself holds no open file, so it is safe in any thread and any forked or spawned process. Its fields are
+    its stored form: plain values only.
     """
 
     shape: tuple[int, ...]
@@ -84,6 +84,7 @@ class Opened(NamedTuple):
     channel_axis: int | None = None
     axes: str | None = None  # letters of "TCZYX" or OTHER_AXIS; empty if the source cannot tell what its axes are
     calibration: tuple[Axis, ...] | None = None
+    last_sizes: tuple[Axis, ...] = ()  # in place of that: for the last spatial axes, whichever those turn out to be
 
 
 def bare_meta() -> dict[Any, Any]:

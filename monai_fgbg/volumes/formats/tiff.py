@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 import struct
@@ -14,13 +13,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._core.doubts import warn
 from ..._core.limits import require_loadable
 from ..._core.optional import require
 from ...geometry.plan import Window
 from .jpeg import shortened
 from .mapped import MappedReader
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
-from .tiff_tags import axes_of, calibration_of, series_number
+from .tiff_tags import axes_of, calibration_of, series_number, why_not_the_set
+from .tiles import CACHE_BYTES, decoded, pieces, stored_bytes
 
 SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".tf2", ".svs")
 _JPEG = (6, 7, 33007, 34892)
@@ -28,7 +29,8 @@ _NEW_JPEG = 7
 _RGB, _YCBCR = 2, 6
 
 
-class _Page(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Page:
     path: str
     stamp: Stamp
     offsets: np.ndarray
@@ -71,7 +73,9 @@ class TiffReader(Reader):
             pages = _flat_numbers([window[axis] for axis in outer], [self.shape[axis] for axis in outer])
             voxels = np.empty((len(pages), *(axis.stop - axis.start for axis in inside)), layout.dtype)
             for number, out in zip(pages, voxels):
-                _read_page(layout, layout.pages[number], inside, out)
+                if (page := layout.pages[number]).path != self.path:
+                    require_unchanged(page.path, page.stamp)
+                _read_page(layout, page, inside, out)
         return voxels.reshape([axis.stop - axis.start for axis in window])
 
 
@@ -83,28 +87,22 @@ def _flat_numbers(window: Sequence[slice], shape: Sequence[int]) -> list[int]:
 
 
 def _read_page(layout: _Layout, page: _Page, window: Sequence[slice], out: np.ndarray) -> None:
-    sizes = layout.segment_shape
-    touched = [slice(axis.start // size, -(-axis.stop // size)) for axis, size in zip(window, sizes)]
-    numbers = _flat_numbers(touched, [-(-length // size) for length, size in zip(layout.page_shape, sizes)])
-    corners = itertools.product(*(range(axis.start * n, axis.stop * n, n) for axis, n in zip(touched, sizes)))
-    with open(page.path, "rb", buffering=0) as file:
-        require_unchanged(page.path, page.stamp, os.fstat(file.fileno()))
-        for number, corner in zip(numbers, corners):
-            spans = [(max(axis.start, at), min(axis.stop, at + n)) for axis, at, n in zip(window, corner, sizes)]
-            target = out[
-                tuple([slice(low - axis.start, high - axis.start) for (low, high), axis in zip(spans, window)])
-            ]
-            offset, length = page.offsets.item(number), page.lengths.item(number)
-            if not (offset and length):  # sparse files leave out empty tiles
-                target[...] = layout.fill
-                continue
-            file.seek(offset)
-            data = file.read(length)
-            if page.decode_colors and (top := shortened(data, spans[2][1] - corner[2])):
-                segment = page.decode_colors(top)[None, None]
-            else:
-                segment = page.decode(data, number)[0][None]
-            target[...] = segment[tuple([slice(low - at, high - at) for (low, high), at in zip(spans, corner)])]
+    size = math.prod(layout.segment_shape) * layout.dtype.itemsize
+    # The tiles of a large slide seldom come again, so there it pays more to decode only the rows that are needed.
+    in_part = page.decode_colors is not None and size * len(page.offsets) > 8 * CACHE_BYTES
+    for number, in_tile, in_window in pieces(window, layout.segment_shape, layout.page_shape):
+        if not (page.offsets.item(number) and page.lengths.item(number)):  # sparse files leave out empty tiles
+            out[in_window] = layout.fill
+        else:
+            segment = _segment(page, number, in_tile[2].stop) if in_part else decoded(_segment, size, page, number)
+            out[in_window] = segment[in_tile]
+
+
+def _segment(page: _Page, number: int, rows: int | None = None) -> np.ndarray:
+    data = stored_bytes(page.path, page.stamp, page.offsets.item(number), page.lengths.item(number))
+    if rows and page.decode_colors and (top := shortened(data, rows)):
+        return page.decode_colors(top)[None, None]
+    return page.decode(data, number)[0][None]
 
 
 @contextmanager
@@ -188,6 +186,11 @@ def _page_axes(image: Any) -> tuple[int | None, ...]:
     return tuple(found)
 
 
+def begins_as_tiff(start: bytes) -> bool:
+    """A DICOM file may begin as one too."""
+    return start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+") and start[128:132] != b"DICM"
+
+
 def open_tiff(path: str, level: int, dataset: str | int | None) -> Opened:
     return _described(path, stamp_of(os.stat(path)), level, dataset)._replace(meta=bare_meta())
 
@@ -198,6 +201,8 @@ def _described(path: str, stamp: Stamp, level: int, dataset: str | int | None) -
         series = series_number(file.series, dataset)
         require_level(level, len(file.series[series].levels))
         image = file.series[series].levels[level]
+        if (fault := why_not_the_set(file, image)) is not None:
+            warn(f"{path} is part of an OME-TIFF set, but only its own {len(image)} plane(s) are read: {fault}.")
         reader: Reader
         if image.dataoffset is not None and not image.is_multifile and image.keyframe.photometric != _YCBCR:
             dtype = image.dtype.newbyteorder(file.byteorder).str

@@ -40,11 +40,20 @@ def axes_of(file: Any, series: Any) -> str:
     return re.sub("[^TCZYX]", OTHER_AXIS, axes) if "I" not in axes and "Q" not in axes else ""
 
 
+def why_not_the_set(file: Any, series: Any) -> str | None:
+    """Where it cannot put the files of a set together, tifffile gives the pages of this one, and says nothing."""
+    if not file.is_ome or series.kind == "ome":
+        return None
+    if found := re.search(r"MetadataFile=\"([^\"]*)", file.ome_metadata):
+        return f"the set is described in {found[1]}. Open that file if it is a TIFF, or convert the set to one file"
+    return "its other files cannot be found or read" if "FileName=" in file.ome_metadata else None
+
+
 def calibration_of(file: Any, number: int, level: int) -> tuple[Axis, ...] | None:
     """For each axis of a level. All levels cover the same extent, so their outer edges coincide."""
     series = file.series[number]
     if series.kind == "ome":
-        sizes = _ome_sizes(file.ome_metadata, number)
+        sizes = _tagged_sizes(series.keyframe) | _ome_sizes(file.ome_metadata, number)
     elif series.kind == "imagej":
         sizes = _imagej_sizes(file.imagej_metadata, series.keyframe)
     elif found := re.search(r"\|\s*MPP\s*=\s*([\d.]+)", series.keyframe.description if file.is_svs else ""):
@@ -72,14 +81,18 @@ def _ome_sizes(xml: str, number: int) -> dict[str, Axis]:
 
 
 def _imagej_sizes(stated: dict[str, Any], page: Any) -> dict[str, Axis]:
+    """ImageJ leaves centimeters and inches to the tag of the resolution."""
+    tagged = _tagged_sizes(page).get("X", Axis()).unit
+
     def unit(name: str) -> str | None:
-        text = str(stated.get(name) or stated.get("unit") or "pixel")
+        text = str(stated.get(name) or stated.get("unit") or tagged or "pixel")
         text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda code: chr(int(code[1], 16)), text)  # as ImageJ spells µ
         return None if text.startswith("pixel") else text
 
     across, down = _pixel_size(page)
     sizes = {"X": Axis(across, unit=unit("unit")), "Y": Axis(down, unit=unit("yunit"))}
-    sizes["Z"] = Axis(abs(float(stated.get("spacing", 1))), unit=unit("zunit"))
+    if "spacing" in stated or "unit" in stated:  # with a unit, it leaves out a spacing of 1
+        sizes["Z"] = Axis(abs(float(stated.get("spacing", 1))), unit=unit("zunit"))
     return sizes if any(axis != Axis() for axis in sizes.values()) else {}
 
 
