@@ -20,10 +20,19 @@ import monai_fgbg as ours
 from monai_fgbg.cli.phantom import ct_phantom
 
 from .cases import PATCH, real_file
-from .measure import Job, Row, race, skipped
+from .measure import Job, Row, metadata, race, skipped
+
+CROP = ours.CropByROI()
 
 
 def run() -> Iterator[Row]:
+    with metadata(False):  # which the peers do not give
+        yield from _generated_files()
+        if (folder := real_file("formats")) is not None:
+            yield from _real_files(folder)
+
+
+def _generated_files() -> Iterator[Row]:
     voxels, random = ct_phantom((512, 512, 200))[0].numpy()[0].astype(np.int16), np.random.default_rng(0)
 
     def windows() -> list[tuple[slice, ...]]:
@@ -34,7 +43,7 @@ def run() -> Iterator[Row]:
         return [torch.from_numpy(np.asarray(array[(*channel, *window)], np.float32)) for window in windows()]
 
     def cut(volume: ours.Volume) -> Any:
-        return ours.CropByROI()(volume, windows())
+        return CROP(volume, windows())
 
     with tempfile.TemporaryDirectory() as name:
         paths = {kind: str(Path(name, f"a{kind}")) for kind in (".nii.gz", ".tif", ".h5", ".b2nd")}
@@ -65,8 +74,6 @@ def run() -> Iterator[Row]:
                 yield from race(
                     f"4 patches from {kind}, phantom", partial(cut, ours.Volume(paths[kind])), peer, rounds=5
                 )
-    if (folder := real_file("formats")) is not None:
-        yield from _real_files(folder)
 
 
 def _real_files(folder: Path) -> Iterator[Row]:
@@ -79,7 +86,7 @@ def _real_files(folder: Path) -> Iterator[Row]:
         ]
 
     def cut(volume: ours.Volume, size: tuple[int, ...]) -> Any:
-        return ours.CropByROI()(volume, places(volume.shape[1:], size))
+        return CROP(volume, places(volume.shape[1:], size))
 
     def from_slide(slide: Any) -> list[np.ndarray]:
         boxes = places(slide.dimensions, (256, 256))

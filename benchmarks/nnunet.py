@@ -102,16 +102,19 @@ def _dice_and_seconds(ours: bool, seed: int, configuration: str, epochs: int, st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train on the hippocampus with each loader, and compare the Dice.")
-    parser.add_argument("--configuration", default="2d")
-    for name, default in (("seeds", 3), ("epochs", 5), ("steps", 50), ("batch-size", 16)):
+    parser.add_argument("--configuration", default="3d_fullres")
+    for name, default in (("seeds", 3), ("epochs", 5), ("steps", 50), ("batch-size", 2), ("width", 8)):
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if (data := real_file("")) is None:
         return
+    os.environ.setdefault("nnUNet_def_n_proc", "1")  # each process of its validation takes seconds to start
     with datasets(data, with_ct=False):
         (path,) = Path(os.environ["nnUNet_preprocessed"]).glob("*/nnUNetPlans.json")  # noqa: SIM112
         plans = json.loads(path.read_text())
-        plans["configurations"][arguments.configuration]["batch_size"] = arguments.batch_size
+        (own := plans["configurations"][arguments.configuration])["batch_size"] = arguments.batch_size
+        layers = own["architecture"]["arch_kwargs"]  # narrower than planned, so that a CPU trains it in a minute
+        layers["features_per_stage"] = [arguments.width << at for at in range(layers["n_stages"])]
         path.write_text(json.dumps(plans))
         for name, ours in (("ours", True), ("nnU-Net", False)):
             given = arguments.configuration, arguments.epochs, arguments.steps

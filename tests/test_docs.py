@@ -5,11 +5,16 @@ import inspect
 import re
 from pathlib import Path
 
+import monai.transforms as mt
 import nibabel
 import numpy as np
 import pytest
 
 import monai_fgbg
+from benchmarks import chart
+from benchmarks.measure import Row
+from benchmarks.recipe_steps import RECIPES
+from monai_fgbg.chains.readers import TABLE
 from monai_fgbg.cli.phantom import ct_phantom
 from tests.helpers import KEYS
 
@@ -52,3 +57,25 @@ def test_each_class_has_an_example_that_runs(name, tmp_path, monkeypatch):
         doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
     )
     assert attempted and not failed
+
+
+def test_the_table_of_steps_names_each_that_is_read_and_no_other():
+    page = (ROOT / "docs/accelerate.md").read_text()
+    rows = [
+        line.split("|")[1]
+        for line in page.split("## What becomes of each step")[1].split("\n## ")[0].splitlines()
+        if line[:1] == "|"
+    ]
+    listed = {name for row in rows for name in re.findall(r"`([A-Z]\w+)`", row)}
+    replaced = {name for name in monai_fgbg.__all__ if name.endswith("d") and hasattr(mt, name)}
+    assert listed == {kind.__name__ for kind in TABLE} | replaced
+
+
+def test_the_chart_is_drawn_from_rows_of_the_benchmark():
+    rows = [
+        Row("a", "`DataLoader`", 30, 10),
+        Row("a, both options", "`DataLoader`", 30, 5),
+        Row("a", "a plain copy", 1, 10),
+    ]
+    assert chart.ratios_in("\n".join(map(str, rows))) == {"a": (3, 6)}
+    assert len(chart.ratios_in((ROOT / "docs/performance.md").read_text())) == len(RECIPES)

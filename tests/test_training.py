@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.spleen.report import remarks
 from examples.train_ddp import make_loader
-from tests.helpers import KEYS, blobs, in_children
+from tests.helpers import AFFINE, KEYS, blobs, in_children
 
 pytestmark = pytest.mark.slow
 
@@ -95,3 +95,17 @@ def test_a_run_that_learned_nothing_is_called_so():
         (False, False),
         (True, False),
     ]
+
+
+@pytest.mark.slow
+def test_the_decathlon_example_predicts_on_the_original_grid(tmp_path):
+    for number in range(3):
+        label = blobs((9, 12, 7), number)[1][0]
+        for kind, voxels in (("imagesTr", label * 50 + 7), ("labelsTr", label)):
+            (tmp_path / kind).mkdir(exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(voxels, AFFINE), tmp_path / kind / f"case{number}.nii.gz")
+    flags = [tmp_path, "--out", tmp_path / "out", "--size", "12", "--spacing", "1.4", "--steps", "80"]
+    said = subprocess.check_output([sys.executable, "examples/decathlon.py", *flags], cwd=ROOT, text=True)
+    found, expected = (nibabel.load(tmp_path / kind / "case0.nii.gz") for kind in ("out", "labelsTr"))
+    np.testing.assert_allclose(found.affine, AFFINE, atol=1e-5)
+    assert (found.get_fdata() == expected.get_fdata()).mean() > 0.8 and float(said.split()[-1]) > 0.7

@@ -206,7 +206,7 @@ class Volume(SampleObject, NotAnArray):
 
         # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
         on_host = self._device.type == "cpu"
-        by_torch = self._is_direct() and can_use_torch_threads()
+        by_torch = (self._is_direct() or self._reader.holds_the_gil) and can_use_torch_threads()
         large = math.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
         return map_in_threads(read, range(len(windows)), len(windows) if large and on_host and not by_torch else 1)
 

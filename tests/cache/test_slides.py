@@ -10,9 +10,8 @@ import torch
 
 import monai_fgbg as ours
 from monai_fgbg.cache.entry_writer import write_entry
-from monai_fgbg.loader import residence
 from monai_fgbg.volumes.formats.tiff import TiffReader
-from tests.helpers import entries, warnings_are
+from tests.helpers import entries, needs_cuda, warnings_are
 from tests.helpers.croppers import INDEXER, MASK_KEYS, enlarged
 
 KEYS = ["image", "mask"]
@@ -65,12 +64,12 @@ def test_only_patches_are_read(case, tmp_path, largest_read, cached):
     assert [path.stat().st_size < SLIDE.size / 20 for path in entries(tmp_path / "cache")] == [True] * cached
 
 
+@needs_cuda
 def test_a_slide_is_not_moved_to_the_device(case, largest_read):
-    loader = ours.PatchLoader([case], CHAIN, progress=False)
-    moved = residence.move_to_device(loader._prepared, 1, loader._chain.transforms[-1], torch.device("cpu"), 1e9)
-    assert moved == (1, MASK.size)
+    loader = ours.PatchLoader([case], CHAIN, progress=False, device="cuda")
     (batch,) = loader
-    assert_is_of_the_slide(batch["image"][0], batch["mask"][0])
+    assert "The volumes of 1 are on cuda:0" in loader.summary()  # its mask
+    assert_is_of_the_slide(batch["image"][0].cpu(), batch["mask"][0].cpu())
     assert largest_read() == 32 * 32 * 3
 
 

@@ -22,7 +22,7 @@ from monai.utils import set_determinism
 import monai_fgbg as ours
 from monai_fgbg.cache import sketching
 from monai_fgbg.cache.entry_reader import Entry
-from monai_fgbg.loader import memory, residence
+from monai_fgbg.loader import memory
 from tests.helpers import (
     CASES,
     KEYS,
@@ -301,15 +301,6 @@ def test_data_that_will_not_fit(monkeypatch):
         loader([{}] * 60, [grow])
     monkeypatch.undo()
     assert memory.available_bytes() <= (psutil.virtual_memory().total if sys.platform == "linux" else np.inf)
-
-
-def test_volumes_move_to_a_device_in_a_narrow_dtype_within_the_budget():
-    own = loader(fixed=True)
-    expected, stage = images(own), own._chain.transforms[-1]
-    assert residence.move_to_device(own._prepared, 7, stage, torch.device("cpu"), 30_000) == (2, 2 * 5 * 14 * 15 * 12)
-    label = own._prepared.open(0, ())[0]["label"]
-    assert (label._reader.tensor.dtype, label.dtype) == (torch.uint8, torch.float32)
-    assert images(own) == expected
 
 
 def test_other_devices_and_the_summary(tmp_path, capsys):

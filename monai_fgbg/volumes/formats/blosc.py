@@ -59,6 +59,7 @@ class BloscReader(Reader):
     offset: int
 
     kind = "blosc2"
+    holds_the_gil = True
 
     @property
     def grain(self) -> tuple[int, ...]:

@@ -33,6 +33,7 @@ class Reader:
     shape: tuple[int, ...]
 
     kind: ClassVar[str]
+    holds_the_gil: ClassVar[bool] = False  # then threads would only take turns
     kinds: ClassVar[dict[str, type[Reader]]] = {}
 
     def __init_subclass__(cls) -> None:

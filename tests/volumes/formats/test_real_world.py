@@ -75,7 +75,7 @@ def test_an_unclear_attribute_is_named_and_not_used(tmp_path, attribute):
 
 def test_real_hdf5_files(real_data):
     with warnings_are("error"):
-        assert respaced(real_data / "formats/sample_ovule.h5", (0.47, 0.3, 0.3), dataset="raw").shape == (1, 16, 64, 64)
+        assert respaced(real_data / "formats/sample_ovule.h5", (0.5, 0.3, 0.3), dataset="raw").shape == (1, 16, 64, 64)
     assert ours.Volume(real_data / "formats/ilastik_axes.h5", dataset="exported_data").shape == (1, 256, 256, 256)
 
 
