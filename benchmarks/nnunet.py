@@ -87,7 +87,7 @@ def run() -> Iterator[Row]:
 
 def _dice_and_seconds(ours: bool, seed: int, configuration: str, epochs: int, steps: int) -> tuple[float, float]:
     torch.manual_seed(seed)
-    trainer = trainer_of(HIPPOCAMPUS, configuration, fold=0)
+    trainer = trainer_of(HIPPOCAMPUS, configuration, "nnUNetTrainerAdam", 0)  # with SGD, so few steps learn nothing
     trainer.num_epochs, trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch = epochs, steps, 1
     if ours:
         trainer.get_dataloaders = partial(get_dataloaders, trainer, seed=seed)
@@ -103,7 +103,7 @@ def _dice_and_seconds(ours: bool, seed: int, configuration: str, epochs: int, st
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train on the hippocampus with each loader, and compare the Dice.")
     parser.add_argument("--configuration", default="3d_fullres")
-    for name, default in (("seeds", 3), ("epochs", 5), ("steps", 50), ("batch-size", 2), ("width", 8)):
+    for name, default in (("seeds", 3), ("epochs", 5), ("steps", 30), ("batch-size", 2), ("width", 8)):
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
     if (data := real_file("")) is None:

@@ -1,4 +1,7 @@
-"""Other libraries on one job: 16 patches of 96^3 with two keys, half on foreground, as one batch."""
+"""Other libraries on one job: 16 patches of 96^3 with two keys, half on foreground, as one batch.
+
+Their negatives are not limited by an image threshold, as ours and MONAI's are.
+"""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"auto(?:class|function):: (\w+)", (ROOT / "docs/api.md").read_text()))
+    listed = set(re.findall(r"auto(?:class|function):: (\w+)(?![\w.])", (ROOT / "docs/api.md").read_text()))
     assert listed == {name for name in monai_fgbg.__all__ if not name.endswith(("D", "Dict"))}
 
 
@@ -77,5 +77,5 @@ def test_the_chart_is_drawn_from_rows_of_the_benchmark():
         Row("a, both options", "`DataLoader`", 30, 5),
         Row("a", "a plain copy", 1, 10),
     ]
-    assert chart.ratios_in("\n".join(map(str, rows))) == {"a": (3, 6)}
+    assert chart.ratios_in("\n".join(map(str, rows))) == {"a": 3}
     assert len(chart.ratios_in((ROOT / "docs/performance.md").read_text())) == len(RECIPES)
