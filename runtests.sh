@@ -25,6 +25,7 @@ TEXT
 
 codeformat=false unittests=false docs=false oldest=false simulated=false
 pytest_flags=()
+workers=(-n auto --maxprocesses 4 --dist worksteal)
 quick=(-m "not slow" --hypothesis-profile quick)
 [ $# -gt 0 ] || { codeformat=true; unittests=true; }
 for flag in "$@"; do
@@ -68,10 +69,10 @@ if $docs; then
     echo "the manual is at docs/_build/index.html"
 fi
 if $unittests; then
-    "$python" -m pytest -n auto --maxprocesses 4 ${pytest_flags[@]+"${pytest_flags[@]}"}
+    "$python" -m pytest "${workers[@]}" ${pytest_flags[@]+"${pytest_flags[@]}"}
 fi
 if $simulated; then
-    CUDA_VISIBLE_DEVICES="" "$python" -m pytest -n auto --maxprocesses 4 -p tests.devices.plugin -m cuda
+    CUDA_VISIBLE_DEVICES="" "$python" -m pytest "${workers[@]}" -p tests.devices.plugin -m cuda
     install_beside triton 3.0.0 # that of torch 2.4
     PYTHONPATH="$beside" "$python" -m tests.devices.compiling &
     "$python" -m tests.devices.compiling
@@ -82,5 +83,5 @@ if $oldest; then
     install_beside monai "$version"
     rm -rf "$beside/tests"  # its wheel has a package of that name, which could hide ours
     PYTHONPATH="$beside" "$python" -c "import monai; assert monai.__version__ == '$version', monai.__version__"
-    PYTHONPATH="$beside" "$python" -m pytest -n auto --maxprocesses 4 "${quick[@]}"
+    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" "${quick[@]}"
 fi

@@ -31,10 +31,6 @@ class BufferPool:
     def __reduce__(self) -> tuple[type, tuple[int, bool]]:
         return BufferPool, (self._limit, self._mapped)
 
-    @property
-    def idle_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in list(self._idle))
-
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         buffer = self._take(size + _ALIGNMENT)

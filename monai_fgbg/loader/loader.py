@@ -29,7 +29,7 @@ from .batching import Batch, Makers, Setup, settle
 from .collate import PatchCollate
 from .cursor import Cursor
 from .edits import settings_of
-from .moving import checked_device, keep_for, metadata_keys, on_device
+from .moving import checked_device, hand_over, metadata_keys, on_device
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
 from .prepared import InMemory, OnDisk, Prepared
@@ -297,8 +297,7 @@ class PatchLoader:
 
     def _handed_over(self, batch: Batch) -> Any:
         if batch.ready is not None:
-            (stream := torch.cuda.current_stream(self._gpu)).wait_event(batch.ready)
-            keep_for(batch.values, stream)
+            hand_over(batch.values, batch.ready, self._gpu)
         elif self._device is not None and self._device.type != "cpu":
             return on_device(batch.values, self._device, self._metadata)
         return batch.values

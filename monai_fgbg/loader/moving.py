@@ -67,6 +67,12 @@ def on_device(values: Any, device: torch.device | None, metadata: Collection[Has
     return with_meta_state(voxels, meta_state(values)) if isinstance(values, MetaTensor) else voxels
 
 
+def hand_over(values: Any, ready: torch.cuda.Event, gpu: torch.device | None) -> None:
+    """The caller's stream waits for the event `ready` of the thread that has made `values`."""
+    (stream := torch.cuda.current_stream(gpu)).wait_event(ready)
+    keep_for(values, stream)
+
+
 def keep_for(values: Any, stream: torch.cuda.Stream) -> None:
     """The memory of `values` belongs to another stream, and must not be used again before `stream` is done."""
     for tensor in cuda_tensors(values):

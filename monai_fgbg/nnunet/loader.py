@@ -14,7 +14,7 @@ import torch
 
 from .._core.buffers import BufferPool, own_pool
 from .._core.doubts import warn_once
-from ..loader.moving import keep_for
+from ..loader.moving import hand_over
 from ..loader.prefetch import Prefetcher
 from ..loader.residence import naming_gpu_memory
 from .boxes import Boxes
@@ -77,8 +77,7 @@ class Loader:
         with naming_gpu_memory():
             batch, ready = next(self._batches)
         if ready is not None:
-            (stream := torch.cuda.current_stream(self._gpu)).wait_event(ready)
-            keep_for(batch, stream)
+            hand_over(batch, ready, self._gpu)
         return batch
 
     def close(self) -> None:

@@ -9,8 +9,7 @@ import torch
 
 import monai_fgbg as ours
 from monai_fgbg.kernels import transfers
-from monai_fgbg.loader import batching
-from monai_fgbg.loader import loader as loader_module
+from monai_fgbg.loader import batching, moving
 from tests.helpers import CASES, IS_SIMULATED, KEYS, heavy_chain, loader, needs_cuda
 
 pytestmark = [needs_cuda, pytest.mark.skipif(not IS_SIMULATED, reason="it looks inside the simulated device")]
@@ -86,8 +85,8 @@ def found_problems():
     ("owner", "name", "problem"),
     [
         (None, None, ""),
-        (lambda: loader_module.torch.cuda, "synchronize", "used before it is written"),
-        (lambda: loader_module, "keep_for", "freed without record_stream"),
+        (lambda: torch.cuda, "synchronize", "used before it is written"),
+        (lambda: moving, "keep_for", "freed without record_stream"),
         (lambda: batching, "keep_for", "freed without record_stream"),
         (lambda: device.Stream, "wait_event", "used before it is written"),
     ],

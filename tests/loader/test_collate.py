@@ -118,7 +118,7 @@ def test_the_pool_is_bounded():
     held = [collate(filled(1, count)) for count in range(1, 20)]
     largest = held[-1]["image"].nbytes + 64
     held.clear()
-    assert 0 < collate._pool.idle_bytes <= 2 * largest
+    assert 0 < sum(buffer.nbytes for buffer in collate._pool._idle) <= 2 * largest
 
 
 def test_unequal_shapes_point_to_pad_mode():

@@ -1,5 +1,6 @@
 """Whole batches beside those of nnU-Net's loader, on data that nnU-Net has preprocessed."""
 
+import sys
 import threading
 
 import numpy as np
@@ -11,8 +12,8 @@ from scipy import stats
 
 from benchmarks.nnunet_data import trainer_of
 from monai_fgbg.nnunet import get_dataloaders, trainers
-from monai_fgbg.nnunet.cases import Budget
-from tests.helpers import needs_cuda, no_synchronization, on_two_ranks, one_warning
+from monai_fgbg.nnunet.cases import Budget, Cases
+from tests.helpers import IS_SIMULATED, needs_cuda, no_synchronization, on_two_ranks, one_warning
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preprocessed")]
 
@@ -228,3 +229,29 @@ def test_hundreds_of_tiny_patches_are_made_on_the_cpu(capsys):
     trainer = trainer_of(1, "2d")
     trainer.batch_size, trainer.device = 100, torch.device("cuda", 0)
     assert next(get_dataloaders(trainer)[0])["data"].is_cpu and "batches on the CPU" in capsys.readouterr().out
+
+
+@needs_cuda
+@pytest.mark.skipif(not IS_SIMULATED, reason="it looks inside the simulated device")
+@pytest.mark.parametrize(
+    ("removed", "problem"),
+    [
+        (None, ""),
+        ("monai_fgbg.nnunet.cases.keep_for", "freed without"),
+        ("tests.devices.simulated.Event.synchronize", "used before"),
+    ],
+)
+def test_a_case_on_the_gpu_needs_its_wait_and_its_record(removed, problem, monkeypatch):
+    device, trainer = sys.modules["tests.devices.simulated"], trainer_of(1, "2d")
+    cases = Cases(
+        trainers._makers(trainer, Budget(0, 0), None)[0].cases._dataset, Budget(0, 1e9), torch.device("cuda", 0)
+    )
+    if removed:
+        monkeypatch.setattr(removed, lambda *_: None)
+    for _ in range(2):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            cases[0].image.sum()
+    del cases
+    found = " ".join(device.problems)
+    device.problems.clear()
+    assert problem in found and bool(found) == bool(problem)
