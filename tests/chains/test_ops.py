@@ -77,6 +77,7 @@ def test_inversion(name, rank):
     compare(mt.Compose(steps).set_random_state(1), two_channel_case(SHAPES[rank]), inverts=True, ties=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["affine", "rotation", "linear zoom", "elastic", "axis flip", "turns", "noise", "one of"]
 )
@@ -107,6 +108,7 @@ def test_steps_that_change_keys_or_axes(steps):
     compare(chain, two_channel_case(SHAPES[3]), rounding=1e-9, ties=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?"])
 def test_moves_keep_any_dtype_exactly(dtype):
     moves = [each_op(3)[name]() for name in ("turns", "center crop", "divisible", "axis flip")]
@@ -175,6 +177,7 @@ def test_random_lazy_chains(seed):
         assert_close(fast(case), chain(copy.deepcopy(case)), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::monai_fgbg.FgBgWarning")
 @pytest.mark.parametrize("by_class", [False, True])
 @pytest.mark.parametrize(

@@ -60,6 +60,7 @@ def once(steps, **options):
         return ours.accelerate(mt.Compose(steps).set_random_state(0), resample_once=True, **options)
 
 
+@pytest.mark.slow
 @every_warp
 @pytest.mark.parametrize("shape", [(44, 40), (44, 40, 42)], ids=["2d", "3d"])
 @pytest.mark.parametrize("place", ["before", "after", "on volumes"])

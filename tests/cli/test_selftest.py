@@ -33,6 +33,7 @@ def test_all_agrees_on_a_gpu(capsys, request):
     assert all(min(own.values()) > 0 for own in report["milliseconds"].values())
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_named(brief, monkeypatch, capsys):
     run = on_numba.run
     monkeypatch.setattr(on_numba, "run", lambda jobs: run([job._replace(linear=False) for job in jobs]))

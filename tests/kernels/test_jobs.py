@@ -106,9 +106,8 @@ def test_random_jobs(run, linear, padding):
         np.testing.assert_allclose(run(source, *options), reference(volume, *options), atol=2e-3)
 
 
-@pytest.mark.parametrize(
-    "dtype", ["u1", "i2", *(pytest.param(d, marks=pytest.mark.slow) for d in ["?", "i1", "i4", "i8", "f8"])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["u1", "i2", "?", "i1", "i4", "i8", "f8"])
 @pytest.mark.parametrize("seed", [4, 5])
 def test_other_dtypes(run, dtype, seed):
     volume, matrix, size = random_job(seed)

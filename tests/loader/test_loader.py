@@ -96,6 +96,7 @@ def test_other_chains(steps):
     assert shapes[0] == shapes[1]
 
 
+@pytest.mark.slow
 def test_threads_and_cache_do_not_change_the_batches(tmp_path):
     def two_epochs(**options):
         steps = [

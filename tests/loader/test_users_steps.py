@@ -93,6 +93,7 @@ def test_the_advice_for_a_plain_function_works():
         np.testing.assert_allclose(images(loader(CASES, [mt.Lambda(brighten), *light_chain()]))[0], expected[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [np.asarray, torch.as_tensor, md.MetaTensor])
 @pytest.mark.parametrize(
     "step",

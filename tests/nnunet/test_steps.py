@@ -29,6 +29,7 @@ from monai_fgbg.nnunet.patches import Patches
 from monai_fgbg.nnunet.reading import read
 from tests.helpers import blobs, needs_cuda
 
+pytestmark = pytest.mark.slow
 SHAPES = {"2D": (9, 12, 10), "3D": (2, 9, 12, 10), "large": (2, 33, 32, 32)}
 
 

@@ -130,6 +130,7 @@ EXACT_CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXACT_CHAINS)
 @pytest.mark.parametrize("resample_once", [False, True])
 def test_they_stay_on_their_objects(name, resample_once):

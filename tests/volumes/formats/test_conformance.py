@@ -37,6 +37,7 @@ OBJECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FILES, *OBJECTS])
 def test_reader(name, tmp_path, any_block_size):
     source, options, expected = (FILES | OBJECTS)[name](tmp_path)
