@@ -18,11 +18,13 @@ import torch
 
 import monai_fgbg as ours
 from monai_fgbg.cli.phantom import ct_phantom
+from monai_fgbg.volumes.formats import tiles
 
 from .cases import PATCH, real_file
 from .measure import Job, Row, metadata, race, skipped
 
 CROP = ours.CropByROI()
+CALLS_TO_FILL_A_CACHE = 200
 
 
 def run() -> Iterator[Row]:
@@ -70,10 +72,14 @@ def _generated_files() -> Iterator[Row]:
                 ".h5": ("h5py, kept open", partial(sliced, file["a"])),
                 ".b2nd": ("Blosc2, mapped as by nnU-Net", partial(sliced, mapped, 0)),
             }
+            threaded = {
+                ".b2nd": [
+                    ("Blosc2, on its own threads", partial(sliced, blosc2.open(paths[".b2nd"], "r", mmap_mode="r"), 0))
+                ]
+            }
             for kind, peer in peers.items():
-                yield from race(
-                    f"4 patches from {kind}, phantom", partial(cut, ours.Volume(paths[kind])), peer, rounds=5
-                )
+                mine = partial(cut, ours.Volume(paths[kind]))
+                yield from race(f"4 patches from {kind}, phantom", mine, peer, *threaded.get(kind, []), rounds=5)
 
 
 def _real_files(folder: Path) -> Iterator[Row]:
@@ -92,22 +98,36 @@ def _real_files(folder: Path) -> Iterator[Row]:
         boxes = places(slide.dimensions, (256, 256))
         return [np.asarray(slide.read_region((x.start, y.start), 0, (256, 256)).convert("RGB")) for x, y in boxes]
 
+    def afresh(slide: Any) -> list[np.ndarray]:
+        slide.set_cache(openslide.OpenSlideCache(1 << 25))  # of the default size
+        return from_slide(slide)
+
     with h5py.File(path := folder / "sample_ovule.h5") as file:
         raw, size = file["raw"], (16, 64, 64)
         mine = partial(cut, ours.Volume(path, dataset="raw", dtype=None), size)
         yield from race(
             "4 patches of the ovule, .h5",
             mine,
-            ("h5py, kept open", lambda: [raw[at] for at in places(raw.shape, size)]),
+            ("h5py, kept open", lambda: [torch.from_numpy(raw[at]) for at in places(raw.shape, size)]),
         )
     if importlib.util.find_spec("openslide") is None:
         skipped("the real slides", "openslide is not installed")
         return
+    openslide = importlib.import_module("openslide")
     for name, codec in (("cmu-1-small-region", "JPEG"), ("tcga-cr-7395-01a-01-ts1", "JPEG 2000")):
         path = folder / f"{name}.svs"
-        volume, slide = ours.Volume(path, dtype=None), importlib.import_module("openslide").OpenSlide(path)
+        volume, slide = ours.Volume(path, dtype=None), openslide.OpenSlide(path)
+        mine, theirs = partial(cut, volume, (256, 256)), partial(from_slide, slide)
+        for _ in range(CALLS_TO_FILL_A_CACHE):
+            mine(), theirs()
+        yield from race(f"4 patches of a real {codec} slide, seen before", mine, ("OpenSlide", theirs))
         yield from race(
-            f"4 patches of a real {codec} slide",
-            partial(cut, volume, (256, 256)),
-            ("OpenSlide", partial(from_slide, slide)),
+            f"4 patches of a real {codec} slide, unseen",
+            partial(_with_no_tiles, mine),
+            ("OpenSlide", partial(afresh, slide)),
         )
+
+
+def _with_no_tiles(job: Job) -> Any:
+    tiles._cache_for.cache_clear()
+    return job()

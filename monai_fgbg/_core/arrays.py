@@ -58,7 +58,8 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 def copy_as_tensor(data: Array, dtype: torch.dtype) -> torch.Tensor:
     """A contiguous tensor of its own, made in one pass from any layout or byte order."""
     if isinstance(data, np.ndarray):
-        return torch.from_numpy(np.array(data, dtype=numpy_dtype(dtype), order="C")).to(dtype)
+        tensor = torch.from_numpy(np.array(data, dtype=numpy_dtype(dtype), order="C"))
+        return tensor if tensor.dtype is dtype else tensor.to(dtype)
     return data.to(dtype, copy=True, memory_format=torch.contiguous_format)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ def numbered_plan(shape: Shape, boxes: Sequence[Box]) -> Plan:
 
 
 def window_of(box: Box) -> Window:
-    return tuple([slice(start, start + size) for start, size in zip(*box)])
+    return tuple(map(slice, box.start, map(operator.add, box.start, box.size)))
 
 
 def all_channels(window: Iterable[slice]) -> Window:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from operator import ge, gt, sub
 from pathlib import PurePath
 from typing import Any
 
@@ -17,30 +18,33 @@ from ..geometry.plan import Box, Plan, numbered_plan
 from ..volumes.sources import Source, spatial_shape
 
 
-def as_corners(rois: Any, per_channel: bool, whose: str) -> np.ndarray:
+def as_corners(rois: Any, per_channel: bool, whose: Callable[[], str]) -> np.ndarray:
     """`rois` as integers of shape (patches, boxes per patch, 2 * D): each box is its start, then its end."""
-    expected = (
-        f"The ROIs of {whose} must be whole numbers [start_0, start_1, ..., end_0, end_1, ...] or tuples of slices: "
-        + ("one box per channel, or a list of such groups" if per_channel else "one box or a list of boxes")
-    )
+
+    def malformed(got: Any) -> ValueError:
+        layout = "one box per channel, or a list of such groups" if per_channel else "one box or a list of boxes"
+        return ValueError(
+            f"The ROIs of {whose()} must be whole numbers [start_0, start_1, ..., end_0, end_1, ...] or tuples of "
+            f"slices: {layout}; got {got!r}."
+        )
+
     try:
         corners: np.ndarray = np.asarray(_without_slices(rois), np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{expected}; got {rois!r}.") from error
+        raise malformed(rois) from error
     if not corners.size:
-        raise ValueError(f"There are no ROIs for {whose}.")
+        raise ValueError(f"There are no ROIs for {whose()}.")
     single = 2 if per_channel else 1
-    whole = np.isfinite(corners).all() and (corners == np.floor(corners)).all()
+    whole = all(map(float.is_integer, corners.ravel().tolist()))
     if corners.ndim not in (single, single + 1) or corners.shape[-1] % 2 or not whole:
-        raise ValueError(f"{expected}; got {corners.tolist()}.")
-    corners = corners.astype(np.int64).reshape(-1, corners.shape[-2] if per_channel else 1, corners.shape[-1])
-    starts, ends = np.split(corners, 2, axis=-1)
-    sizes = ends - starts
-    if (sizes <= 0).any():
-        raise ValueError(f"The ROI {corners[(sizes <= 0).any(-1)][0].tolist()} of {whose} is empty.")
-    unequal = (sizes != sizes[:, :1]).any((1, 2))
-    if unequal.any():
-        raise ValueError(f"The per-channel ROIs of {whose} have unequal sizes {sizes[unequal][0].tolist()}.")
+        raise malformed(corners.tolist())
+    rank = corners.shape[-1] // 2
+    corners = corners.astype(np.int64).reshape(-1, corners.shape[-2] if per_channel else 1, 2 * rank)
+    sizes = corners[..., rank:] - corners[..., :rank]
+    if sizes.min() <= 0:
+        raise ValueError(f"The ROI {corners[(sizes <= 0).any(-1)][0].tolist()} of {whose()} is empty.")
+    if per_channel and (unequal := (sizes != sizes[:, :1]).any((1, 2))).any():
+        raise ValueError(f"The per-channel ROIs of {whose()} have unequal sizes {sizes[unequal][0].tolist()}.")
     return corners
 
 
@@ -80,21 +84,21 @@ def _boxes_in(corners: np.ndarray, shape: Shape, padded: bool, data: Source) -> 
             f"An ROI for the {describe('input', data)}, with spatial shape {shape}, needs {2 * len(shape)} numbers, "
             f"got {corners[0].tolist()}. If it has no channel axis, apply EnsureChannelFirstd."
         )
-    starts, ends = np.split(corners, 2, axis=-1)
-    wrong = ((ends <= 0) | (starts >= shape) if padded else (starts < 0) | (ends > shape)).any(-1)
-    if wrong.any():
-        raise ValueError(
-            f"The ROI {corners[wrong][0].tolist()} is out of range for the {describe('input', data)}, with spatial "
-            f"shape {shape}. With pad_mode, an ROI may lie partly outside."
-        )
-    return [Box(tuple(start), tuple(size)) for start, size in zip(starts.tolist(), (ends - starts).tolist())]
+    boxes = []
+    for row in corners.tolist():
+        start, end = row[: len(shape)], row[len(shape) :]
+        if min(end) <= 0 or any(map(ge, start, shape)) if padded else min(start) < 0 or any(map(gt, end, shape)):
+            raise ValueError(
+                f"The ROI {row} is out of range for the {describe('input', data)}, with spatial shape {shape}. "
+                "With pad_mode, an ROI may lie partly outside."
+            )
+        boxes.append(Box(tuple(start), tuple(map(sub, end, start))))
+    return boxes
 
 
 def _without_slices(rois: Any) -> Any:
-    if isinstance(rois, torch.Tensor):
-        return to_numpy(rois)
     if not isinstance(rois, (list, tuple)):
-        return rois
-    if rois and all(isinstance(axis, slice) and axis.step in (None, 1) for axis in rois):
+        return to_numpy(rois) if isinstance(rois, torch.Tensor) else rois
+    if set(map(type, rois)) == {slice} and {axis.step for axis in rois} <= {None, 1}:
         return [axis.start or 0 for axis in rois] + [axis.stop for axis in rois]
-    return [_without_slices(item) for item in rois]
+    return list(map(_without_slices, rois))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -51,9 +52,11 @@ class CropByROI(Cropper, MultiSampleTrait):
         self._by_name = None
         if isinstance(rois, Mapping):
             named = rois.items()
-            self._by_name = {path_parts(name): as_corners(boxes, per_channel, str(name)) for name, boxes in named}
+            self._by_name = {
+                path_parts(name): as_corners(boxes, per_channel, partial(str, name)) for name, boxes in named
+            }
         elif rois is not None:
-            self._corners = as_corners(rois, per_channel, "every case")
+            self._corners = as_corners(rois, per_channel, lambda: "every case")
 
     def _defers(self, lazy: bool | None) -> bool:
         return not self._per_channel and super()._defers(lazy)
@@ -61,7 +64,7 @@ class CropByROI(Cropper, MultiSampleTrait):
     def _sample(self, rois: Any, *inputs: Source) -> Plan:
         """The boxes are `rois`, or else ours for the first of `inputs` whose file name we know."""
         if rois is not None:
-            corners = as_corners(rois, self._per_channel, f"the {describe('input', inputs[0])}")
+            corners = as_corners(rois, self._per_channel, lambda: f"the {describe('input', inputs[0])}")
         elif self._corners is not None:
             corners = self._corners
         elif self._by_name is not None:

@@ -31,6 +31,9 @@ class AxisOrder(NamedTuple):
 
     def stored_window(self, window: Window, stored: Sequence[int]) -> Window:
         """The window of the stored array that holds all channels of the spatial `window`."""
+        if self.time is None:
+            at = self.channel
+            return window if at is None else (*window[:at], slice(0, stored[at]), *window[at:])
         spatial = iter(window)
         time = slice(self.time_point, self.time_point + 1)
         return tuple(

@@ -13,7 +13,7 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import MetaKeys
 
 from .._core.arrays import Array, copy_as_tensor, copy_into, numpy_dtype, numpy_if_on_host, torch_dtype
-from .._core.buffers import new_patch
+from .._core.buffers import MIN_POOLED_BYTES, new_patch
 from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
 from .._core.copies import replicate, with_metadata_of
 from .._core.interop import meta_state, meta_tensor_like, with_meta_state
@@ -198,17 +198,19 @@ class Volume(SampleObject, NotAnArray):
 
     def _read(self, windows: Sequence[Window]) -> list[torch.Tensor]:
         """The voxels of each spatial window, in tensors of their own."""
-        stored_at = self._reading(windows)
+        stored_at, on_host = self._reading(windows), self._device.type == "cpu"
 
-        def read(number: int) -> torch.Tensor:
-            stored = stored_at(windows[number])
+        def read(window: Window) -> torch.Tensor:
+            stored = stored_at(window)
+            if on_host and stored.nbytes <= MIN_POOLED_BYTES:
+                return copy_as_tensor(stored, self._dtype)
             return copy_into(new_patch(stored.shape, self._dtype, self._device), stored)
 
         # CUDA streams belong to a thread, and small patches are read faster than a thread wakes.
-        on_host = self._device.type == "cpu"
-        by_torch = (self._is_direct() or self._reader.holds_the_gil) and can_use_torch_threads()
-        large = math.prod([axis.stop - axis.start for axis in windows[0]]) >= 1 << 17
-        return map_in_threads(read, range(len(windows)), len(windows) if large and on_host and not by_torch else 1)
+        small = math.prod([axis.stop - axis.start for axis in windows[0]], start=self._shape[0]) < 1 << 17
+        if small or not on_host or (self._is_direct() and can_use_torch_threads()):
+            return list(map(read, windows))
+        return map_in_threads(read, windows)
 
     def _state(self) -> dict[str, Any]:
         return {

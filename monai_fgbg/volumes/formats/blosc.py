@@ -59,7 +59,6 @@ class BloscReader(Reader):
     offset: int
 
     kind = "blosc2"
-    holds_the_gil = True
 
     @property
     def grain(self) -> tuple[int, ...]:

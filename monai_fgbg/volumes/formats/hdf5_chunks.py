@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +14,11 @@ import numpy as np
 from ...geometry.plan import Window
 from .mapped import MappedReader
 from .reader import Stamp
-from .tiles import decoded, pieces, stored_bytes
+from .tiles import CACHE_BYTES, decoded, pieces, stored_bytes
 
 _DEFLATE, _SHUFFLE, _LZF = 1, 2, 32000
 _MOST_CHUNKS = 200_000  # listing these takes about half a second
+_SMALL_BYTES = CACHE_BYTES // 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +37,36 @@ class _Chunks:
         size = math.prod(self.chunk) * self.dtype.itemsize
         for number, in_chunk, in_window in pieces(window, self.chunk, self.shape):
             is_stored = self.places.item(number, 1)
-            out[in_window] = decoded(_decode, size, self, number, size)[in_chunk] if is_stored else self.fill
+            out[in_window] = decoded(_decode, size, self, number)[in_chunk] if is_stored else self.fill
         return out
 
+    def read_small(self, window: Window) -> np.ndarray:
+        """Decoded chunks are kept side by side, since joining many small ones takes longer than copying a window."""
+        voxels, missing = decoded(_undecoded, math.prod(self.shape) * self.dtype.itemsize, self)
+        touched = tuple([slice(axis.start // size, -(-axis.stop // size)) for axis, size in zip(window, self.chunk)])
+        if np.count_nonzero(missing[touched]):
+            for at in map(tuple, np.argwhere(missing[touched]) + [axis.start for axis in touched]):
+                own = voxels[tuple([slice(first * size, (first + 1) * size) for first, size in zip(at, self.chunk)])]
+                number = int(np.ravel_multi_index(at, missing.shape))
+                own[...] = _decode(self, number)[tuple(map(slice, own.shape))]
+                missing[at] = False  # last, so that another thread at worst writes the same voxels again
+        return voxels[window]
 
-def _decode(chunks: _Chunks, number: int, size: int) -> np.ndarray:
+
+def _undecoded(chunks: _Chunks) -> tuple[np.ndarray, np.ndarray]:
+    """Room for all voxels, and for each chunk whether it is still missing there."""
+    return np.empty(chunks.shape, chunks.dtype), np.ones(_counts(chunks.shape, chunks.chunk), bool)
+
+
+def _counts(shape: Sequence[int], chunk: Sequence[int]) -> list[int]:
+    return [-(-length // size) for length, size in zip(shape, chunk)]
+
+
+def _decode(chunks: _Chunks, number: int) -> np.ndarray:
     offset, length, skipped = chunks.places[number].tolist()
+    if not length:
+        return np.broadcast_to(np.asarray(chunks.fill, chunks.dtype), chunks.chunk)
+    size = math.prod(chunks.chunk) * chunks.dtype.itemsize
     data: Any = stored_bytes(chunks.path, chunks.stamp, offset, length)
     for at, kind in reversed([*enumerate(chunks.filters)]):
         if skipped >> at & 1 or (kind == _SHUFFLE and chunks.dtype.itemsize == 1):
@@ -64,7 +89,7 @@ def direct_reading(dataset: Any, path: str, stamp: Stamp) -> Callable[[Window], 
         offset = dataset.id.get_offset()
         return None if offset is None else MappedReader(dataset.shape, path, stamp, offset, dtype.str, False).read
     filters = tuple(settings.get_filter(at)[0] for at in range(settings.get_nfilters()))
-    counts = [-(-length // size) for length, size in zip(dataset.shape, dataset.chunks)]
+    counts = _counts(dataset.shape, dataset.chunks)
     if not set(filters) <= {_DEFLATE, _SHUFFLE, _LZF} or (filters and importlib.util.find_spec("imagecodecs") is None):
         return None
     if not 0 < math.prod(counts) <= _MOST_CHUNKS or not hasattr(dataset.id, "chunk_iter"):
@@ -77,4 +102,5 @@ def direct_reading(dataset: Any, path: str, stamp: Stamp) -> Callable[[Window], 
 
     chunk = dataset.chunks
     dataset.id.chunk_iter(note)
-    return _Chunks(path, stamp, dataset.shape, chunk, dtype, dataset.fillvalue, filters, places.reshape(-1, 3)).read
+    chunks = _Chunks(path, stamp, dataset.shape, chunk, dtype, dataset.fillvalue, filters, places.reshape(-1, 3))
+    return chunks.read_small if dataset.nbytes <= _SMALL_BYTES else chunks.read

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
@@ -33,7 +32,6 @@ class Reader:
     shape: tuple[int, ...]
 
     kind: ClassVar[str]
-    holds_the_gil: ClassVar[bool] = False  # then threads would only take turns
     kinds: ClassVar[dict[str, type[Reader]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -116,18 +114,21 @@ def require_unchanged(path: str, stamp: Stamp, status: os.stat_result | None = N
         raise FileError(f"{path} was changed, truncated or replaced after it was opened. Open it again.", path)
 
 
-@contextmanager
-def errors_naming(path: str) -> Iterator[None]:
+class errors_naming:  # a class, since a generator's context would add a tenth to the read of a small patch
     """Turn whatever a format's library raises into an OSError that names the file."""
-    try:
-        yield
-    except (ImportError, MemoryError, Warning):
-        raise
-    except Exception as error:
-        if file_at_fault(error) is not None:
-            raise
-        reason = TOO_DEEP if isinstance(error, RecursionError) else str(error) or type(error).__name__
-        raise FileError(f"Cannot read {path}: {reason}", path) from error
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, (ImportError, MemoryError, Warning)):
+            return
+        if file_at_fault(error) is None:
+            reason = TOO_DEEP if isinstance(error, RecursionError) else str(error) or type(error).__name__
+            raise FileError(f"Cannot read {self._path}: {reason}", self._path) from error
 
 
 def require_level(level: int, levels: int) -> None:

@@ -6,15 +6,15 @@ import itertools
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ...geometry.plan import Window
 from .reader import Stamp, require_unchanged
 
 CACHE_BYTES = 1 << 26  # for each class of sizes
 _SIZES_IN_A_CLASS = 4
+
+Decoded = TypeVar("Decoded")
 
 
 class Piece(NamedTuple):
@@ -39,12 +39,12 @@ def pieces(window: Sequence[slice], tile: Sequence[int], shape: Sequence[int]) -
         yield Piece(sum(numbers), in_tile, in_window)
 
 
-def decoded(decode: Callable[..., np.ndarray], size: int, *arguments: Hashable) -> np.ndarray:
-    """What `decode` gives, which has at most `size` bytes and is only for reading. Threads and forks share it."""
+def decoded(decode: Callable[..., Decoded], size: int, *arguments: Hashable) -> Decoded:
+    """What `decode` gives, which has at most `size` bytes. Threads and forks share it."""
     most = 1 << 14
     while most < size:
         most *= _SIZES_IN_A_CLASS
-    return np.asarray(_cache_for(most)(decode, *arguments))
+    return cast(Decoded, _cache_for(most)(decode, *arguments))
 
 
 @cache

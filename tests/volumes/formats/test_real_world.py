@@ -1,6 +1,8 @@
 """Files as microscopes and their programs write them keep their axes and voxel sizes."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import h5py
 import monai.transforms as mt
@@ -9,7 +11,7 @@ import pytest
 import tifffile
 
 import monai_fgbg as ours
-from monai_fgbg.volumes.formats import hdf5, tiff, tiles
+from monai_fgbg.volumes.formats import hdf5, hdf5_chunks, tiff, tiles
 from tests.helpers import in_children, one_warning, warnings_are
 
 VALUES = np.random.default_rng(0).integers(0, 900, (6, 20, 18, 2)).astype("u2")
@@ -79,6 +81,28 @@ def test_real_hdf5_files(real_data):
     assert ours.Volume(real_data / "formats/ilastik_axes.h5", dataset="exported_data").shape == (1, 256, 256, 256)
 
 
+@pytest.fixture(params=["small", "large"])
+def small_or_large(request, monkeypatch):
+    if request.param == "large":
+        monkeypatch.setattr(hdf5_chunks, "_SMALL_BYTES", 0)
+
+
+def test_threads_decode_the_chunks_that_they_touch_and_no_others(tmp_path, small_or_large, monkeypatch):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("a", data=VALUES[..., 0], chunks=(4, 3, 4), compression="gzip")
+    decoded, decode = set(), hdf5_chunks._decode
+    monkeypatch.setattr(hdf5_chunks, "_decode", lambda chunks, at: decoded.add(at) or decode(chunks, at))
+    volume, size = ours.Volume(path), (2, 5, 6)
+    ours.CropByROI()(volume, np.s_[3:5, 0:2, 17:18])[0].fill_(-1)
+    assert decoded == {4, 39}
+    starts = np.random.default_rng(0).integers(np.subtract(volume.shape[1:], size) + 1, size=(200, 3))
+    windows = [tuple(map(slice, start, start + size)) for start in starts]
+    with ThreadPoolExecutor(4) as threads:
+        for window, (patch,) in zip(windows, threads.map(partial(ours.CropByROI(), volume), windows)):
+            np.testing.assert_array_equal(patch[0], VALUES[..., 0][window])
+    np.testing.assert_array_equal(volume.load()[0], VALUES[..., 0])
+
+
 @pytest.mark.parametrize("dtype", ["u1", ">i2", "f4", "f8", "?"])
 @pytest.mark.parametrize(
     "how",
@@ -94,7 +118,7 @@ def test_real_hdf5_files(real_data):
     ],
     ids=str,
 )
-def test_each_way_to_store_a_dataset(tmp_path, how, dtype):
+def test_each_way_to_store_a_dataset(tmp_path, how, dtype, small_or_large):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         dataset = file.create_dataset("a", (9, 20, 18), dtype, fillvalue=1, **how)
         dataset[:4] = VALUES[:4, ..., 0].astype(dtype)  # noise, which LZF leaves as it is
