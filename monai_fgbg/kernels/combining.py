@@ -12,6 +12,8 @@ from .._core.compiled import numba_module
 from . import noise
 from .tasks import BIAS, FILL, PIECEWISE, PLUS, POWER, SHARPEN, SPREAD, Combine, of_channel
 
+_CACHED_VOXELS = 1 << 16
+
 
 def combine_now(task: Combine) -> None:
     values: Any = numpy_if_on_host(task.out)
@@ -30,10 +32,9 @@ def combine_now(task: Combine) -> None:
         values += source
     elif task.kind == SPREAD:
         if on_host:
-            np.multiply(source, np.float32(numbers[1] - numbers[0]), out=values)
+            _spread(source, *numbers[:2], out=values)
         else:
-            values.copy_(source).mul_(numbers[1] - numbers[0])
-        values += numbers[0]
+            values.copy_(source).mul_(numbers[1] - numbers[0]).add_(numbers[0])
     elif task.kind == FILL:
         values.fill(numbers[0]) if on_host else values.fill_(numbers[0])
     elif task.kind == BIAS:
@@ -48,6 +49,17 @@ def combine_now(task: Combine) -> None:
         _piecewise(values, tables[0], *numbers)
     else:
         noise.add_counted(values, numbers)
+
+
+def _spread(shares: np.ndarray, low: float, high: float, out: np.ndarray) -> None:
+    if (low, high) == (0, 1):
+        out[...] = shares
+        return
+    planes = max(_CACHED_VOXELS // max(shares[:, :1].size, 1), 1)
+    for at in range(0, out.shape[1], planes):
+        part = np.multiply(shares[:, at : at + planes], np.float32(high - low), dtype=np.float32)
+        part += low
+        out[:, at : at + planes] = part
 
 
 def _piecewise(values: Any, heights: Any, low: Any, high: Any) -> None:

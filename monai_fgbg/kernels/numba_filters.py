@@ -9,9 +9,11 @@ import numpy as np
 
 from .._core.compiled import flat_view, kernel
 from .job import AREA, NEAREST, Points, Taps, point_table
+from .numba_intrinsics import weighted_block
 from .numba_points import apply_points
 
 _f = np.float32
+STRIP = 960
 
 
 @kernel(fastmath={"contract"})
@@ -20,39 +22,39 @@ def smooth(volume: Any, across_planes: Any, across_lines: Any, along_lines: Any,
     planes, lines, length = volume.shape
     source, area = volume.reshape(-1), lines * length
     above, beside = len(across_lines) // 2 * length, len(along_lines) // 2
-    plane, line = np.zeros(area + 2 * above, _f), np.zeros(length + 2 * beside, _f)
-    for number in range(planes):
-        first = number - len(across_planes) // 2
-        weights = across_planes[max(-first, 0) : planes - first]
-        for part in range(0, area, 2048):
-            own = plane[above + part : above + min(part + 2048, area)]
-            _weighted_sum(source[max(first, 0) * area + part :], area, weights, own)
-        for at in range(lines):
-            _weighted_sum(plane[at * length :], length, across_lines, line[beside : beside + length])
-            _weighted_sum(line, 1, along_lines, out[number, at])
+    # For a long filter, several planes are summed strip by strip, so that each strip comes from memory only once.
+    group = 1 + len(across_planes) // 5
+    sums, line = np.zeros((group, area + 2 * above), _f), np.zeros(length + 2 * beside, _f)
+    for low in range(0, planes, group):
+        numbers = range(low, min(low + group, planes))
+        for part in range(0, area, STRIP):
+            for number in numbers:
+                first = number - len(across_planes) // 2
+                weights = across_planes[max(-first, 0) : planes - first]
+                strip = sums[number - low, above + part : above + min(part + STRIP, area)]
+                _weighted_sum(source[max(first, 0) * area + part :], area, weights, strip)
+        for number in numbers:
+            for at in range(lines):
+                _weighted_sum(sums[number - low, at * length :], length, across_lines, line[beside : beside + length])
+                _weighted_sum(line, 1, along_lines, out[number, at])
 
 
 @kernel(fastmath={"contract"}, _nrt=False)
 def _weighted_sum(values: Any, step: int, weights: Any, out: Any) -> None:
-    """Four terms at a time, since storing a sum takes longer than a term."""
-    for at in range(len(out)):
-        out[at] = weights[0] * values[at]
-    tap = 1
-    while tap + 4 <= len(weights):
-        a, b, c, d = (
-            values[tap * step :],
-            values[(tap + 1) * step :],
-            values[(tap + 2) * step :],
-            values[(tap + 3) * step :],
-        )
-        p, q, r, s = weights[tap], weights[tap + 1], weights[tap + 2], weights[tap + 3]
-        for at in range(len(out)):
-            out[at] += p * a[at] + q * b[at] + r * c[at] + s * d[at]
-        tap += 4
-    for last in range(tap, len(weights)):
-        a, p = values[last * step :], weights[last]
-        for at in range(len(out)):
-            out[at] += p * a[at]
+    """The last block may overlap the one before it."""
+    length, done = len(out), 0
+    while done + 96 <= length:
+        weighted_block(values, step, weights, out, done, 96)
+        done += 96
+    if length >= 32:
+        for at in range(done, length, 32):
+            weighted_block(values, step, weights, out, min(at, length - 32), 32)
+    elif length >= 8:
+        for at in range(0, length, 8):
+            weighted_block(values, step, weights, out, min(at, length - 8), 8)
+    else:
+        for at in range(length):
+            weighted_block(values, step, weights, out, at, 1)
 
 
 def resample(source: np.ndarray, taps: Sequence[Taps], mode: int, points: Points, outs: np.ndarray) -> None:

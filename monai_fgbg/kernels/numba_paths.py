@@ -8,9 +8,12 @@ import numpy as np
 
 from .._core.compiled import flat_view, kernel
 from .job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, point_table
+from .numba_corners import blend, gather, neighbors
+from .numba_intrinsics import prefetch
 from .numba_points import apply_points
 
 SLAB_VOXELS = 1 << 13  # their coordinates stay in the cache
+ROWS_AHEAD = 4
 _kernel, _inlined = kernel(_nrt=False), kernel(_nrt=False, inline="always")
 
 
@@ -24,7 +27,8 @@ def run(job: Job) -> None:
     points = [table if outs.dtype == np.float32 else None for table in tables]
     fills = job.fill.astype(outs.dtype)
     places = np.empty((max(SLAB_VOXELS // length, 1), 3, length))
-    scratch = np.empty(length), np.empty(length, np.float32), np.empty((3, length))
+    shares = np.empty((3, length))  # float64, so that a tiny share of a voxel still lifts a zero above zero
+    scratch = np.empty(length), np.empty(length, np.float32), shares, np.empty((4, 2 * length), np.float32)
     arguments: tuple[object, ...]
     if isinstance(path, Bend):
         field, start, field_steps = flat_view(path.field if len(path.field) == 3 else path.field[[0, 0, 1]])
@@ -56,9 +60,10 @@ def _reflect(places: Any, length: int, padding: int, to_float32: bool) -> None:
     """In the order in which torch does it."""
     low, span = (0.0, length - 1.0) if padding == MIRROR else (-0.5, float(length))
     if span and (padding == MIRROR) | (padding == SYMMETRIC):
+        per_span = 1 / span
         for at in range(len(places)):
             distance = abs(_rounded(places[at] - low, to_float32))
-            turns = np.floor(distance / span)
+            turns = np.floor(distance * per_span)
             rest = distance - turns * span
             is_even = turns == 2 * np.floor(turns / 2)
             places[at] = _rounded((rest if is_even else _rounded(span - rest, to_float32)) + low, to_float32)
@@ -92,7 +97,11 @@ def _bent(
                     own = begin + at * steps[3]
                     moved = a * field[own] + b * field[own + steps[0]] + c * field[own + 2 * steps[0]]
                     places[at] = base + step * at + moved
-            _reflect(places, shape[axis], padding, False)
+            last, outside = shape[axis] - 1.0, 0
+            for at in range(len(places) if (padding == MIRROR) | (padding == SYMMETRIC) else 0):
+                outside |= (places[at] < 0) | (places[at] > last)
+            if outside:
+                _reflect(places, shape[axis], padding, False)
 
 
 @_kernel
@@ -149,8 +158,8 @@ def _read(
     out: Any,
     scratch: Any,
 ) -> None:
-    offsets, inside, shares = scratch
-    sx, sy, sz = layout[0, 0] * (layout[2, 0] > 1), layout[0, 1] * (layout[2, 1] > 1), layout[0, 2] * (layout[2, 2] > 1)
+    offsets, inside, shares, corners = scratch
+    (sx, sy, sz), ahead = neighbors(layout), ROWS_AHEAD * layout[0, 1]
     fills = (padding == CONSTANT) | (padding == EDGED)
     for number in range(len(out)):
         row = out[number]
@@ -172,25 +181,19 @@ def _read(
                 place = min(place, held) if place > 0 else 0.0  # also for NaN
                 below = min(np.floor(place), max(held - 1, 0.0)) if linear else place
                 offsets[at] += below * step
-                own[at] = place - below
+                if linear:
+                    own[at] = place - below
         if linear:
             for at in range(len(row)):
-                offset, tz = np.int64(offsets[at]), shares[2, at]
-                a, b = _between(source, offset, sz, tz), _between(source, offset + sy, sz, tz)
-                c, d = _between(source, offset + sx, sz, tz), _between(source, offset + sx + sy, sz, tz)
-                front, back = a + (b - a) * shares[1, at], c + (d - c) * shares[1, at]
-                row[at] = front + (back - front) * shares[0, at]
+                gather(source, np.int64(offsets[at]), sx, sy, sz, ahead, corners, at)
+            blend(corners, shares, row)
         else:
             for at in range(len(row)):
-                row[at] = source[np.uint64(np.int64(offsets[at]))]
+                offset = np.int64(offsets[at])
+                prefetch(source, offset + ahead)
+                row[at] = source[np.uint64(offset)]
         if points is not None:
             apply_points(row, points)
         for at in range(len(row) if fills else 0):
             if inside[at] < 1:
                 row[at] = row[at] * inside[at] + (np.float32(1) - inside[at]) * fill if inside[at] else fill
-
-
-@_inlined
-def _between(source: Any, offset: int, step: int, share: Any) -> Any:
-    low = np.float64(source[np.uint64(offset)])  # so that a tiny share of a voxel still lifts a zero above zero
-    return low + (np.float64(source[np.uint64(offset + step)]) - low) * share

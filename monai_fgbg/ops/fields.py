@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -161,7 +162,9 @@ class Dropout(KeyedOp):
         for key, form in forms.items():
             drawn = [] if isinstance(self.value, (int, float)) else [whole(shape)] if self.keeps_holes else holes
             shapes = [(form.channels, *[axis.stop - axis.start for axis in hole]) for hole in drawn]
-            shares = [noise.uniform(random, 0.0, 1.0, own) for own in shapes]
+            ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
+            flat = noise.uniform(random, 0.0, 1.0, (ends[-1],))
+            shares = [flat[low:high].reshape(own) for low, high, own in zip(ends, ends[1:], shapes)]
             effects[key] = Effect((FillHoles(holes, self.keeps_holes, self.value, shares),))
         return effects
 
