@@ -13,6 +13,8 @@ from contextvars import ContextVar
 import numpy as np
 import torch
 
+from .arrays import numpy_dtype
+
 _ALIGNMENT, _MIN_MAPPED_BYTES = 64, 1 << 20
 MIN_POOLED_BYTES = 1 << 16  # the allocator already reuses smaller blocks
 
@@ -32,12 +34,11 @@ class BufferPool:
         return BufferPool, (self._limit, self._mapped)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
-        buffer = self._take(size + _ALIGNMENT)
-        skip = -buffer.ctypes.data % _ALIGNMENT
-        lease = buffer[skip : skip + size]
+        buffer = self._take(math.prod(shape) * dtype.itemsize)
+        lease = np.ndarray(shape, np.int16 if dtype is torch.bfloat16 else numpy_dtype(dtype), buffer)
         weakref.finalize(lease, self._idle.append, buffer).atexit = False
-        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+        tensor = torch.from_numpy(lease)
+        return tensor if tensor.dtype is dtype else tensor.view(dtype)
 
     def _take(self, size: int) -> np.ndarray:
         for _ in range(len(self._idle)):
@@ -48,7 +49,12 @@ class BufferPool:
             if size <= buffer.nbytes <= 2 * size:
                 return buffer
             self._idle.appendleft(buffer)
-        return _mapped(size) if self._mapped and size >= _MIN_MAPPED_BYTES else np.empty(size, np.uint8)
+        return _mapped(size) if self._mapped and size >= _MIN_MAPPED_BYTES else _aligned(size)
+
+
+def _aligned(size: int) -> np.ndarray:
+    wider = np.empty(size + _ALIGNMENT, np.uint8)
+    return wider[-wider.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _mapped(size: int) -> np.ndarray:

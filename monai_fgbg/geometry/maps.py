@@ -65,20 +65,23 @@ def with_rank(matrix: np.ndarray, rank: int) -> np.ndarray:
 
 def as_whole_steps(matrix: np.ndarray) -> np.ndarray | None:
     """`matrix` in integers if it puts every voxel exactly on a voxel, so that nothing needs interpolating."""
-    whole = np.rint(matrix)
-    return (
-        whole.astype(np.int64) if np.abs(matrix - whole).max() <= EXACT_WITHIN and np.abs(whole).max() < 2**31 else None
-    )
+    for value in matrix.ravel().tolist():
+        if not (-(2**31) < value < 2**31 and abs(value - round(value)) <= EXACT_WITHIN):
+            return None
+    return np.rint(matrix).astype(np.int64)
 
 
 def extent(matrix: np.ndarray, size: Shape) -> list[tuple[float, float]]:
     """On each axis of the source, the lowest and the highest coordinate that a result of `size` maps to."""
     ranges = []
-    for *row, origin in matrix[: len(size)].tolist():
-        spans = [step * (length - 1) for step, length in zip(row, size)]
-        ranges.append(
-            (origin + sum([span for span in spans if span < 0]), origin + sum([span for span in spans if span > 0]))
-        )
+    for row in matrix.tolist()[: len(size)]:
+        below = above = 0
+        for step, length in zip(row, size):
+            if step < 0:
+                below += step * (length - 1)
+            elif step > 0:
+                above += step * (length - 1)
+        ranges.append((row[-1] + below, row[-1] + above))
     return ranges
 
 

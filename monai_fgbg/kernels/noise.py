@@ -27,6 +27,11 @@ def _kernels(random: np.random.RandomState, count: int) -> tuple[Any, Any]:
     return (compiled, state) if compiled and state["bit_generator"] == "MT19937" else (None, None)
 
 
+def _restore(random: np.random.RandomState, state: dict[str, Any]) -> None:
+    """NumPy reads the words one by one, which takes a quarter of the time from a list."""
+    random.set_state(state | {"state": state["state"] | {"key": state["state"]["key"].tolist()}})
+
+
 def normal(random: np.random.RandomState, mean: float, deviation: float, shape: Shape) -> np.ndarray:
     """``random.normal`` as float32."""
     compiled, state = _kernels(random, math.prod(shape))
@@ -41,7 +46,7 @@ def normal(random: np.random.RandomState, mean: float, deviation: float, shape: 
     state |= {"has_gauss": 0, "gauss": 0.0}
     stream = state["state"]
     stream["pos"] = compiled.normal_pairs(stream["key"], stream["pos"], float(mean), float(deviation), flat[first:last])
-    random.set_state(state)
+    _restore(random, state)
     flat[last:] = random.normal(mean, deviation, len(flat) - last)
     return noise
 
@@ -55,7 +60,7 @@ def uniform(random: np.random.RandomState, low: float, high: float, shape: Shape
     stream["pos"] = compiled.uniforms(
         stream["key"], stream["pos"], count, float(low), float(high - low), values.reshape(-1)
     )
-    random.set_state(state)
+    _restore(random, state)
     return values
 
 

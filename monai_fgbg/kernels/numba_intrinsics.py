@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -13,26 +14,44 @@ _intrinsic: Any = intrinsic
 _LANES = 16
 
 
-@_intrinsic
-def move_pair(_: Any, source: Any, place: Any, target: Any, at: Any) -> Any:
-    """Two neighbors of `source` into the float32 `target`, with one load. Numba itself would take two."""
+@_intrinsic(prefer_literal=True)
+def mix_faces(_: Any, source: Any, place: Any, steps: Any, dense: Any, share: Any, target: Any, at: Any) -> Any:
+    """Write four values from `at` on: the front of the cell at `place`, a `share` of the way to its back.
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def pair_at(number: int) -> Any:
-            data = context.make_array(signature.args[number])(context, builder, values[number]).data
-            return builder.bitcast(
-                builder.gep(data, [values[number + 1]]), ir.VectorType(data.type.pointee, 2).as_pointer()
-            )
+    If the cell is `dense`, its last step is 1, and two corners come with one load.
+    """
 
-        pair, floats = builder.load(pair_at(0), align=1), ir.VectorType(ir.FloatType(), 2)
-        if source.dtype == types.float64:
-            pair = builder.fptrunc(pair, floats)
-        elif source.dtype != types.float32:
-            pair = (builder.sitofp if getattr(source.dtype, "signed", False) else builder.uitofp)(pair, floats)
-        builder.store(pair, pair_at(2), align=4)
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        voxels, results = (context.make_array(signature.args[n])(context, builder, given[n]).data for n in (0, 5))
+        sx, sy, sz = cgutils.unpack_tuple(builder, given[2])
+        index, floats = ir.IntType(32), ir.VectorType(given[4].type, 4)
+        pairs = ir.VectorType(voxels.type.pointee, 2)
+
+        def pair(*moves: Any) -> Any:
+            first = builder.gep(voxels, [reduce(builder.add, moves, given[1])])
+            if dense.literal_value:
+                return builder.load(builder.bitcast(first, pairs.as_pointer()), align=1)
+            low = builder.insert_element(pairs(None), builder.load(first), index(0))
+            return builder.insert_element(low, builder.load(builder.gep(first, [sz])), index(1))
+
+        def face(*moves: Any) -> Any:
+            corners = builder.shuffle_vector(pair(*moves), pair(*moves, sy), ir.VectorType(index, 4)([0, 1, 2, 3]))
+            if not isinstance(source.dtype, types.Float):
+                return (builder.sitofp if getattr(source.dtype, "signed", False) else builder.uitofp)(corners, floats)
+            return (builder.fpext if source.dtype < share else builder.fptrunc)(corners, floats)
+
+        front, back = face(), face(sx)
+        moved = builder.fmul(builder.fsub(back, front), _repeated(builder, given[4], 4), flags=["contract"])
+        mixed = builder.fadd(front, moved, flags=["contract"])
+        builder.store(mixed, builder.bitcast(builder.gep(results, [given[6]]), floats.as_pointer()), align=4)
         return context.get_dummy_value()
 
-    return types.void(source, types.int64, target, types.int64), generate
+    return types.void(source, types.int64, types.UniTuple(types.int64, 3), dense, share, target, types.int64), generate
+
+
+def _repeated(builder: Any, value: Any, lanes: int) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(vector, vector, ir.VectorType(ir.IntType(32), lanes)(None))
 
 
 @_intrinsic
@@ -68,10 +87,7 @@ def weighted_block(_: Any, values: Any, step: Any, weights: Any, out: Any, at: A
         results = vectors(target, given[4])
         sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in results]
         with cgutils.for_range(builder, factors.nitems) as tap:
-            factor = builder.insert_element(
-                floats(None), builder.load(builder.gep(factors.data, [tap.index])), index(0)
-            )
-            factor = builder.shuffle_vector(factor, factor, ir.VectorType(index, lanes)(None))
+            factor = _repeated(builder, builder.load(builder.gep(factors.data, [tap.index])), lanes)
             for total, term in zip(sums, vectors(source, builder.add(given[4], builder.mul(tap.index, given[1])))):
                 product = builder.fmul(builder.load(term, align=4), factor, flags=["contract"])
                 builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)

@@ -28,7 +28,7 @@ def run(job: Job) -> None:
     fills = job.fill.astype(outs.dtype)
     places = np.empty((max(SLAB_VOXELS // length, 1), 3, length))
     shares = np.empty((3, length))  # float64, so that a tiny share of a voxel still lifts a zero above zero
-    scratch = np.empty(length), np.empty(length, np.float32), shares, np.empty((4, 2 * length), np.float32)
+    scratch = np.empty(length), np.empty(length, np.float32), shares, np.empty(4 * length)
     arguments: tuple[object, ...]
     if isinstance(path, Bend):
         field, start, field_steps = flat_view(path.field if len(path.field) == 3 else path.field[[0, 0, 1]])
@@ -158,8 +158,8 @@ def _read(
     out: Any,
     scratch: Any,
 ) -> None:
-    offsets, inside, shares, corners = scratch
-    (sx, sy, sz), ahead = neighbors(layout), ROWS_AHEAD * layout[0, 1]
+    offsets, inside, shares, faces = scratch
+    steps, ahead = neighbors(layout), ROWS_AHEAD * layout[0, 1]
     fills = (padding == CONSTANT) | (padding == EDGED)
     for number in range(len(out)):
         row = out[number]
@@ -185,8 +185,8 @@ def _read(
                     own[at] = place - below
         if linear:
             for at in range(len(row)):
-                gather(source, np.int64(offsets[at]), sx, sy, sz, ahead, corners, at)
-            blend(corners, shares, row)
+                gather(source, np.int64(offsets[at]), steps, ahead, shares, faces, at)
+            blend(faces, shares, row)
         else:
             for at in range(len(row)):
                 offset = np.int64(offsets[at])

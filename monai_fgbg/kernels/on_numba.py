@@ -70,9 +70,9 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
 
 
 def _scratch() -> tuple[np.ndarray, ...]:
-    """For a run: places, offsets, weights of the volume, near offsets, shares of each axis, and pairs of corners."""
+    """For a run: places, offsets, weights of the volume, near offsets, shares of each axis, and faces of cells."""
     single = [np.empty(RUN, dtype) for dtype in (np.float64, np.float64, np.float32, np.int32)]
-    return (*single, np.empty((3, RUN), np.float32), np.empty((4, 2 * RUN), np.float32))
+    return (*single, np.empty((3, RUN), np.float32), np.empty(4 * RUN, np.float32))
 
 
 @_inlined
@@ -224,10 +224,10 @@ def _linear(
     low: int,
     high: int,
 ) -> None:
-    places, offsets, inside, near, shares, corners = scratch
+    places, offsets, inside, near, shares, faces = scratch
     ahead = _ahead(layout, matrix)
     start -= layout[0, 0] * layout[1, 0] + layout[0, 1] * layout[1, 1] + layout[0, 2] * layout[1, 2]
-    sx, sy, sz = neighbors(layout)
+    steps = neighbors(layout)
     reach = 0.0
     for axis in range(3):
         reach += (abs(matrix[axis, 2]) * RUN + 3) * abs(layout[0, axis])
@@ -258,11 +258,11 @@ def _linear(
                                 own[at] = place - below
                         if folds:
                             for at in range(count):
-                                gather(source, base + near[at] + np.int64(offsets[at]), sx, sy, sz, ahead, corners, at)
+                                gather(source, base + near[at] + np.int64(offsets[at]), steps, ahead, shares, faces, at)
                         else:
                             for at in range(count):
-                                gather(source, base + near[at], sx, sy, sz, ahead, corners, at)
-                        blend(corners, shares, row)
+                                gather(source, base + near[at], steps, ahead, shares, faces, at)
+                        blend(faces, shares, row)
                         apply_points(row, points)
                         if _fills(padding) and folds:
                             for at in range(count):

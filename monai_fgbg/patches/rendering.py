@@ -264,14 +264,14 @@ def _job(view: View, window: Window, pulled: Pulled, out: torch.Tensor) -> Job:
         on_grid = path.field._replace(linear=True).moved(path.matrix, view.size)
         path = path._replace(field=as_volumes(_Input(on_grid, {}, out.device).values(whole(view.size))))
     if len(shape) == 2:  # a volume of one plane
-        block, out, shape, origin = block[:, None], out[:, None], (1, *shape), (0, *origin)
+        block, out, shape, origin = block[:, None], out.unsqueeze(1), (1, *shape), (0, *origin)
         matrix, path = _with_first_axis(matrix, 1), path and _as_one_plane(path)
     points: Points = (*pulled.points, *view.points)
     return Job(block, origin, shape, matrix[:-1], out, linear, view.padding, fill_of(view), points, path)
 
 
 def _with_first_axis(matrix: np.ndarray, corner: float) -> np.ndarray:
-    larger = np.zeros(np.add(matrix.shape, 1), matrix.dtype)
+    larger = np.zeros((len(matrix) + 1, matrix.shape[1] + 1), matrix.dtype)
     larger[0, 0], larger[1:, 1:] = corner, matrix
     return larger
 
