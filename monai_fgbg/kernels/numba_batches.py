@@ -9,7 +9,7 @@ import numpy as np
 from .._core.compiled import kernel
 from .job import CONSTANT
 from .numba_votes import vote
-from .on_numba import RUN, _linear
+from .on_numba import _linear, new_scratch
 
 
 @kernel()
@@ -17,8 +17,7 @@ def warp_image(block: Any, matrix: Any, fill: int, out: Any) -> None:
     """Linear, of a contiguous channel-first `block`, beyond which is `fill`."""
     _, planes, lines, length = block.shape
     layout = np.array([[lines * length, length, 1], [0, 0, 0], [planes, lines, length], [planes, lines, length]])
-    runs = np.empty(RUN), np.empty(RUN), np.empty(RUN, np.float32), np.empty(RUN, np.int32)
-    scratch = (*runs, np.empty((3, RUN), np.float32), np.empty((4, 2 * RUN), np.float32))
+    scratch = new_scratch()
     for channel in range(len(out)):
         flat, points = block[channel].reshape(-1), np.empty((0, 3), np.float32)
         _linear(flat, 0, layout, matrix, CONSTANT, np.float32(fill), out[channel], points, scratch, 0, out.shape[1])

@@ -9,11 +9,12 @@ import numpy as np
 
 from .._core.compiled import flat_view, kernel
 from .job import AREA, NEAREST, Points, Taps, point_table
-from .numba_intrinsics import weighted_block
+from .numba_intrinsics import prefetch, weighted_block
 from .numba_points import apply_points
 
 _f = np.float32
-STRIP = 960
+STRIP = 96
+LONG_FILTER = 15  # so many planes still fit in the cache
 
 
 @kernel(fastmath={"contract"})
@@ -21,22 +22,37 @@ def smooth(volume: Any, across_planes: Any, across_lines: Any, along_lines: Any,
     """A separable filter with zeros outside."""
     planes, lines, length = volume.shape
     source, area = volume.reshape(-1), lines * length
+    if len(across_planes) > LONG_FILTER:
+        _across_planes(source, planes, area, across_planes, out.reshape(-1))
+        source, across_planes = out.reshape(-1), np.ones(1, _f)
     above, beside = len(across_lines) // 2 * length, len(along_lines) // 2
-    # For a long filter, several planes are summed strip by strip, so that each strip comes from memory only once.
-    group = 1 + len(across_planes) // 5
-    sums, line = np.zeros((group, area + 2 * above), _f), np.zeros(length + 2 * beside, _f)
-    for low in range(0, planes, group):
-        numbers = range(low, min(low + group, planes))
-        for part in range(0, area, STRIP):
-            for number in numbers:
-                first = number - len(across_planes) // 2
-                weights = across_planes[max(-first, 0) : planes - first]
-                strip = sums[number - low, above + part : above + min(part + STRIP, area)]
-                _weighted_sum(source[max(first, 0) * area + part :], area, weights, strip)
-        for number in numbers:
-            for at in range(lines):
-                _weighted_sum(sums[number - low, at * length :], length, across_lines, line[beside : beside + length])
-                _weighted_sum(line, 1, along_lines, out[number, at])
+    plane, line = np.zeros(area + 2 * above, _f), np.zeros(length + 2 * beside, _f)
+    for number in range(planes):
+        first = number - len(across_planes) // 2
+        weights = across_planes[max(-first, 0) : planes - first]
+        _weighted_sum(source[max(first, 0) * area :], area, weights, plane[above : above + area])
+        for at in range(lines):
+            _weighted_sum(plane[at * length :], length, across_lines, line[beside : beside + length])
+            _weighted_sum(line, 1, along_lines, out[number, at])
+
+
+@kernel()
+def _across_planes(source: Any, planes: int, area: int, weights: Any, out: Any) -> None:
+    """The same strip of each plane is copied side by side. Where they lie, they would evict each other from L1."""
+    strips = np.empty(planes * STRIP, _f)
+    for part in range(0, area, STRIP):
+        width = min(STRIP, area - part)
+        for number in range(planes):
+            values, strip = source[number * area + part :], strips[number * STRIP :]
+            for at in range(0, STRIP, 16):
+                prefetch(values, STRIP + at)
+                prefetch(out, number * area + part + at)
+            for at in range(width):
+                strip[at] = values[at]
+        for number in range(planes):
+            first = number - len(weights) // 2
+            own = weights[max(-first, 0) : planes - first]
+            _weighted_sum(strips[max(first, 0) * STRIP :], STRIP, own, out[number * area + part :][:width])
 
 
 @kernel(fastmath={"contract"}, _nrt=False)

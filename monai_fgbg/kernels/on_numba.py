@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.extending import register_jitable
 
 from .._core.compiled import flat_view, is_compilable, kernel
 from .._core.threads import map_in_threads, thread_count
@@ -66,13 +67,14 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
             function, fill = _linear if job.linear else _nearest, out.dtype.type(job.fill[channel])
             arguments = (flat, start, layout, np.ascontiguousarray(job.matrix), job.padding, fill, out, points)
         for low in range(0, len(out), planes):
-            yield partial(function, *arguments, *([] if strides else [_scratch()]), low, min(low + planes, len(out)))
+            yield partial(function, *arguments, *([] if strides else [new_scratch()]), low, min(low + planes, len(out)))
 
 
-def _scratch() -> tuple[np.ndarray, ...]:
+@register_jitable
+def new_scratch() -> tuple[np.ndarray, ...]:
     """For a run: places, offsets, weights of the volume, near offsets, shares of each axis, and faces of cells."""
-    single = [np.empty(RUN, dtype) for dtype in (np.float64, np.float64, np.float32, np.int32)]
-    return (*single, np.empty((3, RUN), np.float32), np.empty(4 * RUN, np.float32))
+    singles = np.empty(RUN), np.empty(RUN), np.empty(RUN, np.float32), np.empty(RUN, np.int32)
+    return (*singles, np.empty((3, RUN), np.float32), np.empty(4 * RUN, np.float32))
 
 
 @_inlined

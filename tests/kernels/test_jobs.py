@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 
 from monai_fgbg import kernels
+from monai_fgbg.kernels import filters
 from monai_fgbg.kernels.job import (
     ADD,
     AT_LEAST,
@@ -133,6 +135,18 @@ def test_stretches_along_the_axes(run, padding):
         matrix = [[0, 0.7, 0, start], [0, 0, -1.3, 10], [0.4, 0, 0, 0.2]]
         options = (matrix, (11, 8, 6), True, padding, 5, (Point(ADD, 1),))
         np.testing.assert_allclose(run(volume, *options), reference(volume, *options), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(20, 3, 5), (2, 13, 8), (19, 5, 31), (3, 4, 97), (18, 2, 230), (1, 40, 33)])
+@pytest.mark.parametrize("taps", [(1, 3, 7), (9, 1, 1), (17, 21, 41)])
+def test_filters_of_any_length_on_rows_of_any_length(shape, taps):
+    random = np.random.default_rng(0)
+    expected = volume = random.random((2, *shape), np.float32)
+    weights = [random.random(count, np.float32) for count in taps]
+    for axis, own in enumerate(weights, 1):
+        expected = ndimage.correlate1d(expected, own, axis, mode="constant")
+    filters.smooth(torch.from_numpy(volume), weights, out := torch.full(volume.shape, np.nan))
+    np.testing.assert_allclose(out, expected, rtol=1e-5)
 
 
 @pytest.mark.slow
