@@ -84,4 +84,5 @@ if $oldest; then
     rm -rf "$beside/tests"  # its wheel has a package of that name, which could hide ours
     PYTHONPATH="$beside" "$python" -c "import monai; assert monai.__version__ == '$version', monai.__version__"
     PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" "${quick[@]}"
+    PYTHONPATH="$beside" "$python" -m pytest -m slow tests/release
 fi

@@ -98,7 +98,7 @@ def random_job(seed):
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
-@pytest.mark.parametrize("linear", [False, True])
+@pytest.mark.parametrize("linear", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_random_jobs(run, linear, padding):
     tone = Point(MULTIPLY, [2, -1]), Point(ADD, [1, 5]), Point(CLIP, [-np.inf, -60], [150, np.inf])
     for seed in range(8):

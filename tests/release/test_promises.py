@@ -44,6 +44,7 @@ def test_attributes_and_traits_stay(release):
 
 @every_release
 @pytest.mark.parametrize("part", ["seeded_results", "cache_keys"])
+@pytest.mark.slow
 def test_values_stay(release, part):
     with warnings_are("ignore"):
         current = getattr(snapshot, part)()
@@ -52,6 +53,7 @@ def test_values_stay(release, part):
 
 @releases_with_a_loader
 @pytest.mark.parametrize("part", [loaders.chain_results, loaders.loader_batches])
+@pytest.mark.slow
 def test_seeded_chains_and_loaders_stay(name, part):
     with warnings_are("ignore"):
         current = part()
@@ -69,6 +71,7 @@ def test_a_saved_state_loads(name):
 
 @same_monai
 @releases_with_a_loader
+@pytest.mark.slow
 def test_accelerated_chains_keep_their_cache_keys(name):
     with warnings_are("ignore"):
         assert snapshot.chain_cache_keys() == RELEASES[name]["chain_cache_keys"]
