@@ -32,7 +32,7 @@ def combine_now(task: Combine) -> None:
         values += source
     elif task.kind == SPREAD:
         if on_host:
-            _spread(source, *numbers[:2], out=values)
+            _spread(source, numbers[0], numbers[1], values)
         else:
             values.copy_(source).mul_(numbers[1] - numbers[0]).add_(numbers[0])
     elif task.kind == FILL:
