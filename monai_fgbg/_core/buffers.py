@@ -13,8 +13,6 @@ from contextvars import ContextVar
 import numpy as np
 import torch
 
-from .arrays import numpy_dtype
-
 _ALIGNMENT, _MIN_MAPPED_BYTES = 64, 1 << 20
 MIN_POOLED_BYTES = 1 << 16  # the allocator already reuses smaller blocks
 
@@ -34,11 +32,11 @@ class BufferPool:
         return BufferPool, (self._limit, self._mapped)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        buffer = self._take(math.prod(shape) * dtype.itemsize)
-        lease = np.ndarray(shape, np.int16 if dtype is torch.bfloat16 else numpy_dtype(dtype), buffer)
+        size = math.prod(shape) * dtype.itemsize
+        buffer = self._take(size)
+        lease = buffer[:size]
         weakref.finalize(lease, self._idle.append, buffer).atexit = False
-        tensor = torch.from_numpy(lease)
-        return tensor if tensor.dtype is dtype else tensor.view(dtype)
+        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
     def _take(self, size: int) -> np.ndarray:
         for _ in range(len(self._idle)):

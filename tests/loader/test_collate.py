@@ -140,3 +140,10 @@ def test_a_value_that_does_not_fit_the_dtype(value, dtype):
 def test_values_at_the_ends_of_the_dtype_fit():
     assert ours.PatchCollate(dtype=torch.uint8)([torch.tensor([0.0, 255.0])]).tolist() == [[0, 255]]
     assert ours.PatchCollate(dtype=torch.float16)([torch.tensor([np.inf, 65504])]).tolist() == [[np.inf, 65504]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_large_batches_of_a_dtype_that_numpy_lacks(dtype):
+    values = torch.arange(8.0).repeat(2, 1, 64, 64, 8).to(dtype)
+    batch = ours.PatchCollate()([{"a": own} for own in values])["a"]
+    assert batch.dtype is dtype and torch.equal(batch.float(), values.float())
