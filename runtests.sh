@@ -14,7 +14,7 @@ With no flag: ruff, mypy and all tests.
   -q, --quick         the tests, without the slow ones and with fewer random examples
   -c, --coverage      the tests, with a coverage report
   -g, --simulated-gpu the CUDA tests on a simulated device; then the kernels are compiled, also by the oldest Triton
-  -o, --oldest-monai  the quick tests, on the oldest MONAI that setup.cfg allows
+  -o, --oldest-monai  the quick tests and those of the releases, on the oldest MONAI that setup.cfg allows
   -d, --docs          build the manual into docs/_build, with warnings as errors
 
 MONAI_FGBG_DATA  folder of real scans; tests that need them skip without it

@@ -72,14 +72,11 @@ def _generated_files() -> Iterator[Row]:
                 ".h5": ("h5py, kept open", partial(sliced, file["a"])),
                 ".b2nd": ("Blosc2, mapped as by nnU-Net", partial(sliced, mapped, 0)),
             }
-            threaded = {
-                ".b2nd": [
-                    ("Blosc2, on its own threads", partial(sliced, blosc2.open(paths[".b2nd"], "r", mmap_mode="r"), 0))
-                ]
-            }
+            threaded = partial(sliced, blosc2.open(paths[".b2nd"], "r", mmap_mode="r"), 0)
             for kind, peer in peers.items():
+                others = [("Blosc2, on its own threads", threaded)] if kind == ".b2nd" else []
                 mine = partial(cut, ours.Volume(paths[kind]))
-                yield from race(f"4 patches from {kind}, phantom", mine, peer, *threaded.get(kind, []), rounds=5)
+                yield from race(f"4 patches from {kind}, phantom", mine, peer, *others, rounds=5)
 
 
 def _real_files(folder: Path) -> Iterator[Row]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from operator import ge, gt, sub
+from operator import lt, sub
 from pathlib import PurePath
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from .._core.arrays import to_numpy
 from .._core.naming import composed, describe, file_name
 from ..geometry.grid import Shape
-from ..geometry.plan import Box, Plan, numbered_plan
+from ..geometry.plan import Box, Plan, is_inside, numbered_plan
 from ..volumes.sources import Source, spatial_shape
 
 
@@ -87,12 +87,14 @@ def _boxes_in(corners: np.ndarray, shape: Shape, padded: bool, data: Source) -> 
     boxes = []
     for row in corners.tolist():
         start, end = row[: len(shape)], row[len(shape) :]
-        if min(end) <= 0 or any(map(ge, start, shape)) if padded else min(start) < 0 or any(map(gt, end, shape)):
+        box = Box(tuple(start), tuple(map(sub, end, start)))
+        fits = min(end) > 0 and all(map(lt, start, shape)) if padded else is_inside(box, shape)
+        if not fits:
             raise ValueError(
                 f"The ROI {row} is out of range for the {describe('input', data)}, with spatial shape {shape}. "
                 "With pad_mode, an ROI may lie partly outside."
             )
-        boxes.append(Box(tuple(start), tuple(map(sub, end, start))))
+        boxes.append(box)
     return boxes
 
 
