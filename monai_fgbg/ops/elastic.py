@@ -17,7 +17,7 @@ from ..patches.views import Turn, plain_view
 from .filters import Blur, gaussian
 from .moves import middle
 from .op import TO_FLOAT, Dice, Effect, Effects, Forms, Range, Warp, first_of
-from .warps import Ranges, Size, WarpOp, draw_parameters, on_centered_grids
+from .warps import Ranges, Size, WarpOp, centered_scaling, draw_parameters, on_centered_grids
 
 _MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with a chance below 1e-15
 
@@ -61,9 +61,11 @@ class Elastic(WarpOp):
     def effects(self, forms: Forms, size: Shape, matrix: np.ndarray, bend: Bend | None) -> Effects:
         effects = {}
         for key, form in forms.items():
-            mode, of_voxels = self.modes[key], about_centers(matrix, form.size, size)
+            mode, scaling = self.modes[key], identity_map(self.rank) if self.merges else centered_scaling(form.size)
             if self.merges or bend:
-                warp = Warp(of_voxels, size, mode.linear, mode.beyond, self.merges, bend)
+                of_voxels = about_centers(scaling @ matrix, form.size, size)
+                path = bend and bend._replace(pull=scaling[:-1, :-1] @ bend.pull)
+                warp = Warp(of_voxels, size, mode.linear, mode.beyond, self.merges, path)
                 effects[key] = Effect((warp,), None, of_voxels if self.merges else None)
             else:
                 effects[key] = Effect(

@@ -106,9 +106,7 @@ class ResizingOp(WarpOp):
         align_corners = bool(self.modes[key].align_corners) and (self.affine_aligns_corners or self.merges)
         if not align_corners or self.merges:
             return resize_map(before, size, align_corners)
-        return np.diag(
-            [*[(old - 1) / (new - 1) if new > 1 else float(before == size) for old, new in zip(before, size)], 1]
-        )
+        return np.diag([*[(old - 1) / (new - 1) if new > 1 else float(old == 1) for old, new in zip(before, size)], 1])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,7 +17,7 @@ from monai.utils import TraceKeys, ensure_tuple_rep
 from .._core.codec import dtype_name
 from .._core.naming import file_name
 from ..geometry.grid import Shape, resolve_size
-from ..geometry.maps import about_centers, identity_map, with_rank
+from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
 from ..kernels.job import MIRROR, Lattice
 from ..patches.padding import PADDINGS
 from .op import TO_FLOAT, Dice, Effect, Effects, Form, Forms, KeyedOp, Kind, Move, Range, Warp, first_of
@@ -114,10 +114,15 @@ def draw_parameters(random: np.random.RandomState, ranges: Ranges) -> Parameters
     return Parameters(rotate, shear, translate, [factor + 1.0 for factor in scale])
 
 
+def centered_scaling(before: Shape) -> np.ndarray:
+    """MONAI scales coordinates as if each axis had two voxels at least, so along one of a single voxel they halve."""
+    return np.diag([*(min(length, 2) / 2 for length in before), 1])
+
+
 def on_centered_grids(op: WarpOp, key: Hashable, matrix: np.ndarray, before: Shape, size: Shape) -> Warp:
     """As MONAI samples with a `matrix` that works on coordinates which are zero in the middle of each grid."""
     mode, scales = op.modes[key], np.array([2 / max(length, 2) for length in before])
-    of_voxels = about_centers(np.diag([*(scales * before / 2), 1]) @ matrix, before, size)
+    of_voxels = about_centers(centered_scaling(before) @ matrix, before, size)
     if not op.needs_lattice(key, of_voxels, size):
         return Warp(of_voxels, size, mode.linear, mode.beyond)
     ticks = tuple(np.arange(length, dtype=np.float32) - np.float32((length - 1) / 2) for length in size)
@@ -200,12 +205,20 @@ class Rotate(WarpOp):
             if self.merges:
                 effects[key] = self.merging(key, matrix, size)
                 continue
-            is_rough = (mode.dtype or form.dtype) is torch.float32 and self.needs_lattice(key, matrix, size)
+            sampled = _on_aligned_corners(matrix, form.size, size) if mode.align_corners else matrix
+            is_rough = (mode.dtype or form.dtype) is torch.float32 and self.needs_lattice(key, sampled, size)
             lattice = _lattice_of(matrix, form.size, size, bool(mode.align_corners)) if is_rough else None
             info = {"rot_mat": matrix.copy(), "padding_mode": mode.padding, **mode.noted(form)}
-            warp = Warp(matrix, size, mode.linear, mode.beyond, path=lattice)
+            warp = Warp(sampled, size, mode.linear, mode.beyond, path=lattice)
             effects[key] = Effect((warp,), self.record(form.size, info), matrix)
         return effects
+
+
+def _on_aligned_corners(matrix: np.ndarray, before: Shape, size: Shape) -> np.ndarray:
+    """As MONAI samples an axis of one voxel: in the result that lies at one half, and in the input it is never left."""
+    within = np.diag([*(float(length > 1) for length in before), 1])
+    sampled: np.ndarray = within @ matrix @ shift_map([0.5 * (length == 1) for length in size])
+    return sampled
 
 
 def _lattice_of(matrix: np.ndarray, before: Shape, size: Shape, align_corners: bool) -> Lattice:

@@ -60,6 +60,13 @@ def test_beside_a_crop(name, rank, place, kernels):
     compare(mt.Compose(steps).set_random_state(rank), two_channel_case(SHAPES[rank]))
 
 
+@pytest.mark.parametrize("name", ["affine to a size", "growing rotation", "elastic", "elastic to a size", "resize"])
+@pytest.mark.parametrize("size", [(9, 8, 1), pytest.param((1, 9), marks=pytest.mark.slow)])
+def test_patches_of_one_plane(name, size, kernels):
+    chain = mt.Compose([mt.RandSpatialCropd(KEYS, size), each_op(len(size))[name]()]).set_random_state(1)
+    compare(chain, two_channel_case(SHAPES[len(size)]), fetches=2)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("backend", ["meta", "torch"])
