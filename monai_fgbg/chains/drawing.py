@@ -25,7 +25,7 @@ from ..patches.views import plain_view
 from ..volumes.volume import Volume
 from .label_checks import look_at_padding, look_at_warp
 from .making import Data, Sample, each, loaded, make, samples_in
-from .merging import Patch, after, patch_of, restarted, shared, why_not_a_patch
+from .merging import Patch, after, patch_of, remade, restarted, shared, why_not_a_patch
 from .placing import cropped
 from .resampled import with_one_record
 from .steps import Group, Hands, Step
@@ -112,17 +112,19 @@ class Run:
         if isinstance(op, Crop):
             data = op.cropper._naming_boxes(data)
         reason = _converted_apart(step, data) if isinstance(op, Convert) else _lift(step, data)
+        patches = _patches_at(step, data)
+        if not isinstance(op, Convert):
+            patches |= {
+                key: after(each, _WITH_METADATA) for key, each in patches.items() if not each.trail.has_metadata
+            }
         if isinstance(op, Crop):
             order = self._hands.order(step)
-            return cropped(step, self._group, data, order) if reason is None else self._as_it_is(step, data, reason)
+            return self._as_it_is(step, data, reason) if reason else cropped(step, self._group, data | patches, order)
         assert isinstance(op, KeyedOp)
-        patches = _patches_at(step, data)
         if reason := reason or op.obstacle(patches) or _rank_obstacle(step, patches):
             return self._as_it_is(step, data, reason)
         effects = op.draw(self._hands.dice(step), patches)
         for key, patch in patches.items():
-            if not (patch.trail.has_metadata or isinstance(op, Convert)):
-                patch = after(patch, _WITH_METADATA)
             if (effect := effects.get(key)) is not None:
                 patch = after(patch, _lazily(effect, patch) if step.is_lazy else effect, self._merges)
             data[key] = patch
@@ -137,7 +139,7 @@ class Run:
         live, patches = self._hands.live(step), _patches_at(step, sample)
         if isinstance(step.op, ToneOp) and all(key in patches for key in step.keys if key in sample):
             values = live(sample | dict(zip(patches, render([patch.view for patch in patches.values()]))))
-            return sample | {key: patch._replace(view=plain_view(values[key])) for key, patch in patches.items()}
+            return sample | {key: remade(each._replace(view=plain_view(values[key]))) for key, each in patches.items()}
         sample = self._closed(sample)
         make([sample], None if step.crops else step.keys)
         if not step.crops or self._group.on_source:
@@ -160,7 +162,7 @@ def _lift(step: Step, sample: Sample) -> str | None:
     """Make patches of the values at the keys of `step`, or say why not."""
     arrays = [key for key in step.keys if key in sample and type(sample[key]) is not Patch]
     if not (reason := next(filter(None, (why_not_a_patch(sample[key]) for key in arrays)), None)):
-        sample.update({key: patch_of(sample[key]) for key in arrays})
+        sample.update({key: remade(patch_of(sample[key])) for key in arrays})
     return reason
 
 

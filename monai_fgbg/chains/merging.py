@@ -36,6 +36,7 @@ class Trail(NamedTuple):
     note: Note = ()
     has_metadata: bool = True
     needs_memory: bool = False  # of its own, even if no step changes a voxel
+    is_remade: bool = False  # its source is not the Volume that the stage was given, so no cached index is of it
 
 
 class Patch(NamedTuple):
@@ -113,6 +114,10 @@ def shared(patch: Patch, note: Note = ()) -> Patch:
     return patch._replace(trail=trail)
 
 
+def remade(patch: Patch) -> Patch:
+    return patch._replace(trail=patch.trail._replace(is_remade=True))
+
+
 def after(patch: Patch, effect: Effect, merging: bool = False) -> Patch:
     """With `merging`, pads and points stay in the pass of the warps around them."""
     for action in effect.actions:
@@ -134,7 +139,7 @@ def _with_other_metadata(patch: Patch, action: Retype | DropAxis) -> Patch:
             affine = np.delete(np.delete(affine, action.axis, 0), action.axis, 1)
         return patch._replace(matrix=identity_map(rank - 1), start_affine=affine)
     if not action.has_metadata:
-        trail = Trail(default_header(rank + 1), has_metadata=False, needs_memory=trail.needs_memory)
+        trail = trail._replace(header=default_header(rank + 1), dropped=0, shared=0, note=(), has_metadata=False)
         return Patch(patch.view, identity_map(rank), (), trail, patch.view, affine_of(trail.header))
     if action.keeps_trace:
         return patch._replace(trail=trail._replace(has_metadata=True))

@@ -95,12 +95,11 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
     if has_indices and op.indexed is None:
         return op.cropper, sample | {key: stand_in(patch) for key, patch in scanned.items()}
     indices = [sample.pop(key, None) for key in op.index_keys] if op.indexed else []
-    if has_indices and op.indexed is not None and len(turns := {_turn_of(patch) for patch in scanned.values()}) == 1:
-        (turn,) = turns
+    if has_indices and op.indexed is not None and None not in (turns := set(map(_turn_of, scanned.values()))):
         is_moved = any(patch.view.is_moved for patch in scanned.values())
-        if turn is not None and (op.turns_indices or not is_moved):
+        if not is_moved or (op.turns_indices and len(turns) == 1):
             sample |= {key: stand_in(patch) for key, patch in scanned.items()}
-            if is_moved:
+            if is_moved and (turn := turns.pop()):
                 grid = grid_of(sample[op.label_key], "label")
                 pair = turned_indices(indices if len(indices) == 2 else indices[0], *turn, grid)
                 indices = pair if len(indices) == 2 else [pair]
@@ -119,7 +118,7 @@ def _shows_source_values(view: View) -> bool:
 def _turn_of(patch: Patch) -> Turn | None:
     """How the source was flipped and turned, if that is all that has happened to it."""
     view = patch.view
-    if not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
+    if patch.trail.is_remade or not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
         return None
     matrix, size = turned_map(view.source_size, *turn)
     return Turn(*turn) if view.size == size and np.array_equal(view.matrix.round(), matrix) else None

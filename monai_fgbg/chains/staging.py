@@ -177,12 +177,17 @@ class Staging:
         items = list(itertools.takewhile(lambda item: isinstance(item.work, Group), self._items[len(front) :]))
         added: list[_Item] = []
         written: set[Hashable] = set()
+        touched: set[Hashable] = set()
 
         def indexed(step: Step) -> Step:
             if isinstance(step.op, Rearrange):
                 written.update(name for _, name in step.op.copies)
+            earlier = frozenset(touched)
+            touched.update(step.keys)
             if not (isinstance(step.op, Crop) and step.op.scans_label) or step.op.scanned & written:
                 return step
+            if step.op.scanned & earlier and not step.op.scanned <= set(step.keys):
+                return step  # a crop can tell only of its own keys what has become of them
             cropper = copy.copy(step.op.cropper)
             indexer = add_indexer(cropper, str(len(added)))
             added.append(_Item(Unstored(Indexing(indexer, on_source=False)), [_of_indexer(indexer)]))

@@ -24,6 +24,7 @@ from tests.helpers import (
     preprocessing,
     raises_inside_compose,
     small_case,
+    two_channel_case,
     warnings_are,
     write_cases,
 )
@@ -290,6 +291,44 @@ def test_a_label_is_scanned_once_unless_a_warp_fires(step, monkeypatch):
     monkeypatch.setattr(fgbg, "SMALL_VOXELS", None)
     for _ in range(6):
         assert_close(dataset[0], chain(small_case()))
+
+
+def label_crop(keys=KEYS, **options):
+    return mt.RandCropByPosNegLabeld(keys, "label", 4, num_samples=8, **options)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        # On integers, the first two run as they are.
+        [mt.RandCoarseDropoutd(KEYS, 3, 6, fill_value=0, prob=1), label_crop()],
+        [mt.RandShiftIntensityd("label", (1, 1), prob=1), label_crop()],
+        [mt.RandFlipd(KEYS, 1), label_crop(image_key="mask")],
+        [mt.RandFlipd("label", 1), label_crop("image", image_key="image")],
+        [mt.RandFlipd("image", 0), mt.CastToTyped("mask", np.int16), label_crop(image_key="mask")],
+        [mt.RandFlipd(KEYS, 1), mt.EnsureTyped(KEYS, track_meta=False), label_crop()],
+    ],
+)
+def test_cached_indices_do_not_outlive_what_they_were_made_of(steps):
+    case = two_channel_case((13, 11, 10), label_dtype="i2")
+    case["mask"] = case["image"][:1].clone()
+    chain = mt.Compose(steps).set_random_state(0)
+    assert_close(ours.accelerate(chain)(copy.deepcopy(case)), chain(case))
+
+
+def test_a_label_that_is_not_cropped_is_scanned_once(monkeypatch):
+    chain = mt.Compose([mt.RandShiftIntensityd("image", 1, prob=1), label_crop("image")]).set_random_state(0)
+    dataset = md.CacheDataset([small_case()], ours.accelerate(chain, strict=True), progress=False)
+    monkeypatch.setattr(blocks, "BLOCK_VOXELS", None)
+    monkeypatch.setattr(fgbg, "SMALL_VOXELS", None)
+    assert_close(dataset[0], chain(small_case()))
+
+
+def test_a_zoom_with_aligned_corners_keeps_the_size_of_a_single_plane():
+    """MONAI's affine becomes singular."""
+    zoom = mt.Zoomd("image", 1.5, "bilinear", align_corners=True, keep_size=False)
+    found = ours.accelerate([mt.RandSpatialCropd("image", (4, 1)), zoom])(small_case())["image"]
+    assert found.shape == (1, 6, 1) and found.affine[1, 1] == 1
 
 
 def test_an_affine_that_only_resizes_keeps_a_true_affine():
