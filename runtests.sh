@@ -26,6 +26,7 @@ TEXT
 codeformat=false unittests=false docs=false oldest=false simulated=false
 pytest_flags=()
 workers=(-n auto --maxprocesses 4 --dist worksteal)
+export OMP_WAIT_POLICY="${OMP_WAIT_POLICY:-passive}" # else the idle torch threads of one worker spin on another's core
 quick=(-m "not slow" --hypothesis-profile quick)
 [ $# -gt 0 ] || { codeformat=true; unittests=true; }
 for flag in "$@"; do

@@ -6,12 +6,13 @@ import contextlib
 import importlib.util
 import io
 import json
+import multiprocessing.dummy
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import nibabel
 import numpy as np
@@ -44,7 +45,11 @@ def preprocess(
         for file, voxels in (files | {f"labelsTr/case{count}": label}).items():
             nibabel.save(nibabel.Nifti1Image(voxels, affine), Path(raw, name, f"{file}.nii"))
     Path(raw, name, "dataset.json").write_text(json.dumps({"file_ending": ".nii", "numTraining": count, **about}))
-    with contextlib.redirect_stdout(io.StringIO()):
+    # Threads stand in for its processes, each of which would take longer to import torch than to do its work.
+    with (
+        contextlib.redirect_stdout(io.StringIO()),
+        patch("multiprocessing.get_context", lambda _: multiprocessing.dummy),
+    ):
         api.extract_fingerprints([number], num_processes=1)
         api.plan_experiments([number])
         plans = json.loads((path := Path(preprocessed, name, "nnUNetPlans.json")).read_text())

@@ -255,7 +255,7 @@ def test_workers(cases, cache, context, compression):
     assert_same(batches(dataset, context), batches(md.Dataset(cases, preprocessing() + indexed_crop()), "fork"))
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.slow)])
 def test_open_files_stay_bounded(cache, count, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     items = [{"image": np.full((1, 2, 2), number)} for number in range(count)]

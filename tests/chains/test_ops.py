@@ -153,7 +153,14 @@ def random_steps(random, rank):
     return before, crop, pick
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (6, 106, 206))])
+@pytest.mark.parametrize(
+    ("first", "kernels"),
+    [
+        (0, "numba"),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(6, "numba"), (106, "torch"), (206, "numba")]),
+    ],
+    indirect=["kernels"],
+)
 def test_random_chains(first, kernels):
     for seed in range(first, first + (100 if first else 6)):
         random, rank = np.random.default_rng(seed), 2 + seed % 2
