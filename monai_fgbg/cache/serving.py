@@ -40,26 +40,28 @@ def reads_of(rest: Compose) -> Reads | None:
 
 def why_slow(rest: Compose, sample: Any) -> str | None:
     """What makes each fetch of `sample` read whole volumes although the chain only wants patches, and the way out."""
-    steps = list(leaves(rest, any_order=True))
-    croppers = [step for step in steps if read(step, Reading({})).crops]
-    if not croppers:
+    stages = (
+        each.steps if isinstance(each, Fused) else [read(each, Reading({}))] for each in leaves(rest, any_order=True)
+    )
+    crop = next((step for steps in stages for step in steps if step.crops), None)
+    if crop is None:
         return None
     first = next(leaves(rest))
     name = step_name(first)
     if reads_of(rest) is None:
         if isinstance(first, (Cropper, Cropperd)):
             return f"{name} is lazy. Pass it copy=True, or use Compose(lazy=False)"
-        if first is croppers[0]:
+        if first is crop.transform:
             return f"{name} is not a cropper of monai_fgbg. Import it from there, or move it after one"
         if isinstance(first, RandomizableTrait):
-            return f"{name} comes before the crop. Move it after {step_name(croppers[0])}"
+            return f"{name} comes before the crop. Move it after {crop.name}"
         return f"{name} is not a monai.transforms.Transform, so it is not stored. Wrap it in monai.transforms.Lambda"
     if isinstance(first, Fused) and not first.crops:
-        return f"{first.steps[0].name} comes before the crop. Move it after that"
+        return f"{first.steps[0].name} comes before the crop. Move it after {crop.name}"
     if not isinstance(sample, Mapping):
         return None
     if isinstance(first, Fused):
-        first = first.crops[0].indexed or first.crops[0].cropper
+        name, first = crop.name, first.crops[0].indexed or first.crops[0].cropper
     loaded = [key for key, value in sample.items() if isinstance(value, Array) and key not in first._consumed_keys()]
     if large := [key for key in loaded if plain(sample[key]).nbytes >= LARGE_BYTES]:
         return f"{name} does not crop {large}. Add them to its keys, or remove them with DeleteItemsd before it"

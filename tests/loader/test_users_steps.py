@@ -50,6 +50,19 @@ def test_a_step_that_draws_is_not_cached(step, source, place):
     assert cached.split()[:2] == ["ScaleIntensityd", "cached"] and "run as it is" in line
 
 
+@pytest.mark.parametrize(
+    ("before", "advice"),
+    [
+        ([mt.RandLambdad("image", abs)], "Move it after RandSpatialCropd."),
+        ([], "RandSpatialCropd does not crop ['big']"),
+    ],
+)
+def test_the_patch_cache_names_the_cropper_as_the_user_does(before, advice, tmp_path):
+    cases = [CASES[0] | {"big": np.zeros((1, 600, 600), np.float32)}]
+    with one_warning("Every fetch from the patch cache", advice):
+        next(iter(loader(cases, [*before, mt.RandSpatialCropd("image", 4)], cache_dir=tmp_path, num_threads=1)))
+
+
 def test_randomness_that_the_trial_cannot_place():
     fresh = mt.Lambdad("image", lambda x: x + np.random.default_rng().random())
     with one_warning("Lambdad gives another result each time", "RandLambdad"):
