@@ -63,15 +63,15 @@ def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype).set_(storage).view(tuple(shape))
 
 
-def check_first_argument(owner: type, method: str, kind: type, check: Callable[[Any, Any], None]) -> None:
-    """Have a method of MONAI's call ``check(self, argument)`` before it works on an instance of `kind`."""
+def check_first_argument(owner: type, method: str, kind: type, check: Callable[..., None]) -> None:
+    """Have a method of MONAI's first call `check` with all that it was given, if it is to work on a `kind`."""
     declared = vars(owner)[method]
     original = getattr(declared, "__func__", declared)
 
     @wraps(original)
     def checked(self: Any, *arguments: Any, **options: Any) -> Any:
         if arguments and isinstance(arguments[0], kind):
-            check(self, arguments[0])
+            check(self, *arguments, **options)
         return original(self, *arguments, **options)
 
     setattr(owner, method, classmethod(checked) if isinstance(declared, classmethod) else checked)

@@ -59,7 +59,7 @@ def guard_monai_transforms() -> None:
     No attribute of the Volume can stop them: `Orientation` reads only its shape, and the converters read nothing.
     """
     # Every spatial transform records itself through this method.
-    check_first_argument(TraceableTransform, "track_transform_meta", NotAnArray, lambda _, volume: volume._refuse())
+    check_first_argument(TraceableTransform, "track_transform_meta", NotAnArray, NotAnArray._refuse)
     for converter in (EnsureType, ToTensor, ToNumpy):
         check_first_argument(converter, "__call__", NotAnArray, _warn_of_skipped_conversion)
 
@@ -68,8 +68,8 @@ def is_guarding() -> bool:
     return bool(guard_monai_transforms.cache_info().currsize)
 
 
-def _warn_of_skipped_conversion(converter: Any, volume: Any) -> None:
-    dtype, device = converter.dtype, getattr(converter, "device", None)
+def _warn_of_skipped_conversion(converter: Any, volume: Any, dtype: Any = None) -> None:
+    dtype, device = converter.dtype if dtype is None else dtype, getattr(converter, "device", None)
     if (
         getattr(converter, "data_type", "numpy" if isinstance(converter, ToNumpy) else "tensor") != "tensor"
         or (dtype is not None and torch_dtype(dtype) != volume.dtype)

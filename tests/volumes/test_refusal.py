@@ -10,7 +10,7 @@ import torch
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
-from tests.helpers import AFFINE, blobs, warnings_are
+from tests.helpers import AFFINE, blobs, one_warning, warnings_are
 
 ARGUMENTS = {
     "keys": "image",
@@ -46,6 +46,12 @@ def test_every_transform_that_changes_a_tensor_refuses_a_volume_or_warns():
             silent.append(name)
     assert len(tried) > 50
     assert silent == []
+
+
+@pytest.mark.parametrize("kind", [mt.EnsureTyped, mt.ToTensord, mt.ToNumpyd])
+def test_a_dtype_alone_is_not_dropped_in_silence(kind):
+    with one_warning("left Volume", "after the crop"):
+        kind("image", dtype=np.float32)({"image": ours.Volume(np.ones((1, 4, 4), np.int16), dtype=None)})
 
 
 def test_a_conversion_that_the_patches_get_anyway_is_quiet():
