@@ -6,14 +6,14 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from .._core.doubts import warn_once
-from ..chains.front import Indexing
+from ..chains.front import Unstored
 from .entry_reader import Entry
 
 MAX_BYTES = 1 << 30
 
 
 class LateIndices:
-    def __init__(self, indexers: Sequence[Indexing]) -> None:
+    def __init__(self, indexers: Sequence[Unstored]) -> None:
         self._indexers, self._bytes = indexers, 0
         self._found: dict[tuple[str, str], dict[Hashable, Any]] = {}
 

@@ -26,8 +26,8 @@ class Recipe:
     def __init__(self, chain: Compose, compression: str | None, tracked: bool) -> None:
         front, self.rest = split(chain)
         self.front = with_steps(front, [step for step in front.transforms if not isinstance(step, Unstored)])
-        unstored = [step.step for step in front.transforms if isinstance(step, Unstored)]
-        self.late_indices = LateIndices([step for step in unstored if isinstance(step, Indexing)])
+        unstored = [step for step in front.transforms if isinstance(step, Unstored)]
+        self.late_indices = LateIndices([each for each in unstored if isinstance(each.step, Indexing)])
         self.compression = compression
         self.tracked = tracked  # without metadata, Spacing and its kin give other results
         self._settings = (chain.map_items, chain.unpack_items, chain.lazy, chain.overrides)

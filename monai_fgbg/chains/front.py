@@ -40,7 +40,10 @@ class Unstored(Transform):
         self.step = step
 
     def __call__(self, data: Any) -> Any:
-        return self.step(data)
+        try:
+            return self.step(data)
+        except ValueError:  # the steps up to the crop may mend the sample; if they do not, the crop says what is wrong
+            return data
 
 
 class Protected(MapTransform):

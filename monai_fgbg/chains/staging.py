@@ -11,6 +11,7 @@ import monai.transforms as mt
 
 from ..ops.bookkeeping import Rearrange
 from ..ops.crops import Crop
+from ..ops.op import Kind
 from ..ops.points import ToneOp
 from ..ops.warps import WarpOp
 from ..transforms.to_volume import ToVolumed
@@ -182,6 +183,8 @@ class Staging:
         def indexed(step: Step) -> Step:
             if isinstance(step.op, Rearrange):
                 written.update(name for _, name in step.op.copies)
+            elif step.op is not None and step.op.kind is Kind.POINT and step.op.prob is None:
+                written.update(step.keys)
             earlier = frozenset(touched)
             touched.update(step.keys)
             if not (isinstance(step.op, Crop) and step.op.scans_label) or step.op.scanned & written:

@@ -316,6 +316,29 @@ def test_cached_indices_do_not_outlive_what_they_were_made_of(steps):
     assert_close(ours.accelerate(chain)(copy.deepcopy(case)), chain(case))
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize(
+    ("spoil", "mend", "options"),
+    [
+        (
+            lambda label: label[:, :30],
+            mt.SpatialPadd(KEYS, 32, "end"),
+            {"num_classes": 2, "image_key": "image"},
+        ),
+        (lambda label: label, mt.AsDiscreted("label", to_onehot=2), {}),
+        (lambda label: label * 255, mt.AsDiscreted("label", threshold=100), {"num_classes": 2}),
+    ],
+)
+def test_a_label_need_not_suit_its_cropper_until_it_gets_there(spoil, mend, options, on_disk, tmp_path):
+    chain = mt.Compose([mt.RandFlipd(KEYS, 1, 1), mend, mt.RandCropByLabelClassesd(KEYS, "label", 4, **options)])
+    case = small_case()
+    case["label"] = spoil(case["label"])
+    fast = ours.accelerate(chain)
+    dataset = ours.PatchCacheDataset([case], fast, tmp_path) if on_disk else md.Dataset([case], fast)
+    with warnings_are("error"):
+        assert_close(dataset[0], chain(copy.deepcopy(case)))
+
+
 def test_a_label_that_is_not_cropped_is_scanned_once(monkeypatch):
     chain = mt.Compose([mt.RandShiftIntensityd("image", 1, prob=1), label_crop("image")]).set_random_state(0)
     dataset = md.CacheDataset([small_case()], ours.accelerate(chain, strict=True), progress=False)
