@@ -78,6 +78,8 @@ def why_not_a_patch(value: object) -> str | None:
     values = plain(value)
     if values.ndim not in (3, 4) or not values.shape[0]:
         return "the kernels need two or three spatial axes"
+    if 0 in values.shape:
+        return "its input is empty"
     if isinstance(values, torch.Tensor) and (values.requires_grad or values.is_complex()):
         return "its input is complex or needs gradients"
     if not isinstance(values, np.ndarray) and values.device.type not in ("cpu", "cuda"):

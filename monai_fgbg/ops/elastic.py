@@ -67,10 +67,10 @@ class Elastic(WarpOp):
                 path = bend and bend._replace(pull=scaling[:-1, :-1] @ bend.pull)
                 warp = Warp(of_voxels, size, mode.linear, mode.beyond, self.merges, path)
                 effects[key] = Effect((warp,), None, of_voxels if self.merges else None)
+            elif size != form.size or (key in self.scanned and mode.linear):  # MONAI's rounding lifts zeros
+                effects[key] = Effect((on_centered_grids(self, key, matrix, form.size, size),))
             else:
-                effects[key] = Effect(
-                    (TO_FLOAT if size == form.size else on_centered_grids(self, key, matrix, form.size, size),)
-                )
+                effects[key] = Effect((TO_FLOAT,))
         return effects
 
     def only_resized(self, forms: Forms, size: Shape) -> Effects:

@@ -80,7 +80,7 @@ class WarpOp(KeyedOp):
         if key in self.scanned or self.modes[key].linear:
             return key in self.scanned
         for *steps, start in matrix[:-1].tolist():
-            moving = [(step, count) for step, count in zip(steps, size) if abs(step) > 1e-6] or [(0, 1)]
+            moving = [(step, count) for step, count in zip(steps, size) if abs(step) * (count - 1) > 1e-6] or [(0, 1)]
             if len(moving) == 1 and (abs((start + moving[0][0] * np.arange(moving[0][1])) % 1 - 0.5) < 1e-4).any():
                 return True
         return False

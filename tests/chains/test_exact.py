@@ -183,6 +183,13 @@ def test_input_that_cannot_be_folded_runs_as_it_is(image, phrase):
         assert_same(fast({"image": image}), chain({"image": image}))
 
 
+def test_a_patch_without_foreground_can_be_cut_to_nothing_and_padded():
+    steps = [mt.RandSpatialCropd(KEYS, 4, random_center=False), mt.CropForegroundd(KEYS, "label")]
+    chain = mt.Compose([*steps, mt.SpatialPadd(KEYS, 3)])
+    with one_warning("SpatialPadd runs as it is", "its input is empty"):
+        assert_same(ours.accelerate(chain)(small_case()), chain(small_case()))
+
+
 def test_missing_keys():
     steps = [mt.RandCropByPosNegLabeld([*KEYS, "x"], "label", 4, image_key="ct", allow_missing_keys=True)]
     chain = mt.Compose([*steps, mt.RandFlipd(["x", "label"], 1, allow_missing_keys=True)])

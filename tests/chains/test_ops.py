@@ -96,6 +96,19 @@ def test_before_a_label_crop(name, by):
     compare(mt.Compose([each_op(3)[name](), crop]).set_random_state(0), two_channel_case(SHAPES[3]), fetches=5)
 
 
+def test_an_elastic_step_that_does_not_fire_lifts_the_same_zeros_over_the_threshold():
+    case = two_channel_case(SHAPES[3])
+    case["image"] = case["image"][:1].clamp(min=0)
+    elastic = mt.Rand3DElasticd(KEYS, (1, 2), (3, 5), prob=0, mode=("bilinear", "nearest"))
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 4, pos=0, num_samples=4, image_key="image")
+    compare(mt.Compose([elastic, crop]).set_random_state(0), case, fetches=1)
+
+
+def test_ties_along_an_axis_that_is_sheared_against_one_of_a_single_voxel():
+    warp = mt.RandAffined(KEYS, (27, 1, 8), 1, shear_range=0.1, mode="nearest")
+    compare(mt.Compose([warp]).set_random_state(0), two_channel_case((30, 5, 8)))
+
+
 @pytest.mark.parametrize(
     "steps",
     [
