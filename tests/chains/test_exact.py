@@ -78,6 +78,14 @@ def test_seeding_copying_and_nesting(twin):
     )
 
 
+def test_the_stages_can_be_seeded_in_a_chain_of_the_user():
+    chain = mt.Compose(ours.accelerate(augmented()).transforms)
+    first, again, other = (
+        [each["image"].tolist() for each in chain.set_random_state(seed)(small_case())] for seed in (1, 1, 2)
+    )
+    assert first == again != other
+
+
 @pytest.mark.parametrize("kind", ["CacheDataset", "PersistentDataset", "PatchCacheDataset"])
 def test_the_front_is_cached(kind, tmp_path, monkeypatch):
     cases = write_cases(tmp_path, 2)

@@ -21,6 +21,7 @@ from tests.helpers import (
     raises_inside_compose,
     unless_old_monai,
     warnings_are,
+    write_cases,
 )
 
 MODES = {"mode": ("bilinear", "nearest")}
@@ -283,3 +284,24 @@ def test_an_elastic_warp_reads_real_anatomy(before):
     bent, straight = patch(12), patch(0)
     assert_true_affine(straight)
     assert 0.2 < (bent - straight).abs().max() < 6
+
+
+@pytest.mark.parametrize("front", ["volumes", "integer volumes", "files"])
+def test_fixed_steps_that_lose_nothing_give_monai_s_values(front, tmp_path):
+    """A window cannot be deferred on integers, so there the volumes are loaded, with what was noted on them."""
+    tones = [mt.ScaleIntensityRanged("image", -1, 1, 0, 1), mt.ShiftIntensityd("image", 1)]
+    steps = [mt.Flipd(KEYS, 0), *tones, mt.ScaleIntensityd("image", None, None, 0.5), mt.SpatialPadd(KEYS, 21)]
+    (files,) = write_cases(tmp_path, 1)
+    dtype = np.int16 if front == "integer volumes" else np.float32
+    loading = mt.LoadImaged(KEYS, dtype=dtype, ensure_channel_first=True)
+    first = loading if front == "files" else ours.ToVolumed(KEYS, dtype=dtype)
+    crop = mt.RandCropByPosNegLabeld(KEYS, "label", 8, neg=0, num_samples=4)
+    whole = mt.Compose([loading, *steps])(files)
+    with one_warning("loads whole volumes", "ScaleIntensityRanged") if dtype is np.int16 else warnings_are("error"):
+        samples = once([first, *steps, crop])(files)
+    for sample in samples:
+        starts = (whole["image"].affine.inverse() @ sample["image"].affine)[:3, 3].round().int().tolist()
+        box = (slice(None), *(slice(start, start + 8) for start in starts))
+        assert sample["label"].any()
+        for key in KEYS:
+            np.testing.assert_allclose(sample[key], whole[key][box], atol=1e-5)

@@ -63,6 +63,18 @@ def test_the_patch_cache_names_the_cropper_as_the_user_does(before, advice, tmp_
         next(iter(loader(cases, [*before, mt.RandSpatialCropd("image", 4)], cache_dir=tmp_path, num_threads=1)))
 
 
+def test_a_step_that_cannot_be_folded_on_this_input_follows_the_seed_on_any_thread():
+    cases = [{"image": torch.arange(64, dtype=torch.int16).reshape(1, 8, 8)}] * 6
+    steps = [mt.RandSpatialCropd("image", -1), mt.RandShiftIntensityd("image", (1, 1000), prob=1)]
+    with warnings_are("ignore"):
+        one, several, other = (
+            images(loader(cases, steps, num_threads=threads, seed=seed)) for threads, seed in [(1, 0), (3, 0), (1, 1)]
+        )
+    shifts = (torch.tensor(one) - cases[0]["image"]).flatten(2).flatten(0, 1)
+    assert one == several != other
+    assert (shifts == shifts[:, :1]).all() and len(shifts[:, 0].unique()) == 6
+
+
 def test_randomness_that_the_trial_cannot_place():
     fresh = mt.Lambdad("image", lambda x: x + np.random.default_rng().random())
     with one_warning("Lambdad gives another result each time", "RandLambdad"):

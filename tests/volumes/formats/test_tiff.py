@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import monai_fgbg as ours
+from monai_fgbg.volumes.formats import jpeg, tiff
 from tests.helpers import blobs, seeds
 
 STACK = (60 * blobs((20, 32, 30), classes=4)[1][0]).astype(np.uint8)
@@ -92,7 +93,10 @@ def test_svs(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["420", "444", "rgb", "strips", "pillow"])
-def test_a_jpeg_that_is_decoded_in_part_gives_the_same_pixels(tmp_path, how):
+def test_a_jpeg_that_is_decoded_in_part_gives_the_same_pixels(tmp_path, how, monkeypatch):
+    tops = []
+    monkeypatch.setattr(tiff, "CACHE_BYTES", 0)  # so that this counts as a large slide
+    monkeypatch.setattr(tiff, "shortened", lambda *given: tops.append(jpeg.shortened(*given)) or tops[-1])
     path, noise = tmp_path / "a.tif", np.random.default_rng(0).integers(0, 255, (70, 50, 3), np.uint8)
     options = {"rowsperstrip": 32} if how == "strips" else {"tile": (32, 32)}
     options |= {"444": {"subsampling": (1, 1)}, "rgb": {"compressionargs": {"outcolorspace": "rgb"}}}.get(how, {})
@@ -103,6 +107,7 @@ def test_a_jpeg_that_is_decoded_in_part_gives_the_same_pixels(tmp_path, how):
     expected = np.moveaxis(tifffile.imread(path), -1, 0)
     for rows, patch in enumerate(ours.CropByROI([[0, 0, rows, 50] for rows in range(1, 71)])(ours.Volume(path)), 1):
         np.testing.assert_array_equal(patch, expected[:, :rows])
+    assert sum(top is not None for top in tops) > 20
 
 
 def test_only_the_tiles_of_a_patch_are_read(tmp_path):
