@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -28,7 +28,7 @@ from .making import Data, Sample, each, loaded, make, samples_in
 from .merging import Patch, after, patch_of, remade, restarted, shared, why_not_a_patch
 from .placing import cropped
 from .resampled import with_one_record
-from .steps import Group, Hands, Step
+from .steps import Group, Hands, Step, crops_in
 from .tracing import id_table, retraced
 
 _WITH_METADATA = Effect((Retype(has_metadata=True, keeps_trace=True),))
@@ -144,10 +144,17 @@ class Run:
         make([sample], None if step.crops else step.keys)
         if not step.crops or self._group.on_source:
             sample |= {key: loaded(sample[key]) for key in step.keys if isinstance(sample.get(key), Volume)}
-        if isinstance(step.op, Crop) and (step.op.indexed or self._group.on_source):
-            sample = {key: value for key, value in sample.items() if key not in step.op.index_keys}
+        if self._group.on_source and step.moves_voxels:  # the indices count in a source that is now left behind
+            sample = _without_indices(sample, self._group.steps)
+        elif isinstance(step.op, Crop) and step.op.indexed:
+            sample = _without_indices(sample, [step])
         result = retraced(apply_transform(live, sample, lazy=False), id_table(live, step.user_ids))
         return each(_restarted_all, result)
+
+
+def _without_indices(sample: Sample, steps: Sequence[Step]) -> Sample:
+    stale = {key for crop in crops_in(steps) for key in crop.index_keys}
+    return {key: value for key, value in sample.items() if key not in stale}
 
 
 def _restarted_all(sample: Sample) -> Sample:

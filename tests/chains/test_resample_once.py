@@ -19,6 +19,7 @@ from tests.helpers import (
     blobs,
     one_warning,
     raises_inside_compose,
+    small_case,
     unless_old_monai,
     warnings_are,
     write_cases,
@@ -305,3 +306,11 @@ def test_fixed_steps_that_lose_nothing_give_monai_s_values(front, tmp_path):
         assert sample["label"].any()
         for key in KEYS:
             np.testing.assert_allclose(sample[key], whole[key][box], atol=1e-5)
+
+
+@pytest.mark.parametrize("step", [mt.Orientationd(KEYS, "LP", labels=None), mt.Spacingd(KEYS, 0.5, mode="nearest")])
+def test_centers_follow_a_step_that_has_to_run_as_it_is(step):
+    fast = once([mt.RandFlipd(KEYS, 1, 0), step, mt.RandCropByPosNegLabeld(KEYS, "label", 3, neg=0, num_samples=4)])
+    md.set_track_meta(False)
+    with one_warning("runs as it is", "set_track_meta"):
+        assert [sample["label"][0, 1, 1].item() for sample in fast(small_case("torch"))] == [1] * 4
