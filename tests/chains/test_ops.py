@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 
 import monai_fgbg as ours
-from tests.helpers import INDEX_KEYS, KEYS, assert_close, assert_same, each_op, two_channel_case, unfolded
+from tests.helpers import (
+    INDEX_KEYS,
+    KEYS,
+    assert_close,
+    assert_same,
+    each_op,
+    two_channel_case,
+    unfolded,
+    unless_old_monai,
+)
 
 SHAPES = {2: (19, 16), 3: (13, 11, 10)}
 NAMES = list(each_op(3))
@@ -60,7 +69,13 @@ def test_beside_a_crop(name, rank, place, kernels):
     compare(mt.Compose(steps).set_random_state(rank), two_channel_case(SHAPES[rank]))
 
 
-@pytest.mark.parametrize("name", ["affine to a size", "growing rotation", "elastic", "elastic to a size", "resize"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("affine to a size", "elastic", "elastic to a size", "resize"),
+        pytest.param("growing rotation", marks=unless_old_monai("misplaces a rotation with align_corners")),
+    ],
+)
 @pytest.mark.parametrize("size", [(9, 8, 1), pytest.param((1, 9), marks=pytest.mark.slow)])
 def test_patches_of_one_plane(name, size, kernels):
     chain = mt.Compose([mt.RandSpatialCropd(KEYS, size), each_op(len(size))[name]()]).set_random_state(1)
