@@ -11,6 +11,7 @@ import torch
 from monai.utils import ImageMetaKey, MetaKeys
 
 from .._core.arrays import as_tensor_for_reading, plain, torch_dtype
+from .._core.doubts import warn_once
 from .._core.interop import meta_state, meta_tensor_like
 from .._core.limits import require_paddable
 from .._core.naming import describe
@@ -63,6 +64,7 @@ def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
     scanned = {key: _at_start(patch) if carries else patch for key, patch in patches.items() if key in op.scanned}
     if carries and reference is not None and op.image_key in scanned:
         scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(reference), op.image_key)
+    _warn_of_casts(step, op, scanned)
     cropper, drawn_on = _ready_to_draw(op, seen, scanned)
     if carries and reference is not None and reference.view.is_moved:
         is_fixed = all(earlier.is_fixed for earlier in group.steps[: group.crop_at])
@@ -105,6 +107,16 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
                 indices = pair if len(indices) == 2 else [pair]
             return op.indexed, sample | dict(zip(op.index_keys, indices))
     return op.cropper, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
+
+
+def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
+    """The report cannot say this, since only the data shows whether a cast changes anything."""
+    for name, key, dtype in op.casts:
+        if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, Result):
+            continue
+        if not _shows_source_values(view._replace(points=(), path=None)):
+            cost = f"{name} changes the dtype of {key!r}, so {step.name} scans the whole volume again at each fetch."
+            warn_once(step, "cast", f"{cost} Move {name} before the first random step, or after the crop.")
 
 
 def _shows_source_values(view: View) -> bool:

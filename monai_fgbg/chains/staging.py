@@ -8,8 +8,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import monai.transforms as mt
+import torch
 
-from ..ops.bookkeeping import Rearrange
+from ..ops.bookkeeping import Convert, Rearrange
 from ..ops.crops import Crop
 from ..ops.op import Kind
 from ..ops.points import ToneOp
@@ -179,10 +180,13 @@ class Staging:
         added: list[_Item] = []
         written: set[Hashable] = set()
         touched: set[Hashable] = set()
+        casts: list[tuple[str, Hashable, torch.dtype]] = []
 
         def indexed(step: Step) -> Step:
             if isinstance(step.op, Rearrange):
                 written.update(name for _, name in step.op.copies)
+            elif isinstance(step.op, Convert):
+                casts.extend((step.name, key, dtype) for key, dtype in step.op.dtypes.items() if dtype is not None)
             elif step.op is not None and step.op.kind is Kind.POINT and step.op.prob is None:
                 written.update(step.keys)
             earlier = frozenset(touched)
@@ -194,7 +198,7 @@ class Staging:
             cropper = copy.copy(step.op.cropper)
             indexer = add_indexer(cropper, str(len(added)))
             added.append(_Item(Unstored(Indexing(indexer, on_source=False)), [_of_indexer(indexer)]))
-            return replace(step, op=replace(step.op, indexed=cropper))
+            return replace(step, op=replace(step.op, indexed=cropper, casts=tuple(casts)))
 
         groups = [item.work for item in items if isinstance(item.work, Group)]
         for item, group in zip(items, groups):

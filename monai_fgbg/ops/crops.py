@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import torch
+
 from ..transforms.cropper import Cropperd
 from .op import Kind, Op
 
@@ -19,6 +21,7 @@ class Crop(Op):
     weights_key: Hashable | None = None
     indexed: Cropperd | None = None  # the same with cached indices, for as long as no step has changed what it scans
     turns_indices: bool = False  # whether those list all their voxels, so that they also serve after a flip or a turn
+    casts: tuple[tuple[str, Hashable, torch.dtype], ...] = ()  # since those were made: a step's name, a key, a dtype
     kind = Kind.MOVE
 
     @property

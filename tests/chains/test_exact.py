@@ -308,6 +308,23 @@ def test_a_label_is_scanned_once_unless_a_warp_fires(step, monkeypatch):
         assert_close(dataset[0], chain(small_case()))
 
 
+@pytest.mark.parametrize("cast", [mt.CastToTyped, mt.EnsureTyped])
+def test_a_cast_that_costs_a_scan_is_named_and_its_ways_out_work(cast):
+    def fetch(place, dtype):
+        steps = [mt.RandFlipd(KEYS, 0.5, 0), label_crop()]
+        steps.insert(place, cast("label", dtype=dtype))
+        chain = mt.Compose(steps).set_random_state(0)
+        dataset = md.CacheDataset([small_case()], ours.accelerate(chain, strict=True), progress=False)
+        for _ in range(3):
+            assert_close(dataset[0], chain(small_case()))
+
+    with one_warning(f"{cast.__name__} changes the dtype of 'label'", "RandCropByPosNegLabeld scans", "after the crop"):
+        fetch(1, torch.int64)
+    with warnings_are("error"):
+        for harmless in [(0, torch.int64), (2, torch.int64), (1, small_case()["label"].dtype)]:
+            fetch(*harmless)
+
+
 def label_crop(keys=KEYS, **options):
     return mt.RandCropByPosNegLabeld(keys, "label", 4, num_samples=8, **options)
 
