@@ -103,7 +103,7 @@ def patch_of(source: Source, clips_first: bool = False) -> Patch:
 def restarted(patch: Patch, seals: bool = False) -> Patch:
     """`patch` as the input of a new group. If it `seals`, no warp of that group sees past its edges."""
     view = patch.view
-    if seals and (view.is_moved or view.points or view.dtype is not _source_dtype(view)):
+    if seals and (view.is_moved or view.points or view.dtype is not source_dtype(view)):
         view = view.then(Seal())
     elif seals:
         view = View(*view[:5])
@@ -172,7 +172,7 @@ def merged(view: View, action: Action, merging: bool = False) -> View:
     return view if isinstance(action, Retype) else view.then(action)
 
 
-def _source_dtype(view: View) -> torch.dtype:
+def source_dtype(view: View) -> torch.dtype:
     source = view.source
     return source.dtype if isinstance(source, (Result, Volume)) else torch_dtype(plain(source).dtype)
 
@@ -182,7 +182,7 @@ def _cast(view: View, dtype: torch.dtype) -> View:
     if view.dtype is dtype:
         return view
     narrows_fill = dtype is not torch.float32 and np.any(view.fill)
-    if view.points or view.linear or narrows_fill or view.dtype is not _source_dtype(view):
+    if view.points or view.linear or narrows_fill or view.dtype is not source_dtype(view):
         view = view.then(Seal())
     return view._replace(dtype=dtype)
 

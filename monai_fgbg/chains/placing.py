@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from monai.utils import ImageMetaKey, MetaKeys
 
-from .._core.arrays import as_tensor_for_reading, plain, torch_dtype
+from .._core.arrays import as_tensor_for_reading
 from .._core.doubts import warn_once
 from .._core.interop import meta_state, meta_tensor_like
 from .._core.limits import require_paddable
@@ -35,7 +35,7 @@ from ..volumes.header import no_voxels
 from ..volumes.sources import Source, grid_of
 from ..volumes.volume import Volume, volume_from_reader
 from .making import Data, Sample, make
-from .merging import Patch, after, patch_of, shared
+from .merging import Patch, after, patch_of, shared, source_dtype
 from .steps import Group, Step
 
 Patches = dict[Hashable, Patch]
@@ -114,16 +114,17 @@ def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
     for name, key, dtype in op.casts:
         if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, Result):
             continue
-        if not _shows_source_values(view._replace(points=(), path=None)):
+        if not _has_harmless_dtype(view):
             cost = f"{name} changes the dtype of {key!r}, so {step.name} scans the whole volume again at each fetch."
             warn_once(step, "cast", f"{cost} Move {name} before the first random step, or after the crop.")
 
 
 def _shows_source_values(view: View) -> bool:
-    source = view.source
-    if isinstance(source, Result) or view.points or view.path is not None:
-        return False
-    kept = source.dtype if isinstance(source, Volume) else torch_dtype(plain(source).dtype)
+    return not (isinstance(view.source, Result) or view.points or view.path is not None) and _has_harmless_dtype(view)
+
+
+def _has_harmless_dtype(view: View) -> bool:
+    kept = source_dtype(view)
     return view.dtype is kept or (view.dtype is torch.float32 and kept.itemsize < 4)
 
 
