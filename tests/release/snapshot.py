@@ -15,10 +15,13 @@ from pathlib import Path
 
 import monai.transforms as mt
 import numpy as np
+from monai.data import PersistentDataset
+from monai.data.utils import pickle_hashing
 
 import monai_fgbg as ours
+from monai_fgbg.nnunet import get_dataloaders
 from tests.helpers import INDEX_KEYS, KEYS, blobs, dress, warnings_are
-from tests.release import loaders
+from tests.release import loaders, nnunet
 
 METHODS = ("__init__", "__call__", "randomize", "inverse", "set_random_state", "prepare", "load")
 METHODS += ("__iter__", "__len__", "set_epoch", "state_dict", "load_state_dict", "summary")
@@ -69,7 +72,7 @@ def parameters(function):
 
 
 def signatures():
-    found = {}
+    found = {"nnunet.get_dataloaders": parameters(get_dataloaders)}
     for name in ours.__all__:
         public = getattr(ours, name)
         if not inspect.isclass(public):
@@ -169,6 +172,15 @@ def chain_cache_keys():
     return {name: entry_name(loaders.cases(1)[0], loaders.accelerated(name)) for name in loaders.CHAINS}
 
 
+def persistent_dataset_keys():
+    """What `PersistentDataset` adds to the names of its files. It pickles our steps, with their modules' paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        return {
+            name: PersistentDataset([], loaders.accelerated(name), folder, hash_transform=pickle_hashing).transform_hash
+            for name in loaders.CHAINS
+        }
+
+
 def store_entries(folder):
     """Those that hold a view which the crop is to carry out."""
     folder.mkdir()
@@ -181,8 +193,9 @@ def store_entries(folder):
 def snapshot():
     parts = [signatures, members, seeded_results, cache_keys, chain_cache_keys]
     parts += [loaders.chain_results, loaders.loader_batches, loaders.loader_state]
+    parts += [loaders.augmented_batches, persistent_dataset_keys, nnunet.nnunet_batches_on_new_data]
     with warnings_are("ignore"):
-        return {part.__name__: part() for part in parts}
+        return {part.__name__.removesuffix("_on_new_data"): part() for part in parts}
 
 
 if __name__ == "__main__":

@@ -15,9 +15,12 @@ HERE = Path(__file__).parent
 RELEASES = {path.stem: json.loads(path.read_text()) for path in sorted(HERE.glob("*.json"))}
 
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(RELEASES))
-releases_with_a_loader = pytest.mark.parametrize(
-    "name", [name for name in RELEASES if "loader_state" in RELEASES[name]]
-)
+
+
+def releases_with(part):
+    return pytest.mark.parametrize("name", [name for name in RELEASES if part in RELEASES[name]])
+
+
 same_monai = unless_old_monai("gives its steps other attributes, which cache keys hash")
 
 
@@ -51,7 +54,7 @@ def test_values_stay(release, part):
     assert {name: current[name] for name in release[part]} == release[part]
 
 
-@releases_with_a_loader
+@releases_with("loader_state")
 @pytest.mark.parametrize("part", [loaders.chain_results, loaders.loader_batches])
 @pytest.mark.slow
 def test_seeded_chains_and_loaders_stay(name, part):
@@ -62,7 +65,7 @@ def test_seeded_chains_and_loaders_stay(name, part):
             assert_close(current[what], recorded, what)
 
 
-@releases_with_a_loader
+@releases_with("loader_state")
 def test_a_saved_state_loads(name):
     saved, resumed = RELEASES[name]["loader_state"], loaders.loader(steps=4, seed=None)
     resumed.load_state_dict(saved["state"])
@@ -70,7 +73,7 @@ def test_a_saved_state_loads(name):
 
 
 @same_monai
-@releases_with_a_loader
+@releases_with("loader_state")
 @pytest.mark.slow
 def test_accelerated_chains_keep_their_cache_keys(name):
     with warnings_are("ignore"):
@@ -78,7 +81,7 @@ def test_accelerated_chains_keep_their_cache_keys(name):
 
 
 @same_monai
-@releases_with_a_loader
+@releases_with("loader_state")
 @pytest.mark.parametrize("chain", loaders.DEFERRING)
 def test_an_entry_with_a_deferred_view_is_used_as_it_is(name, chain, tmp_path):
     shutil.copytree(HERE / name, tmp_path, dirs_exist_ok=True)
@@ -87,6 +90,23 @@ def test_an_entry_with_a_deferred_view_is_used_as_it_is(name, chain, tmp_path):
         assert dataset.prepare(progress=False) == 0
     with warnings_are("ignore"):
         assert_close(loaders.projections(dataset[0]), RELEASES[name]["chain_results"][chain])
+
+
+@releases_with("augmented_batches")
+@pytest.mark.slow
+def test_seeded_warps_and_noise_stay(name):
+    with warnings_are("ignore"):
+        current = loaders.augmented_batches()
+    for what, recorded in RELEASES[name]["augmented_batches"].items():
+        assert_close(current[what], recorded, what)
+
+
+@same_monai
+@releases_with("persistent_dataset_keys")
+@pytest.mark.slow
+def test_accelerated_chains_keep_their_keys_in_a_persistent_dataset(name):
+    with warnings_are("ignore"):
+        assert snapshot.persistent_dataset_keys() == RELEASES[name]["persistent_dataset_keys"]
 
 
 def test_stored_classes_keep_their_paths():
