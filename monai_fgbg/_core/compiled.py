@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -76,13 +76,15 @@ def _announce_compiling() -> None:
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a serial function that releases the GIL. Numba's own threads would not survive a fork."""
-    numba = importlib.import_module("numba")
+    import numba
+
+    from .numba_cache import KernelCache
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(nogil=True, cache=True, error_model="numpy", **options)(function)
-        except RuntimeError:  # there is no folder to which the compiled code can be written
-            return numba.njit(nogil=True, error_model="numpy", **options)(function)
+        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        with suppress(RuntimeError):  # there is no folder to which the compiled code can be written
+            compiled._cache = KernelCache(function)
+        return compiled
 
     return compile_lazily
 
