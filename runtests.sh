@@ -14,7 +14,7 @@ With no flag: ruff, mypy and all tests.
   -q, --quick         the tests, without the slow ones and with fewer random examples
   -c, --coverage      the tests, with a coverage report
   -g, --simulated-gpu the CUDA tests on a simulated device; then the kernels are compiled, also by the oldest Triton
-  -o, --oldest-monai  the quick tests and those of the releases, on the oldest MONAI that setup.cfg allows
+  -o, --oldest-monai  the quick tests and those of the releases, on the oldest MONAI and NumPy that setup.cfg allows
   -d, --docs          build the manual into docs/_build, with warnings as errors
 
 MONAI_FGBG_DATA  folder of real scans; tests that need them skip without it
@@ -27,6 +27,7 @@ codeformat=false unittests=false docs=false oldest=false simulated=false
 pytest_flags=()
 workers=(-n auto --maxprocesses 4 --dist worksteal)
 export OMP_WAIT_POLICY="${OMP_WAIT_POLICY:-passive}" # else the idle torch threads of one worker spin on another's core
+export MONAI_FGBG_HAS_ALL_REQUIREMENTS=1               # so a test that cannot import one fails, and is not skipped
 quick=(-m "not slow" --hypothesis-profile quick)
 [ $# -gt 0 ] || { codeformat=true; unittests=true; }
 for flag in "$@"; do
@@ -80,10 +81,16 @@ if $simulated; then
     wait $!
 fi
 if $oldest; then
-    version="$(sed -n 's/^ *monai>=//p' setup.cfg)"
-    install_beside monai "$version"
-    rm -rf "$beside/tests"  # its wheel has a package of that name, which could hide ours
-    PYTHONPATH="$beside" "$python" -c "import monai; assert monai.__version__ == '$version', monai.__version__"
-    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" "${quick[@]}"
-    PYTHONPATH="$beside" "$python" -m pytest -m slow tests/release
+    oldest_path=""
+    for package in monai numpy; do
+        version="$(sed -n "s/^ *$package>=//p" setup.cfg)"
+        install_beside "$package" "$version"
+        rm -rf "$beside/tests" # MONAI's wheel has a package of that name, which could hide ours
+        oldest_path="$beside${oldest_path:+:$oldest_path}"
+        PYTHONPATH="$oldest_path" "$python" -c "import $package; assert $package.__version__ == '$version'"
+    done
+    install_beside pandas 2.2.3 # newer ones need NumPy 2
+    oldest_path="$beside:$oldest_path"
+    PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" "${quick[@]}"
+    PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" -m slow tests/release
 fi

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -215,8 +216,24 @@ def _narrowed(starts: np.ndarray, counts: np.ndarray, voxels: int) -> tuple[np.n
     return starts.astype(dtype), ranks
 
 
+def _bits_per_word(rows: np.ndarray) -> np.ndarray:
+    """The number of set bits in each 64-bit word of `rows`."""
+    words = rows.view(np.uint64)
+    if hasattr(np, "bitwise_count"):  # since NumPy 2
+        return np.bitwise_count(words)
+    counts = np.zeros(words.shape, np.uint8)
+    for quarters in np.moveaxis(rows.view(np.uint16).reshape(*words.shape, 4), -1, 0):
+        counts += _bits_per_uint16()[quarters]
+    return counts
+
+
+@cache
+def _bits_per_uint16() -> np.ndarray:
+    return np.unpackbits(np.arange(1 << 16, dtype=np.uint16).view(np.uint8)).reshape(-1, 16).sum(1, dtype=np.uint8)
+
+
 def row_counts(rows: np.ndarray) -> np.ndarray:
-    return np.bitwise_count(rows.view(np.uint64)).sum(axis=1, dtype=np.int16)
+    return _bits_per_word(rows).sum(axis=1, dtype=np.int16)
 
 
 def _nth_bit(row: int, nth: int) -> int:
@@ -236,7 +253,7 @@ def _nth_bit(row: int, nth: int) -> int:
 def _nth_set_bit(rows: np.ndarray, nth: np.ndarray) -> np.ndarray:
     """Where the `nth` set bit of each row is: first its 64-bit word, then the bit."""
     each = np.arange(len(rows))
-    counts = np.bitwise_count(rows.view(np.uint64))
+    counts = _bits_per_word(rows)
     running = counts.cumsum(axis=1, dtype=np.int16)
     words = (running > nth[:, None]).argmax(axis=1)
     nth = nth - running[each, words] + counts[each, words]

@@ -7,7 +7,9 @@ from filelock import FileLock
 
 from benchmarks.nnunet_data import folders, preprocess
 
-collect_ignore_glob = [] if importlib.util.find_spec("nnunetv2") else ["test_*.py"]
+# runtests.sh installs nnU-Net, so under it these tests fail without that, and are not left out.
+MAY_BE_MISSING = "MONAI_FGBG_HAS_ALL_REQUIREMENTS" not in os.environ
+collect_ignore_glob = ["test_*.py"] if MAY_BE_MISSING and not importlib.util.find_spec("nnunetv2") else []
 
 
 def small(patch_size, batch_size=3):
