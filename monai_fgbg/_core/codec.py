@@ -18,6 +18,7 @@ from .interop import meta_state, meta_tensor_like
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "size": torch.Size}
 _SEQUENCE_TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
+_PLAIN_VALUES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: float.__float__}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -67,6 +68,9 @@ class Encoder:
             return ["numpy_dtype", value.str]
         if isinstance(value, torch.device):
             return ["device", str(value)]
+        for base, plain_value in _PLAIN_VALUES.items():  # such as the UIDs and numbers in the metadata of DICOM
+            if isinstance(value, base):
+                return plain_value(value)
         raise TypeError(f"a value of type {kind.__name__} cannot be stored without pickling")
 
     def array(self, array: np.ndarray) -> dict[str, Any]:

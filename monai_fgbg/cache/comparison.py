@@ -16,9 +16,8 @@ import numpy as np
 from .._core.codec import Encoder
 from .._core.sample_object import stored_state
 from ..index.blocks import BLOCK_VOXELS, plan_blocks
-from ..volumes.formats.mapped import open_map
 from .entry_format import taking_errors_for_damage
-from .entry_reader import Entry, open_entry
+from .entry_reader import Entry, close_idle_maps, open_entry
 from .entry_writer import write_entry
 
 TOLERANCE = 1e-5
@@ -36,7 +35,7 @@ def as_entry(sample: Any, folder: Path, links: bool = True) -> Iterator[Entry]:
         try:
             yield open_entry(path)
         finally:
-            open_map.cache_clear()  # a map would keep the space of the file in use
+            close_idle_maps()  # a map would keep the space of the file in use
 
 
 def entries_agree(first: Entry, second: Entry) -> bool:

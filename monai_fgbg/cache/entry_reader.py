@@ -56,6 +56,12 @@ def open_unpublished(file: BinaryIO, path: str) -> Entry:
     return Entry(path, stamp, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
+def close_idle_maps() -> None:
+    """Close the maps that are only kept for later reads. Windows neither replaces nor removes a file that is mapped."""
+    _format_1.cache_clear()
+    open_map.cache_clear()
+
+
 @lru_cache(maxsize=MAX_OPEN_FILES)
 def _format_1(path: str, stamp: Stamp) -> Entry:
     """Its indices have no checksums, and checking them in full takes milliseconds."""

@@ -14,7 +14,7 @@ from .._core.doubts import warn
 from ..volumes.formats.reader import file_at_fault, stamp_of
 from .cases import Case, Cases
 from .checking import Checker, facts_of
-from .entry_reader import Entry, open_entry, open_unpublished
+from .entry_reader import Entry, close_idle_maps, open_entry, open_unpublished
 from .entry_writer import write_entry
 from .recipe import Recipe
 from .store import Store, record_use
@@ -80,6 +80,8 @@ class StoredFront:
             if os.name == "posix":  # Windows renames no file that is mapped
                 opened.append(open_unpublished(file, path))
 
+        if os.path.exists(path):
+            close_idle_maps()
         self.store.publish(key, write)
         try:
             return open_entry(path)
@@ -102,6 +104,9 @@ class StoredFront:
             return False
         with suppress(FileNotFoundError), self.store.claim(Path(entry.path).stem):
             if stamp_of(os.stat(entry.path)) == entry.stamp:
+                try:
+                    os.unlink(entry.path)
+                except PermissionError:  # as on Windows, while this very read has it mapped
+                    raise OSError(f"{error} It cannot be removed now. Delete it, and run again.") from error
                 warn(f"{error} It is built again.", stacklevel=2)
-                os.unlink(entry.path)
         return True

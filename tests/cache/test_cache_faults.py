@@ -10,8 +10,12 @@ import time
 from pathlib import Path
 
 import monai.transforms as mt
+import numpy as np
+import pydicom
 import pytest
 import torch
+from pydicom.uid import UID
+from pydicom.valuerep import IS, DSfloat
 
 import monai_fgbg as ours
 from monai_fgbg.cache import entry_writer
@@ -160,3 +164,39 @@ def test_an_entry_that_is_removed_during_a_fetch(tmp_path, compression):
     crop = Pruning("image", [0, 0, 2, 2])
     dataset = ours.PatchCacheDataset([{"image": torch.eye(30)[None]}], crop, tmp_path, compression=compression)
     assert (dataset[0][0]["image"].tolist(), len(removed)) == ([[[1, 0], [0, 1]]], 1)
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads the maps of the process from Linux")
+def test_a_stale_entry_is_unmapped_before_it_is_replaced(tmp_path, monkeypatch):
+    def replace_as_on_windows(source, target, replace=os.replace):
+        if str(target) in Path("/proc/self/maps").read_text():
+            raise PermissionError(errno.EACCES, "Access is denied", str(source))
+        replace(source, target)
+
+    def dataset():
+        return ours.PatchCacheDataset(cases, [*preprocessing(), *indexed_crop(compact=True)], tmp_path / "cache")
+
+    monkeypatch.setattr(os, "replace", replace_as_on_windows)
+    cases = write_cases(tmp_path, 2)
+    for seed in range(3):
+        write_cases(tmp_path, 2, seed=seed)
+        assert_serves_right(dataset())
+
+
+def test_subclasses_of_strings_and_numbers_are_stored_as_their_plain_values(tmp_path):
+    values = {"uid": UID("1.2.3"), "count": IS("4"), "thickness": DSfloat("2.5")}
+    found = ours.PatchCacheDataset([{"id": 0}], [mt.Lambda(lambda _: values)], tmp_path)[0]
+    assert_same(found, {"uid": "1.2.3", "count": 4, "thickness": 2.5})
+
+
+@pytest.mark.parametrize("prune", [True, False])
+def test_a_multi_frame_dicom_file(tmp_path, prune):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID, scan.SOPInstanceUID = pydicom.uid.EnhancedCTImageStorage, "1.2.3"
+    scan.PatientName, scan.PixelSpacing, scan.SliceThickness = "A^B", [0.5, 0.5], 2
+    scan.set_pixel_data(np.arange(4 * 6 * 5, dtype=np.int16).reshape(4, 6, 5), "MONOCHROME2", 16)
+    scan.save_as(tmp_path / "scan.dcm", enforce_file_format=True)
+    load = mt.LoadImaged("image", reader="PydicomReader", ensure_channel_first=True, prune_metadata=prune)
+    case = {"image": str(tmp_path / "scan.dcm")}
+    found, expected = ours.PatchCacheDataset([case], [load], tmp_path / "cache")[0]["image"], load(case)["image"]
+    assert found.equal(expected) and found.affine.equal(expected.affine) and set(found.meta) == set(expected.meta)
