@@ -6,6 +6,7 @@ import re
 import tracemalloc
 from pathlib import Path
 
+import monai.transforms as mt
 import nibabel
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ from monai.transforms import Lambdad
 
 import monai_fgbg as ours
 from monai_fgbg._core import limits
+from monai_fgbg._core.naming import root_cause
 from monai_fgbg.cli import main
-from tests.helpers import raises_inside_compose
+from tests.helpers import KEYS, raises_inside_compose, two_channel_case
 
 LOADED, SCANNED = f"{limits.MAX_LOADED_VOXELS:,}", f"{limits.MAX_SCANNED_VOXELS:,}"
 
@@ -110,3 +112,35 @@ def test_a_deep_sample_is_not_stored(tmp_path, depth):
 def test_the_manual_states_each_limit():
     stated = set(re.findall(r"\| ([\d,]+) \|", (Path(__file__).parents[1] / "docs/limits.md").read_text()))
     assert stated == {f"{value:,}" for name, value in vars(limits).items() if name.startswith("MAX_")}
+
+
+@pytest.mark.parametrize(
+    ("step", "argument", "limit"),
+    [
+        (mt.RandGaussianSmoothd("image", (1, 1e6)), "sigma_x", limits.MAX_SIGMA),
+        (mt.GaussianSmoothd("image", 1e6), "sigma", limits.MAX_SIGMA),
+        (mt.RandGaussianSharpend("image", sigma2_z=1e6), "sigma2_z", limits.MAX_SIGMA),
+        (mt.OneOf([mt.Rand3DElasticd("image", (1e6, 1e6), (1, 2))]), "sigma_range", limits.MAX_SIGMA),
+        (mt.RandCoarseDropoutd("image", 10**9, 2), "holes", limits.MAX_HOLES),
+        (mt.RandCoarseShuffled("image", 1, 2, max_holes=10**9), "max_holes", limits.MAX_HOLES),
+        (mt.RandBiasFieldd("image", 1000), "degree", limits.MAX_DEGREE),
+        (mt.RandHistogramShiftd("image", 10**9), "num_control_points", limits.MAX_CONTROL_POINTS),
+        (mt.AsDiscreted("label", to_onehot=10**9), "to_onehot", limits.MAX_CLASSES),
+        *(
+            (kind("image", size), "spatial_size", limits.MAX_PADDED_VOXELS)
+            for kind in (mt.SpatialPadd, mt.ResizeWithPadOrCropd, mt.Resized, mt.RandAffined)
+            for size in (100_000, (100_000,) * 3)
+            if (kind, size) not in [(mt.Resized, 100_000), (mt.RandAffined, (100_000,) * 3)]  # which MONAI refuses
+        ),
+        (mt.Resized("image", 100_000, "longest"), "spatial_size", limits.MAX_PADDED_VOXELS),
+        (mt.Rand3DElasticd("image", (1, 2), (1, 2), 100_000), "spatial_size", limits.MAX_PADDED_VOXELS),
+        (mt.BorderPadd("image", 100_000), "spatial_border", limits.MAX_PADDED_VOXELS),
+        (mt.Zoomd("image", 1e5, keep_size=False), "zoom", limits.MAX_PADDED_VOXELS),
+        (mt.RandCropByPosNegLabeld(KEYS, "label", 2, num_samples=10**9), "num_samples", limits.MAX_SAMPLES),
+    ],
+)
+def test_an_argument_of_a_step(step, argument, limit):
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        ours.accelerate([mt.RandSpatialCropd(KEYS, 4), step])(two_channel_case((6, 6, 6)))
+    cause = root_cause(caught.value)
+    assert type(cause) is ValueError and argument in str(cause) and f"limit of {limit:,}" in str(cause)

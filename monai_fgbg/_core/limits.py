@@ -12,6 +12,9 @@ MAX_PADDED_VOXELS = 2**32
 MAX_LOADED_VOXELS = 2**34
 MAX_SCANNED_VOXELS = 2**40
 MAX_JSON_DEPTH = 200
+MAX_SIGMA = 1_000
+MAX_HOLES = MAX_CONTROL_POINTS = 100_000
+MAX_DEGREE = 50
 
 TOO_DEEP = f"its JSON is nested past the limit of {MAX_JSON_DEPTH} levels"
 
@@ -19,6 +22,13 @@ TOO_DEEP = f"its JSON is nested past the limit of {MAX_JSON_DEPTH} levels"
 def require_paddable(size: Sequence[int]) -> None:
     if math.prod(size) > MAX_PADDED_VOXELS:
         raise ValueError(f"A padded patch of size {tuple(size)} is past the limit of {MAX_PADDED_VOXELS:,} voxels.")
+
+
+def within_patch_limit(size: tuple[int, ...], argument: str) -> tuple[int, ...]:
+    """`size`, which a step is about to give its result because of its `argument`."""
+    if math.prod(size) > MAX_PADDED_VOXELS:
+        raise ValueError(f"{argument} gives the size {size}, which is past the limit of {MAX_PADDED_VOXELS:,} voxels.")
+    return size
 
 
 def require_loadable(shape: Sequence[int], what: Any) -> None:

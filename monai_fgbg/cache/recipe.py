@@ -13,7 +13,7 @@ from monai.transforms import Compose
 
 from ..chains.front import Indexing, Unstored
 from ..chains.per_thread import PerThread
-from ..chains.splitting import leaves, split, with_steps
+from ..chains.splitting import keys_of, leaves, split, with_steps
 from .cases import Case
 from .fingerprint import digest
 from .late_indices import LateIndices
@@ -57,8 +57,8 @@ class Recipe:
 
     def read_keys(self) -> set[Hashable] | None:
         """The fields that the front works on; None if a step does not say."""
-        keys = [getattr(step, "keys", None) for step in leaves(self.front)]
-        return None if None in keys else set(itertools.chain(*keys))  # type: ignore[arg-type]
+        keys = list(map(keys_of, leaves(self.front)))
+        return set(itertools.chain(*keys)) if all(keys) else None
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -18,8 +18,9 @@ from ..transforms.pos_neg_crop import RandCropByPosNegLabeld
 from .fused import Fused
 from .generators import Drawing, is_users_code
 from .readers import TABLE
+from .readers.limits import require_within_limits
 from .readers.row import Reading, UnsupportedError, require
-from .splitting import is_cacheable, step_name
+from .splitting import is_cacheable, keys_of, step_name
 from .steps import Step
 from .swapping import OURS, is_ours, parts
 from .tracing import traceable_parts
@@ -46,6 +47,7 @@ _SPATIAL = (
 def read(transform: Any, reading: Reading) -> Step:
     is_container = isinstance(transform, mt.Compose)
     children = tuple(read(each, reading) for each in transform.transforms) if is_container else ()
+    require_within_limits(transform)
     row, op, why_opaque = TABLE.get(type(transform)), None, ""
     try:
         op = _op_of(transform, reading)
@@ -54,7 +56,7 @@ def read(transform: Any, reading: Reading) -> Step:
     inner = [attrgetter(path)(transform) for path in row.generators] if row and op else []
     if any(getattr(part, "prob", 1) != 1 for part in inner):
         op, why_opaque = None, "a step inside it has a prob of its own"
-    own_keys = transform.keys if isinstance(transform, mt.MapTransform) else ()
+    own_keys = keys_of(transform)
     crops, scans, boxes = _cropping(transform, children)
     return Step(
         step_name(transform),

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
-from ..geometry.grid import Shape, resolve_size
+from .._core.limits import within_patch_limit
+from ..geometry.grid import Shape
 from ..geometry.maps import about_centers, identity_map
 from ..kernels import noise
 from ..kernels.job import Bend
@@ -17,7 +18,7 @@ from ..patches.views import Turn, plain_view
 from .filters import Blur, gaussian
 from .moves import middle
 from .op import TO_FLOAT, Dice, Effect, Effects, Forms, Range, Warp, first_of
-from .warps import Ranges, Size, WarpOp, centered_scaling, draw_parameters, on_centered_grids
+from .warps import Ranges, Size, WarpOp, centered_scaling, draw_parameters, on_centered_grids, result_size
 
 _MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with a chance below 1e-15
 
@@ -52,7 +53,7 @@ class Elastic(WarpOp):
         if not forms:
             return {}
         fires, _ = self.fires(dice), dice[1].random_sample()
-        return self.bent(dice, forms, resolve_size(self.size, first_of(forms).size, "input"), fires)
+        return self.bent(dice, forms, result_size(self.size, first_of(forms).size), fires)
 
     def bent(self, dice: Dice, forms: Forms, size: Shape, fires: bool) -> Effects:
         """The rest of the draw, which MONAI begins even for a step that does not fire."""
@@ -111,6 +112,7 @@ class SplineElastic(Elastic):
             2 * math.ceil((length - 1) / (2 * step) + (0 if length % 2 else 0.5)) + 2 + length % 2
             for length, step in zip(size, self.spacing)
         ]
+        within_patch_limit(tuple(counts), "spacing")
         offsets = dice[3].normal(size=(2, *counts)).astype(np.float32) * dice[3].uniform(*self.magnitudes)
         matrix = draw_parameters(dice[2], self.ranges).matrix(2)
         controls = torch.from_numpy(_centered(counts) * np.reshape(self.spacing, (2, 1, 1)) + offsets).float()

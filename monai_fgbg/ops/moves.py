@@ -10,6 +10,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
+from .._core.limits import within_patch_limit
 from ..geometry.grid import Shape
 from ..geometry.maps import flip_map, shift_map, turn_map
 from ..geometry.plan import Window
@@ -136,6 +137,7 @@ class Pad(KeyedOp):
         crop = None if self.slices is None else cropping(size, self.slices(size))
         cropped = size if crop is None else crop[0].size
         pad = move, info = padding(cropped, self.widths(cropped), mode, self.value, self.name)
+        within_patch_limit(move.size, f"The spatial_size, spatial_border or k of {self.name}")
         if crop is None:
             return Effect((move,) if move.padding else (), self.record(size, info), move.matrix)
         moves = (crop[0], move) if move.padding else (crop[0],)

@@ -13,7 +13,8 @@ from monai.utils import TraceKeys, ensure_tuple_rep
 
 from .._core.arrays import torch_dtype
 from .._core.buffers import new_like
-from ..geometry.grid import Shape, resolve_size
+from .._core.limits import within_patch_limit
+from ..geometry.grid import Shape
 from ..geometry.maps import resize_map
 from ..geometry.plan import Window
 from ..kernels import filters
@@ -37,7 +38,7 @@ from .op import (
     first_of,
     record_of,
 )
-from .warps import Mode, Size, WarpOp
+from .warps import Mode, Size, WarpOp, result_size
 
 _FITTING = tuple(Stamp(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
 
@@ -126,8 +127,8 @@ class Resize(ResizingOp):
 
     def _size_for(self, before: Shape) -> Shape:
         if self.longest is None:
-            return resolve_size(self.size, before, "input")
-        return tuple(round(length * (self.longest / max(before))) for length in before)
+            return result_size(self.size, before)
+        return within_patch_limit(tuple(round(n * (self.longest / max(before))) for n in before), "spatial_size")
 
     def obstacle(self, forms: Forms) -> str | None:
         for form in forms.values():
@@ -158,7 +159,7 @@ class Zoom(ResizingOp):
         zoomed = tuple(math.floor(n * factor) for n, factor in zip(before, ensure_tuple_rep(factors, len(before))))
         if min(zoomed) < 1:
             raise ValueError(f"A zoom of {factors} leaves nothing of the spatial shape {before}.")
-        size = before if self.keeps_size else zoomed
+        size = before if self.keeps_size else within_patch_limit(zoomed, "zoom")
         crop = cropping(zoomed, middle(size, zoomed))
         lacking = np.subtract(size, crop[0].size).tolist()
         widths = ((0, 0), *[(width // 2, width - width // 2) for width in lacking])
@@ -193,6 +194,6 @@ class LowResolution(KeyedOp):
         effects = {}
         for key, form in forms.items():
             _, factor = dice[1].random_sample(), dice[1].uniform(*self.factors)
-            coarse = tuple(max(round(length * factor), 1) for length in form.size)
+            coarse = within_patch_limit(tuple(max(round(n * factor), 1) for n in form.size), "zoom_range")
             effects[key] = Effect((resampling(form.size, coarse, self.down), resampling(coarse, form.size, self.up)))
         return effects

@@ -15,6 +15,7 @@ from monai.transforms.utils import create_rotate, create_scale, create_shear, cr
 from monai.utils import TraceKeys, ensure_tuple_rep
 
 from .._core.codec import dtype_name
+from .._core.limits import within_patch_limit
 from .._core.naming import file_name
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
@@ -23,6 +24,11 @@ from ..patches.padding import PADDINGS
 from .op import TO_FLOAT, Dice, Effect, Effects, Form, Forms, KeyedOp, Kind, Move, Range, Warp, first_of
 
 Size = int | Sequence[int | None] | None
+
+
+def result_size(spatial_size: Size, before: Shape) -> Shape:
+    """The size that a step with this `spatial_size` gives an input of the size `before`."""
+    return within_patch_limit(resolve_size(spatial_size, before, "input"), "spatial_size")
 
 
 class Mode(NamedTuple):
@@ -147,7 +153,7 @@ class Affine(WarpOp):
         if not forms:
             return {}
         first = first_of(forms).size
-        size, fires, given = resolve_size(self.size, first, "input"), self.fires(dice), self.fixed
+        size, fires, given = result_size(self.size, first), self.fires(dice), self.fixed
         if given is None:
             self._waste_a_draw(dice)
             given = draw_parameters(dice[2], self.ranges) if fires else Parameters()
@@ -163,7 +169,7 @@ class Affine(WarpOp):
         effects = {}
         for key, form in forms.items():
             if self.merges or self.prob is None:
-                size = resolve_size(self.size, form.size, "input")
+                size = result_size(self.size, form.size)
             if self.merges:
                 effects[key] = self.merging(key, about_centers(with_rank(matrix, len(size)), form.size, size), size)
                 continue
