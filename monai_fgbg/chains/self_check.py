@@ -6,6 +6,7 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -16,9 +17,10 @@ from monai.utils import TraceKeys, ensure_tuple
 
 from .._core.compiled import on_plain_torch
 from .._core.doubts import warn_once
-from ..ops.bookkeeping import Choice
+from ..ops.bookkeeping import Choice, Convert, Rearrange
 from ..ops.moves import Squeeze
-from ..ops.points import Discretize
+from ..ops.op import Kind
+from ..ops.points import Discretize, IntensityWindow
 from ..ops.statistics import Normalize
 from .fused import Fused
 from .generators import reachable
@@ -29,8 +31,9 @@ from .splitting import step_name
 from .steps import Group, Step
 from .swapping import parts, swapped
 
-_SHAPES = (7, 6, 5), (7, 4)
-_LONGEST = 6
+_SHAPES = (23, 6, 5), (21, 4)  # on the first axis, a zoom by a twentieth shows
+_LONGEST = 8  # so that a crop cuts one axis of the phantom, and a pad widens the others
+_TIES = 0.02  # the share of the voxels that may be from another nearest neighbor
 _SIZES = ("spatial_size", "max_spatial_size", "roi_size", "max_roi_size", "spatial_border", "k", "holes", "max_holes")
 _FOR_CROPPERS = dict.fromkeys(("fg_indices_key", "bg_indices_key", "indices_key", "ratios"))
 _FOR_CROPPERS |= {"num_samples": 2, "num_classes": 3, "allow_smaller": True, "_lazy": False}
@@ -73,10 +76,13 @@ def _op_differences(step: Step) -> Iterator[str | None]:
         sample = _phantom(own, shape)
         data = [sample, copy.deepcopy(sample)] if isinstance(step.op, Choice) and len(shape) == 2 else sample
         chain = mt.Compose(lazy=own.is_lazy)
-        chain.transforms = (theirs,)
+        # A converter is folded only on patches, which an earlier step must have made.
+        earlier = [mt.Flipd(step.keys)] if isinstance(step.op, Convert) else []
+        chain.transforms = (*earlier, theirs)
         ours = copy.copy(chain)
-        ours.transforms = (Fused([Group((own,))]),)
-        yield _difference(chain, ours, data, _randomizables(theirs), _randomizables(mine))
+        ours.transforms = (Fused([Group((*(read(each, Reading({})) for each in earlier), own))]),)
+        ties = _TIES if step.op.kind in (Kind.WARP, Kind.FILTER) else 0
+        yield _difference(chain, ours, data, ties, _randomizables(theirs), _randomizables(mine))
 
 
 def _cropper_differences(transform: Any) -> Iterator[str | None]:
@@ -88,9 +94,9 @@ def _cropper_differences(transform: Any) -> Iterator[str | None]:
     for shape in _SHAPES:
         theirs, other = _twins(small)
         if (mine := swapped(other, {})) is not None:
-            sample = {key: _volume(1, shape, True) for key in (*small.keys, *filter(None, named))}
+            sample = {key: _label(shape) for key in (*small.keys, *filter(None, named))}
             depth = 1 if isinstance(theirs, mt.RandSpatialCropSamplesd) else 2  # it seeds its inner step at each call
-            yield _difference(theirs, mine, sample, parts(theirs)[:depth], parts(mine)[:depth])
+            yield _difference(theirs, mine, sample, 0, parts(theirs)[:depth], parts(mine)[:depth])
 
 
 def _shrunk(transform: Any, is_container: bool) -> Any:
@@ -104,11 +110,19 @@ def _shrunk(transform: Any, is_container: bool) -> Any:
     for part in reachable(small):
         if isinstance(part, mt.RandAffineGrid):
             part.affine = torch.eye(4, dtype=torch.float64)
+        if isinstance(part, mt.SpatialCrop):
+            vars(part)["slices"] = tuple(map(_small_slice, part.slices))
         for name, size in vars(part).items() if isinstance(part, mt.Transform) else ():
             if name in _SIZES and size is not None:
                 sizes = tuple(own and min(own, _LONGEST) for own in ensure_tuple(size))
                 setattr(part, name, sizes[0] if np.ndim(size) == 0 else sizes)
     return small
+
+
+def _small_slice(given: slice) -> slice:
+    """One that fits the phantom, and whose ends count from the same sides."""
+    start = given.start and (1 if given.start > 0 else -3)
+    return slice(start, given.stop and (3 if given.stop > 0 else -1), given.step)
 
 
 def _randomizables(transform: Any) -> list[mt.Randomizable]:
@@ -131,17 +145,34 @@ def _phantom(step: Step, shape: tuple[int, ...]) -> dict[Any, Any]:
         channels = len(op.means or op.deviations or (0, 0))
     if isinstance(op, Squeeze):
         shape = tuple(1 if axis == op.dimension % 4 - 1 else length for axis, length in enumerate(shape))
-    is_label = isinstance(op, Discretize)
-    return {key: _volume(1 if is_label else channels, shape, is_label) for key in step.keys}
+    if isinstance(op, Rearrange):
+        return {key: _label(shape) for key in ("a key that it does not name", *step.keys)}
+    if isinstance(op, Discretize):
+        return {key: _label(shape) if op.classes[key] else _image(1, shape, op.thresholds[key]) for key in step.keys}
+    return {key: _image(channels, shape, *op.given if isinstance(op, IntensityWindow) else ()) for key in step.keys}
 
 
-def _volume(channels: int, shape: tuple[int, ...], is_label: bool) -> MetaTensor:
-    numbers = torch.arange(channels * int(np.prod(shape))).reshape(channels, *shape)
-    values = numbers * numbers % 7 % 2 if is_label else (numbers * numbers % 17 - 4) / 6
-    return MetaTensor(values.float(), affine=torch.tensor(_AFFINE, dtype=torch.float64))
+def _label(shape: tuple[int, ...]) -> MetaTensor:
+    return _on_a_grid((_pattern(1, shape) % 2).float())
 
 
-def _difference(theirs: Any, mine: Any, data: Any, *drawers: list[Any]) -> str | None:
+def _image(channels: int, shape: tuple[int, ...], *named: float | None) -> MetaTensor:
+    """Values with zeros among them. They lie below, between and above those that the step's arguments have `named`."""
+    ends = [value for value in named if value is not None] or [0.0]
+    span = max(ends) - min(ends) or max(abs(ends[0]), 1)
+    return _on_a_grid((min(ends) + (_pattern(channels, shape) - 4) / 6 * span).float())
+
+
+def _pattern(channels: int, shape: tuple[int, ...]) -> torch.Tensor:
+    """Whole numbers from 0 to 16, with no symmetry that would hide a flip or a shift."""
+    return torch.from_numpy(np.random.RandomState(0).randint(17, size=(channels, *shape)))
+
+
+def _on_a_grid(values: torch.Tensor) -> MetaTensor:
+    return MetaTensor(values, affine=torch.tensor(_AFFINE, dtype=torch.float64))
+
+
+def _difference(theirs: Any, mine: Any, data: Any, ties: float, *drawers: list[Any]) -> str | None:
     try:
         expected = theirs(copy.deepcopy(data))
     except Exception:  # its arguments are for another number of axes
@@ -153,29 +184,31 @@ def _difference(theirs: Any, mine: Any, data: Any, *drawers: list[Any]) -> str |
             return None  # the op names the parameter that is not finite
         return f"another outcome ({error.__cause__ or error})"
     states = [[part.R.bytes(8) for part in each] for each in drawers]
-    return "other draws" if states[0] != states[1] else _unlike(found, expected)
+    return "other draws" if states[0] != states[1] else _unlike(found, expected, ties)
 
 
 def _values_of(data: Any) -> list[Any]:
     return [value for sample in samples_in(data) for value in sample.values()]
 
 
-def _unlike(found: Any, expected: Any) -> str | None:
+def _unlike(found: Any, expected: Any, ties: float) -> str | None:
+    unlike = partial(_unlike, ties=ties)
     if isinstance(expected, MetaTensor) and isinstance(found, MetaTensor):
         aspects = {
             "other values": lambda each: each.as_tensor(),
             "another affine": lambda each: each.affine,
             "another trace": lambda each: each.applied_operations,
         }
-        return next((name for name, part in aspects.items() if _unlike(part(found), part(expected))), None)
+        return next((name for name, part in aspects.items() if unlike(part(found), part(expected))), None)
     if isinstance(expected, Mapping) and isinstance(found, Mapping) and found.keys() == expected.keys():
-        return next(filter(None, (_unlike(found[key], expected[key]) for key in found if key != TraceKeys.ID)), None)
+        return next(filter(None, (unlike(found[key], expected[key]) for key in found if key != TraceKeys.ID)), None)
     if isinstance(expected, (list, tuple)) and isinstance(found, (list, tuple)) and len(found) == len(expected):
-        return next(filter(None, map(_unlike, found, expected)), None)
+        return next(filter(None, map(unlike, found, expected)), None)
     if isinstance(expected, (np.ndarray, torch.Tensor, float)):
         mine, theirs = (torch.as_tensor(each) for each in (found, expected))
         if (type(found), mine.dtype, mine.shape) != (type(expected), theirs.dtype, theirs.shape):
             return "other values"
-        wrong = ~torch.isclose(mine.double(), theirs.double(), 1e-3, 1e-3, equal_nan=True)
-        return "other values" if wrong.sum() > wrong.numel() // 50 else None  # a few may be ties of nearest neighbors
+        scale = float(theirs.double().nan_to_num(0, 0, 0).abs().max()) if theirs.numel() else 0
+        wrong = ~torch.isclose(mine.double(), theirs.double(), 3e-4, 1e-4 * scale + 1e-7, equal_nan=True)
+        return "other values" if wrong.sum() > wrong.numel() * ties else None
     return None if found == expected else "another result"
