@@ -62,7 +62,9 @@ def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit:
                 waiting.clear()
                 raise
 
-    helpers = [_pool().submit(contextvars.copy_context().run, drain) for _ in range(threads - 1)]
+    # Torch keeps this mode for each thread, and only inside it may a tensor that was made in it be written to.
+    helping = torch.inference_mode()(drain) if torch.is_inference_mode_enabled() else drain
+    helpers = [_pool().submit(contextvars.copy_context().run, helping) for _ in range(threads - 1)]
     token = _has_helpers.set(True)
     try:
         drain()  # the caller works too, so a busy pool delays nothing and nested calls cannot deadlock

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,11 @@ from .readers.row import Reading
 from .reading import read
 from .report import Report
 from .self_check import why_not_swapped
-from .splitting import acts_as_flat, runs_in_order, with_steps
+from .splitting import acts_as_flat, runs_in_order, split, step_name, with_steps
 from .staging import Staging
 from .steps import crops_in
 from .swapping import own_copy
-from .tracing import for_any_copy, invertible_names
+from .tracing import for_any_copy, invertible_names, traceable_parts
 
 
 def accelerate(
@@ -110,6 +111,20 @@ class Accelerated(Compose):
         plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
         return with_steps(plain, self.transforms)
 
+    def _front_after(self, done: Sequence[Any]) -> Compose | None:
+        """What is left of the cached front for a case that the user's first steps, `done`, have been run on already.
+
+        It is None if the front does not begin with those steps.
+        """
+        front, _ = split(self._as_compose())
+        if all(map(operator.is_, done, front.transforms)) and len(done) <= len(front.transforms):
+            return with_steps(front, front.transforms[len(done) :])
+        lines = [line for line in self._lines if line.stage < len(front.transforms) and not line.is_added]
+        if [line.name for line in lines[: len(done)]] != list(map(step_name, done)):
+            return None
+        skipped = {line.stage for line in lines[: len(done)]}
+        return with_steps(front, [stage for at, stage in enumerate(front.transforms) if at not in skipped])
+
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Accelerated:
         if self._seeded is not None:
             self.R = self._seeded.set_random_state(seed, state).R
@@ -123,7 +138,10 @@ class Accelerated(Compose):
 
     def inverse(self, data: Any) -> Any:
         """It does not matter which thread, copy or cache has made `data`."""
-        return super().inverse(for_any_copy(data, invertible_names(self._seeded)))
+        own_ids = {
+            user: id(own) for step in self._steps for own, user in zip(traceable_parts(step.transform), step.user_ids)
+        }
+        return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
 
 
 def _own_chain(chain: Any, drawing: Sequence[Drawing]) -> tuple[Compose, dict[int, int]]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from monai.transforms import InvertibleTransform, MapTransform
+from monai.transforms import InvertibleTransform
 
 from .making import Sample
 from .resampled import resampled_back, was_resampled
@@ -34,8 +34,8 @@ def inverse_of(step: object, data: Any, allow_missing_keys: bool) -> Any:
 
 
 @contextmanager
-def _allowing_missing_keys(steps: list[object]) -> Iterator[None]:
-    strict = [step for step in steps if isinstance(step, MapTransform) and not step.allow_missing_keys]
+def _allowing_missing_keys(steps: list[Any]) -> Iterator[None]:
+    strict = [step for step in steps if getattr(step, "allow_missing_keys", None) is False]
     for step in strict:
         step.allow_missing_keys = True
     try:

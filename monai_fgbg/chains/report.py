@@ -29,6 +29,11 @@ class Line(NamedTuple):
     leaves_boxes: bool = False  # it moves the image, and the detection boxes do not follow
     is_unavoidable: bool = False  # no other order of the steps would spare that pass over a whole volume
 
+    @property
+    def is_added(self) -> bool:
+        """Whether the step is one that `accelerate` has added, and not one of the user's."""
+        return self.name.startswith("(")
+
 
 class Report:
     """Print it, or go through its `lines`. Call it with a case for a report with times."""

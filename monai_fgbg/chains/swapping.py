@@ -76,15 +76,14 @@ def swapped(step: Any, memo: dict[int, Any]) -> Any:
     if type(step) not in OURS or not all(type(part) in OURS for part in parts(step)):
         return None
     arguments = {name: value for part in reversed(parts(step)) for name, value in vars(part).items()}
-    try:
-        ours = built_from(OURS[type(step)], arguments, lazy=getattr(step, "lazy", False))
-    except ValueError:  # arguments that we refuse and MONAI lets pass
-        return None
+    ours = built_from(OURS[type(step)], arguments, lazy=getattr(step, "lazy", False))
     for mine, theirs in zip(parts(ours), parts(step)):
         memo[id(theirs)] = mine
         if "R" in vars(theirs):
             Randomizable.set_random_state(mine, state=copy.deepcopy(theirs.R, memo))
             mine._seeded_in = os.getpid()
+        if isinstance(mine, Cropper):
+            mine._inverse_is_optional = not isinstance(theirs, mt.InvertibleTransform)
         if hasattr(theirs, "pos_ratio"):
             mine.pos_ratio = theirs.pos_ratio
     return ours

@@ -68,14 +68,17 @@ def invertible_names(chain: object) -> set[str]:
     return {type(part).__name__ for part in reachable(chain) if isinstance(part, InvertibleTransform)}
 
 
-def for_any_copy(data: Any, names: set[str]) -> Any:
-    """A copy of `data` in which every step that has one of `names` takes a record of its class for its own."""
+def for_any_copy(data: Any, names: set[str], own_ids: Mapping[int, int]) -> Any:
+    """A copy of `data` in which every step that has one of `names` takes a record of its class for its own.
+
+    `own_ids` leads from the ids of the user's steps to those of our copies. Any other id becomes MONAI's wildcard.
+    """
     if isinstance(data, MetaTensor):
         data = with_metadata_of(data, data.as_tensor())
         for record in data.applied_operations:
             if isinstance(record, dict) and record.get(TraceKeys.CLASS_NAME) in names:
-                retrace(record, lambda _: TraceKeys.NONE)
+                retrace(record, lambda old: own_ids.get(old, TraceKeys.NONE))
         return data
     if type(data) is dict:
-        return {key: for_any_copy(value, names) for key, value in data.items()}
-    return type(data)(for_any_copy(item, names) for item in data) if type(data) in (list, tuple) else data
+        return {key: for_any_copy(value, names, own_ids) for key, value in data.items()}
+    return type(data)(for_any_copy(item, names, own_ids) for item in data) if type(data) in (list, tuple) else data

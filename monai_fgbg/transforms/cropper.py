@@ -35,6 +35,7 @@ class Cropper(InvertibleTransform, LazyTransform):
     """The base of the array croppers. It reads the shared options from the `arguments` of the subclass."""
 
     backend = [TransformBackends.TORCH]
+    _inverse_is_optional = False  # in the place of a cropper that MONAI cannot invert, whose record a step may drop
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         LazyTransform.__init__(self, arguments["lazy"])
@@ -63,10 +64,16 @@ class Cropper(InvertibleTransform, LazyTransform):
         """Return a patch, or each of a list, to its place in a volume of zeros."""
         if isinstance(data, (list, tuple)):
             return [self.inverse(patch) for patch in data]
+        if self._inverse_is_optional and not self._has_cut(data):
+            return data
         if not isinstance(data, MetaTensor):
             raise ValueError(f"Only a MetaTensor knows where it was cut; got {type(data).__name__}.")
         patch = with_metadata_of(data, data.as_tensor())
         return put_back(patch, self.pop_transform(patch))
+
+    def _has_cut(self, data: Any) -> bool:
+        trace = data.applied_operations if isinstance(data, MetaTensor) else ()
+        return any(record.get(TraceKeys.CLASS_NAME) == type(self).__name__ for record in trace)
 
 
 class Planned(NamedTuple):

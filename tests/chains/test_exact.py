@@ -407,3 +407,26 @@ for cache in (None, folder / "cache", folder / "cache"):
 assert methods() == before
 """
     subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize(
+    ("crop", "phrase"),
+    [
+        (mt.RandCropByPosNegLabeld(KEYS, "label", 4, num_samples=0), "num_samples"),
+        (mt.RandCropByLabelClassesd(KEYS, "label", 4, [0, 0], 2), "ratios"),
+        (mt.RandCropByPosNegLabeld(KEYS, "label", 4, fg_indices_key="fg"), "bg_indices_key"),
+    ],
+)
+def test_bad_arguments_of_monai_s_cropper_are_refused(crop, phrase):
+    with pytest.raises(ValueError, match=phrase):
+        ours.accelerate([crop])
+
+
+@pytest.mark.parametrize("step", [mt.Resized("image", (50, 50, 50)), mt.RandGaussianSmoothd("image", prob=1)])
+def test_inference_mode_on_several_threads_without_numba(step, monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    chain = mt.Compose([mt.RandSpatialCropSamplesd("image", 48, 8), step]).set_random_state(0)
+    with warnings_are("ignore"), torch.inference_mode():
+        case = {"image": two_channel_case((50, 50, 50))["image"]}
+        assert_close(ours.accelerate(chain)(case), chain(case), 1e-4)

@@ -7,9 +7,21 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from tests.helpers import AFFINE, KEYS, OLD_MONAI, two_channel_case, write_cases
+from tests.helpers import (
+    AFFINE,
+    KEYS,
+    OLD_MONAI,
+    assert_close,
+    assert_same,
+    two_channel_case,
+    unfolded,
+    unless_old_monai,
+    write_cases,
+)
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning", "error:.*(is not folded|loads whole volumes):monai_fgbg.FgBgWarning"
+)
 SHAPE = (20, 22, 12)
 TAILS = {
     "fixed": list,
@@ -17,6 +29,10 @@ TAILS = {
     "crop": lambda: [mt.RandCropByPosNegLabeld(KEYS, "label", 8, num_samples=2), mt.RandFlipd(KEYS, 0.7, 1)],
     "opaque": lambda: [mt.RandFlipd(KEYS, 1, 0), mt.Transposed(KEYS, (0, 2, 1, 3)), mt.RandAxisFlipd(KEYS, 1)],
 }
+
+
+def folded_in(report):
+    return [words[0] for words in map(str.split, str(report).splitlines()) if words[1:2] == ["folded"]]
 
 
 @pytest.mark.parametrize("tail", TAILS)
@@ -36,7 +52,10 @@ def test_invertd_after_a_loader(tmp_path, tail, inverter, cached):
         list(ours.PatchLoader(cases, make_chain(), **options))
     chain = make_chain() if inverter == "own" else ours.accelerate(make_chain())
     invert = mt.Invertd("pred", chain, orig_keys="image")
-    samples = [each for batch in ours.PatchLoader(cases, chain, **options) for each in md.decollate_batch(batch)]
+    loader = ours.PatchLoader(cases, chain, **options)
+    samples = [each for batch in loader for each in md.decollate_batch(batch)]
+    expected = [type(step).__name__ for step in TAILS[tail]() if not isinstance(step, mt.Transposed)]
+    assert folded_in(loader.summary()) == expected
     assert len(samples) == 3 * (1 + (tail == "crop"))
     for sample in samples:
         restored = invert(sample | {"pred": sample["image"].clone()})["pred"]
@@ -51,9 +70,10 @@ def test_invertd_after_a_loader(tmp_path, tail, inverter, cached):
 def test_test_time_augmentation(accelerated):
     chain = mt.Compose([mt.RandFlipd("image", 0.5, 0), mt.RandRotate90d("image", 0.5)])
     image = two_channel_case((8, 8, 6))["image"]
-    augmentation = md.TestTimeAugmentation(
-        ours.accelerate(chain) if accelerated else chain, 3, orig_key="image", nearest_interp=False, progress=False
-    )
+    if accelerated:
+        chain = ours.accelerate(chain)
+        assert folded_in(chain.report) == ["RandFlipd", "RandRotate90d"]
+    augmentation = md.TestTimeAugmentation(chain, 3, orig_key="image", nearest_interp=False, progress=False)
     _, mean, deviation, _ = augmentation({"image": image}, 6)
     np.testing.assert_allclose(mean, image, atol=1e-6)
     assert deviation.max() < 1e-6
@@ -68,7 +88,33 @@ def test_resampling_once_across_noise():
         mt.RandFlipd(KEYS, 1, 0),
     ]
     fast, case = ours.accelerate(steps, resample_once=True).set_random_state(0), two_channel_case(SHAPE)
+    assert folded_in(fast.report) == [type(step).__name__ for step in steps]
     case["label"] += 1
     label = fast.inverse(fast(case))["label"]
     assert (label.shape, label.applied_operations) == ((1, *SHAPE), [])
     assert (label > 0).sum() > 700 and (label == case["label"])[label > 0].float().mean() > 0.9
+
+
+@pytest.mark.parametrize("in_container", [False, True])
+@pytest.mark.parametrize(
+    "crop", [mt.RandCropByPosNegLabeld(KEYS, "label", 6), mt.RandWeightedCropd(KEYS, "label", (6, 6, 6))]
+)
+@unless_old_monai("cannot invert past its own cropper")
+def test_a_crop_whose_record_was_dropped_is_skipped_as_in_monai(crop, in_container):
+    chain = mt.Compose([mt.OneOf([crop]) if in_container else crop, mt.ToTensord(KEYS)])
+    fast = ours.accelerate(chain)
+    assert not unfolded(fast)
+    (sample,) = fast(two_channel_case(SHAPE))
+    found, expected = (mt.Invertd("pred", each, "image")(sample | {"pred": sample["image"]}) for each in (fast, chain))
+    assert_same(found["pred"], expected["pred"])
+
+
+@unless_old_monai("takes the latest record of every key for that of a container")
+def test_a_container_finds_its_record_below_others():
+    order = mt.RandomOrder([mt.RandShiftIntensityd("image", 1, prob=1), mt.Lambdad("image", abs)])
+    inner = mt.Compose([mt.EnsureTyped(KEYS), order, mt.SpatialPadd(KEYS, 24)])
+    chain = mt.Compose([inner, mt.CopyItemsd("image", names="copy")])
+    fast = ours.accelerate(chain)
+    assert folded_in(fast.report) == ["SpatialPadd", "CopyItemsd"]
+    found, expected = (each.inverse(each(two_channel_case(SHAPE, backend="torch"))) for each in (fast, chain))
+    assert_close(found, expected)
