@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necessary, decollate_batch
 from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory
 
 # A context in which a MetaTensor acts as a plain tensor. It is cheaper than a call of `as_tensor`.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -50,6 +51,11 @@ def edit_count(tensor: torch.Tensor) -> int:
     """A number that grows whenever torch changes `tensor` in place."""
     with as_plain_tensors():
         return 0 if tensor.is_inference() else tensor._version
+
+
+def pinned(batch: Any) -> Any:
+    """`batch` with its tensors in pinned memory, as a DataLoader with `pin_memory` gives it."""
+    return pin_memory(batch)
 
 
 def store_of_ranks() -> Any:

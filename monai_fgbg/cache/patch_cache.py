@@ -83,6 +83,11 @@ class PatchCacheDataset(Dataset):
         self._used = False
         self._front = self._stored_front(Recipe(self.transform, compression, get_track_meta()))
 
+    def _arguments(self) -> dict[str, Any]:
+        """Those that give another dataset the same folder and options."""
+        options = {"check": self._check, "data_root": self._data_root, "case_keys": self._case_keys}
+        return {"cache_dir": self.cache_dir, "compression": self._front.recipe.compression, **options}
+
     def _stored_front(self, recipe: Recipe) -> StoredFront:
         cases = Cases(self.cache_dir, recipe.read_keys(), self._data_root, self._case_keys)
         return StoredFront(self._store, recipe, cases, Checker(self._store, self._ledger, recipe, self._check))

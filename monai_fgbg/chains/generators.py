@@ -6,6 +6,7 @@ import pickle
 import random
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -83,6 +84,18 @@ def generator_states(step: object = None) -> dict[str, bytes]:
         "the global generator of Python": pickle.dumps(random.getstate()),
         "a generator of its own": b"".join(map(_state, generators_of(step))),
     }
+
+
+@contextmanager
+def keeping_global_generators() -> Iterator[None]:
+    """Afterwards, the global generators of NumPy, torch and Python are as they were before."""
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
 
 
 def _state(generator: Any) -> bytes:

@@ -3,32 +3,71 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+import logging
+import types
+import zlib
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import suppress
+from functools import partial
 from numbers import Number
 
 import numpy as np
-from monai.transforms import Compose, Transform
+import torch
 
-from ..chains.generators import reachable
-from ..chains.splitting import is_cacheable, leaves
+from .._core.interop import edit_count
+from ..cache.fingerprint import digest
+from ..chains.accelerate import Accelerated
+from ..chains.generators import GENERATORS
+from ..chains.splitting import is_cacheable, leaves, split
 
-_LONGEST = 64
+_BY_VALUE = (type(None), Number, str, bytes, slice, range, np.generic, np.dtype, torch.dtype, torch.device)
+_SHARED_BY_COPIES = (type, types.ModuleType, types.FunctionType, logging.Logger)
 
 
 def settings_of(chain: object) -> list[object]:
-    """What the steps after the cached front are set to. It is cheap, and equal for as long as nobody edits them."""
+    """All that a copy of the steps after the cached front would hold. It is equal for as long as nobody edits them."""
     steps = [leaf for step in (chain if isinstance(chain, Sequence) else [chain]) for leaf in leaves(step)]
-    rest = list(itertools.dropwhile(is_cacheable, steps))
-    parts = [part for part in reachable(rest) if isinstance(part, (Transform, Compose))]
-    own = [[(name, _plainly(value)) for name, value in vars(part).items() if name != "_tracing"] for part in parts]
-    return [[id(step) for step in steps], own]
+    found: list[object] = [list(map(id, steps))]
+    waiting: list[object] = list(itertools.dropwhile(is_cacheable, steps))
+    seen: dict[int, object] = {}
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, _BY_VALUE):
+            found.append(repr(value))  # which also equals itself for NaN
+        elif not (id(value) in seen or isinstance(value, GENERATORS)):
+            seen[id(value)] = value
+            parts = list(_parts_of(value))
+            found.append((type(value), len(parts), _content_of(value)))
+            waiting += parts
+    return found
 
 
-def _plainly(value: object) -> object:
-    if isinstance(value, (np.ndarray, np.generic)) and value.size <= _LONGEST:
-        return value.tobytes()
-    if isinstance(value, (list, tuple)) and len(value) <= _LONGEST:
-        return list(map(_plainly, value))
-    if isinstance(value, (Number, str)):
+def front_digest(chain: Accelerated) -> str | None:
+    """A hash of the cached front of `chain`, with the values that its functions read. None if it has none."""
+    with suppress(RecursionError, ValueError):  # a step may refer to a whole trainer, or to a variable that is unset
+        return digest(split(chain._as_compose())[0].transforms)
+    return None
+
+
+def _parts_of(value: object) -> Iterable[object]:
+    if isinstance(value, (*_SHARED_BY_COPIES, torch.Tensor, np.ndarray)):
+        return ()
+    if isinstance(value, Mapping):
+        return itertools.chain(*value.items())
+    if isinstance(value, (list, tuple, Set)):
         return value
-    return None if isinstance(value, np.random.RandomState) else id(value)
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, types.MethodType):
+        return value.__func__, value.__self__
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    attributes = getattr(value, "__dict__", {}) | slots
+    return itertools.chain(*(pair for pair in attributes.items() if pair[0] != "_tracing"))
+
+
+def _content_of(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return id(value), edit_count(value)
+    if isinstance(value, np.ndarray):
+        return value.shape, zlib.crc32(value.tobytes())
+    return id(value) if isinstance(value, _SHARED_BY_COPIES) else None

@@ -8,17 +8,20 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
-from .._core.doubts import warn
+from .._core.doubts import warn, warn_once
+from .._core.interop import pinned
 from .._core.threads import thread_count
-from ..cache.fingerprint import digest
 from ..chains.accelerate import Accelerated, Options
 from ..chains.fused import Fused
+from ..chains.generators import is_users_code
 from ..chains.per_thread import PerThread, threads_for
 from ..chains.reseeding import warn_of_unseeded_steps
 from ..chains.splitting import split, with_steps
@@ -28,44 +31,58 @@ from .balance import Balance
 from .batching import Batch, Makers, Setup, settle
 from .collate import PatchCollate
 from .cursor import Cursor
-from .edits import settings_of
+from .datasets import Source, source_of, warn_of_opaque
+from .edits import front_digest, settings_of
+from .keywords import require_acceptable
 from .moving import checked_device, hand_over, metadata_keys, on_device
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
-from .prepared import InMemory, OnDisk, Prepared
+from .prepared import PartlyKept
 from .ranks import Meeting, Place, place_in_group
-from .residence import move_to_device, naming_gpu_memory
-from .schedule import Schedule, case_weights
-from .trial import watching_for_draws, with_drawing_steps_uncached
+from .residence import naming_gpu_memory
+from .schedule import OrderOptions, Schedule
+from .storage import Storage
+from .trial import warn_of_global_draws, with_drawing_steps_uncached
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
 SCRATCH_BUFFERS = 12  # idle ones for each thread, for the passes below the last
 
 
 class PatchLoader:
-    """Batches of patches from `cases`, as MONAI's `DataLoader` gives them. See :doc:`loader`.
+    """Batches of patches from a dataset or a list of cases, as MONAI's `DataLoader` gives them. See :doc:`loader`.
 
-    It accelerates `chain`, prepares the front of it at once, and then cuts batches on threads, a few ahead.
+    It accelerates the chain, prepares the front of it at once, and then cuts batches on threads, a few ahead.
 
     Args:
-        cases: MONAI's dictionaries, of paths or of arrays.
-        chain: a `Compose` or a list of transforms, or the result of `accelerate`.
+        cases: a dataset, which brings its own chain; or a list of MONAI's dictionaries, of paths or of arrays.
+        chain: a `Compose` or a list of transforms, or the result of `accelerate`. It follows that of a dataset.
         batch_size: the number of cases in a batch. Each gives as many patches as its cropper cuts.
+        dataset: another name for `cases`, as in `DataLoader`.
+        cache_rate: the share of the cases that are kept once they are prepared; by default all, or those that a
+            `CacheDataset` keeps. Any other is prepared for each batch that takes it. It does not change the batches.
         device: where the batches go. By default they stay where the chain puts them.
         cache_dir: keep the prepared cases in this patch cache, and not in memory.
         gpu_memory: how many bytes of volumes may stay on a CUDA device; by default a quarter of its free memory.
         num_threads: by default as many as torch uses, up to 8. It does not change the batches.
         seed: batches are a function of it, the epoch, the position and the rank. By default it is drawn from torch.
-        shuffle: take the cases in a new order in each epoch.
+        shuffle: take the cases in a new order in each epoch. That is the default, except for a dataset that has no
+            random step, such as one for validation.
+        sampler: gives the order of the cases and this rank's share of them, as in `DataLoader`.
         steps: the number of batches in an epoch; by default, as many as it takes to use each case once.
         weights: draw cases in proportion to these numbers, with replacement.
         fixed: give the same batches in every epoch, for validation.
         balance: have the shares of the label cropper hold over all cases, not only inside each.
         shard: under `torch.distributed`, share the cases among the ranks. Pass False if only one rank has this loader.
+            The default is that of `shuffle`.
         progress: show a progress bar while the cases are prepared.
         drop_last: leave out the last batch of an epoch if it has fewer cases.
         collate_fn: makes a batch of the list of what the chain gave for each case, as in MONAI's loader. The default
             is a `PatchCollate`.
+        num_workers: stands for `num_threads`, up to 8. With 0, that keeps its default.
+        pin_memory: put batches that stay on the host into pinned memory, if there is a CUDA device.
+        generator: the default `seed` is drawn from it.
+        **worker_options: the keywords of MONAI's and torch's loaders that concern their workers, such as
+            ``persistent_workers`` and ``prefetch_factor``. They have no effect.
 
     Example:
         >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
@@ -79,73 +96,102 @@ class PatchLoader:
 
     def __init__(
         self,
-        cases: Sequence[Any],
-        chain: Any,
+        cases: Any = None,
+        chain: Any = None,
         batch_size: int = 1,
         *,
+        dataset: Any = None,
+        cache_rate: float | None = None,
         device: str | torch.device | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         gpu_memory: float | None = None,
         num_threads: int | None = None,
         seed: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
+        sampler: Any = None,
         steps: int | None = None,
         weights: Sequence[float] | None = None,
         fixed: bool = False,
         balance: bool = False,
-        shard: bool = True,
+        shard: bool | None = None,
         progress: bool = True,
         drop_last: bool = False,
         collate_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        generator: torch.Generator | None = None,
+        **worker_options: Any,
     ) -> None:
-        if isinstance(cases, (str, Mapping)) or not len(cases):
-            raise ValueError("cases must be a list with a dictionary for each case, and it must not be empty.")
-        self.batch_size = whole_number(batch_size, "batch_size")
-        chances = None if weights is None else case_weights(weights, len(cases))
-        steps = None if steps is None else whole_number(steps, "steps")
-        self._schedule = Schedule(len(cases), self.batch_size, shuffle, steps, chances, bool(drop_last))
-        self._device, self._fixed, self._shard = checked_device(device), fixed, shard
+        require_acceptable(worker_options)
+        if (cases is None) == (dataset is None):
+            raise TypeError("PatchLoader takes either a dataset, or a list of cases and their chain.")
+        if sampler is not None and (shuffle or steps is not None or weights is not None):
+            raise ValueError(
+                "A sampler decides which cases come, and in which order. Leave out shuffle, steps and weights."
+            )
         if not (collate_fn is None or callable(collate_fn)):
             raise TypeError(f"collate_fn must be a function of a list of samples, got {collate_fn!r:.100}.")
-        self._collate_fn = collate_fn = PatchCollate() if collate_fn is None else collate_fn
-        budget = None if gpu_memory is None else number(gpu_memory, "gpu_memory")
-        threads = (
-            min(thread_count(), DEFAULT_MAX_THREADS)
+        self._given = (dataset if cases is None else cases), chain
+        source = source_of(*self._given)
+        # A dataset for validation or prediction is served as DataLoader serves it: whole, and in order.
+        is_for_training = chain is not None or source.is_random
+        self.batch_size = whole_number(batch_size, "batch_size")
+        self._order = OrderOptions(
+            self.batch_size,
+            is_for_training if shuffle is None else shuffle,
+            None if steps is None else whole_number(steps, "steps"),
+            weights,
+            bool(drop_last),
+            sampler,
+            fixed,
+        )
+        self._shard = sampler is None and (is_for_training if shard is None else shard)
+        self._device, self._fixed, self._balances = checked_device(device), fixed, balance
+        self._gpu = self._device if self._device is not None and self._device.type == "cuda" else None
+        self._collate_fn = PatchCollate() if collate_fn is None else collate_fn
+        self._pins = pin_memory and self._gpu is None and torch.cuda.is_available()
+        self._storage = Storage(
+            None if cache_rate is None else number(cache_rate, "cache_rate", 0, 1),
+            cache_dir,
+            None if gpu_memory is None else number(gpu_memory, "gpu_memory"),
+            progress,
+        )
+        self._wanted_threads = (
+            min(whole_number(num_workers, "num_workers", 0) or thread_count(), DEFAULT_MAX_THREADS)
             if num_threads is None
             else whole_number(num_threads, "num_threads")
         )
-        self._seed = int(torch.randint(2**62, ())) if seed is None else whole_number(seed, "seed", 0)
         self._seed_is_given = seed is not None
+        self._seed = (
+            int(torch.randint(2**62, (), generator=generator)) if seed is None else whole_number(seed, "seed", 0)
+        )
         self._at = Cursor()
-        self._cases, self._meeting, self._whole_passes = cases, None, 0
-        place = place_in_group(shard)
-        self._schedule.length(place.ranks)
-        if place.ranks > 1 and cache_dir is None:  # with a cache, one rank may well make its loader before the others
-            self._meet(place, must_meet=True)
-
-        self._gpu = self._device if self._device is not None and self._device.type == "cuda" else None
-        self._wanted_threads, self._balances = threads, balance
         self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
-        with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
-            self._prepare(chain, cache_dir, budget, progress and not place.rank, place)
-            self._start(self._chain)
+        if source.is_opaque:
+            self._wanted_threads = 1
+            warn_of_opaque(source)
+        self._open(source)
 
-    def _prepare(self, chain: Any, cache_dir: object, budget: float | None, shows_progress: bool, place: Place) -> None:
-        cases, threads = self._cases, self._wanted_threads
-        accelerated = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
-        self._chain = with_drawing_steps_uncached(accelerated, cases[0])
-        front, rest = split(self._chain._as_compose())
-        self._prepared: Prepared
-        with watching_for_draws(front):
-            if cache_dir is None:
-                self._prepared = InMemory(cases, front, threads, shows_progress, *place)
-            else:
-                self._prepared = OnDisk(cases, self._chain, cache_dir, threads, shows_progress)
-        self._resident: list[str] = []
-        if (gpu := self._gpu) is not None:
-            budget = torch.cuda.mem_get_info(gpu)[0] / 4 if budget is None else budget
-            self._resident = move_to_device(self._prepared, len(cases), next(iter(rest.transforms), None), gpu, budget)
-            torch.cuda.synchronize(gpu)  # the threads read them on other streams
+    def _open(self, source: Source) -> None:
+        """Prepare the cases of `source`, and make batches of them from now on."""
+        self._source, self._schedule = source, self._order.schedule(len(source.cases))
+        self._meeting, self._whole_passes = None, 0
+        place = self._place()
+        self._schedule.length(place.ranks)
+        # With a cache on disk, one rank may well make its loader before the others.
+        if place.ranks > 1 and not self._storage.patch_cache(source):
+            self._meet(place, must_meet=True)
+        with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
+            chain = source.chain
+            chain = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
+            chain = with_drawing_steps_uncached(chain, source.cases)
+            self._prepared, self._resident = self._storage.prepare(
+                source, chain, self._wanted_threads, place, self._gpu
+            )
+            self._front_digest = front_digest(chain) if source.runs_whole_chain else None
+            self._start(chain)
+            if self._fixed:
+                warn_of_global_draws(split(chain._as_compose())[1], lambda: self._prepared.open(0, ())[0])
 
     def _start(self, chain: Accelerated) -> None:
         """Make batches from now on with the rest of `chain`, whose front has made the prepared cases."""
@@ -157,17 +203,19 @@ class PatchLoader:
         listed = [key for step in chain._steps if step.boxes for key in step.boxes.names]  # also without their note
         ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
         collate = (ours or PatchCollate())._for_loader(
-            BufferPool(4 * (self._threads + 2), mapped=True), bool(self._gpu), listed
+            BufferPool(4 * (self._threads + 2), mapped=True), bool(self._gpu) or self._pins, listed
         )
         balance = self._balance(next(iter(rest.transforms), None)) if self._balances else None
         other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * self._threads, mapped=True)
+        if other_fn is not None and self._pins:
+            other_fn = partial(_collated_and_pinned, other_fn)
         self._on_host: dict[int, str] = {}
         self._metadata = metadata_keys(chain._as_compose())
         # Torch lets several threads use the host and CUDA. Any other device gets its batches in the caller's thread.
         device = self._device if self._device is None or self._device.type in ("cpu", "cuda") else None
         setup = Setup(
             rest,
-            self._cases,
+            self._source.names,
             self._prepared,
             balance,
             device,
@@ -179,20 +227,34 @@ class PatchLoader:
         )
         self._prefetcher = Prefetcher(Makers(setup, copies).make, self._threads, self._gpu)
         self._chain, self._settings = chain, settings_of(chain._users_chain)
-        self.dataset = PreparedDataset(self._cases, chain, self._prepared)
+        # A user's code may read values that change between two epochs, and that no copy of it holds.
+        rerun = chain._as_compose() if isinstance(self._prepared, PartlyKept) else opaque
+        self._works_ahead = not (is_users_code(rerun) or self._source.is_opaque or self._order.sampler is not None)
+        is_users = self._given[1] is None
+        self.dataset = self._source.dataset if is_users else PreparedDataset(self._source.cases, chain, self._prepared)
 
     def _balance(self, first: object) -> Balance:
         crop = first.crops[0] if isinstance(first, Fused) and first.groups[0].crop_at is not None else None
-        samples = (self._prepared.open(at, crop.index_keys if crop else ())[0] for at in range(len(self._cases)))
+        samples = (self._prepared.open(at, crop.index_keys if crop else ())[0] for at in range(self._schedule.cases))
         return Balance(crop, samples, self._schedule.weights)
 
     def _follow_edits(self) -> None:
-        if (settings := settings_of(self._chain._users_chain)) == self._settings:
-            return
-        edited = Accelerated(self._chain, self._chain._options)
-        if len({digest(split(each._as_compose())[0].transforms) for each in (edited, self._chain)}) == 1:
-            self._start(edited)
-        else:
+        """Take on what the user has changed in the dataset or the chain since the latest pass began."""
+        source = source_of(*self._given)
+        chain, options = source.chain, self._chain._options
+        if isinstance(chain, Accelerated):
+            chain, options = chain._users_chain, chain._options._replace(drawing=options.drawing)
+        is_edited = (settings := settings_of(chain)) != self._settings
+        current = Accelerated(chain, options) if is_edited else self._chain
+        if not source.has_cases_of(self._source):
+            self._open(replace(source, chain=current))
+        elif source.runs_whole_chain and front_digest(current) != self._front_digest:
+            cause = "A step in the cached front of the chain has changed, or a value that it reads"
+            warn_once(self, "front", f"{cause}, so all cases are prepared again. Move that step after the crop.")
+            self._open(replace(source, chain=current))
+        elif is_edited and front_digest(current) == front_digest(self._chain):
+            self._start(current)
+        elif is_edited:
             self._settings = settings
             warn(
                 "The chain was changed in a way that affects the cases which the loader has prepared, such as in a "
@@ -209,8 +271,10 @@ class PatchLoader:
         return self._collate_fn
 
     @property
-    def sampler(self) -> EpochSampler:
+    def sampler(self) -> Any:
         """It lists the cases of the next epoch, and trainers announce each epoch to its `set_epoch`."""
+        if not isinstance(schedule := self._schedule, Schedule):
+            return schedule.sampler
 
         def cases() -> Iterator[int]:
             epoch = 0 if self._fixed else self._at.epoch + self._at.has_begun
@@ -219,7 +283,7 @@ class PatchLoader:
         def set_epoch(epoch: int) -> None:
             self._at.follow(epoch, len(self))
 
-        return EpochSampler(set_epoch, cases, self._schedule.cases_per_rank(self._place().ranks))
+        return EpochSampler(set_epoch, cases, schedule.cases_per_rank(self._place().ranks))
 
     def _place(self) -> Place:
         return place_in_group(self._shard)
@@ -227,13 +291,14 @@ class PatchLoader:
     def _meet(self, place: Place, must_meet: bool) -> None:
         """Check that the ranks agree. They take the seed of rank 0, unless different ones were given and do no harm."""
         schedule = self._schedule
+        assert isinstance(schedule, Schedule)
         settings = {
             "the length": len(self),
             "the order": "weighted" if schedule.weights is not None else "shuffled" if schedule.shuffle else "as given",
             "the epoch and the position": ["fixed" if self._fixed else self._at.epoch, self._at.position],
         }
         meeting = Meeting.next(place)
-        seed = meeting.agree(self._cases, settings, self._seed, must_meet)
+        seed = meeting.agree(self._source.names, settings, self._seed, must_meet)
         if seed is not None and (schedule.permutes or not self._seed_is_given):
             self._seed = seed
         self._meeting, self._whole_passes, self._seed_is_given = meeting, 0, True
@@ -274,7 +339,9 @@ class PatchLoader:
         }
 
     def __iter__(self) -> Iterator[Any]:
-        if self._at.has_begun:  # the last pass was left early
+        if not isinstance(self._schedule, Schedule) and (announced := self._schedule.announced_epoch()) is not None:
+            self._at.follow(announced, len(self))
+        elif self._at.has_begun:  # the last pass was left early
             self.set_epoch(self._at.epoch + 1)
         self._follow_edits()
         place = self._place()
@@ -310,11 +377,12 @@ class PatchLoader:
             self._meeting.compare_pass(self._whole_passes, f"epoch {epoch} of seed {self._seed}")
 
     def _tasks(self, first_epoch: int, first: int, place: Place) -> Iterator[Any]:
-        """The seed and the cases of each batch from here on, also of later epochs."""
-        for epoch in itertools.count(first_epoch):
+        """The seed and the cases of each batch from here on, also of later epochs if they may be made ahead."""
+        rank = place_in_group(self._shard or self._order.sampler is not None).rank
+        for epoch in itertools.count(first_epoch) if self._works_ahead else [first_epoch]:
             seeded, start = 0 if self._fixed else epoch, first if epoch == first_epoch else 0
             for position, cases in enumerate(self._schedule.batches(self._seed, seeded, *place, start), start + 1):
-                yield (self._seed, seeded, position, place.rank + 1), cases
+                yield (self._seed, seeded, position, rank + 1), cases
 
     def _account(self, batch: Batch, arrived: float, asked: float) -> None:
         """A wait is put down to the steps in proportion to their time in that batch."""
@@ -335,3 +403,7 @@ class PatchLoader:
             )
             lines += [f"{seconds:10.3f} s  {step}" for step, seconds in self._waited.most_common()]
         return "\n".join(lines)
+
+
+def _collated_and_pinned(collate_fn: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    return pinned(collate_fn(samples))

@@ -1,4 +1,4 @@
-"""The front of a chain, run once for each case and kept in memory or in the patch cache."""
+"""The front of a chain, run for each case and kept in memory or in the patch cache, or not kept at all."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from monai.data import MetaTensor
 from monai.transforms import Compose, MapTransform
 from monai.utils import TraceKeys
 from torch import distributed
+from torch.utils.data import Subset
 
 from .._core.arrays import Array
 from .._core.copies import replicate, with_metadata_of
@@ -40,23 +41,43 @@ class Prepared(Protocol):
         """Serve `volumes` from now on, in place of the equal ones of that case."""
 
 
+class Front:
+    """Runs the cached `front` of a chain on `cases`, on any thread.
+
+    For the positions in `cached`, a dataset has done the first steps already, and only the `remainder` is run.
+    """
+
+    def __init__(self, cases: Sequence[Any], front: Compose, cached: Mapping[int, Any], remainder: Compose) -> None:
+        self.cases, self.cached, self.chains = cases, cached, PerThread(front)
+        self._whole, self._remainder = (
+            (chain, copies, [id(part) for part in traceable_parts(chain)])
+            for chain, copies in ((front, self.chains), (remainder, PerThread(remainder)))
+        )
+
+    def run(self, position: int) -> tuple[Any, Any]:
+        """The case at `position` as it was given, and prepared. The two may share arrays."""
+        is_cached = position in self.cached
+        case = self.cached[position] if is_cached else self.cases[position]
+        steps, copies, user_ids = self._remainder if is_cached else self._whole
+        with copies.borrow() as chain:
+            return case, retraced(chain(_out_of_reach(case, steps)), id_table(chain, user_ids))
+
+
 class InMemory:
-    """Under `ranks` processes, each prepares its share of the cases and receives the others."""
+    """The cases at `positions`. Under `ranks` processes, each prepares its share and receives the others."""
 
     def __init__(
-        self, cases: Sequence[Any], front: Compose, threads: int, progress: bool, rank: int, ranks: int
+        self, front: Front, positions: Sequence[int], threads: int, progress: bool, rank: int, ranks: int
     ) -> None:
         self._samples: dict[int, Any] = {}
-        chains, user_ids = PerThread(front), [id(part) for part in traceable_parts(front)]
+        self._shared = sum(position in front.cached for position in positions)
+        cases, chains = _some_of(front.cases, positions), front.chains
         watch = MemoryWatch(len(cases), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
-        def build(position: int, wait: bool) -> bool:
-            if (position % ranks == rank) is own_turn and watch.refusal is None:
-                case = cases[position]
-                with chains.borrow() as chain:
-                    sample = retraced(chain(_out_of_reach(case, front)), id_table(chain, user_ids))
-                self._samples[position] = sample
-                watch.add(case, sample)
+        def build(number: int, wait: bool) -> bool:
+            if (number % ranks == rank) is own_turn and watch.refusal is None:
+                case, self._samples[number] = front.run(positions[number])
+                watch.add(case, self._samples[number])
             return True
 
         failure: Exception | None = None
@@ -92,26 +113,32 @@ class InMemory:
         return None
 
     def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
-        sample = self._samples[position]
-        if not isinstance(sample, dict):
-            return replicate(sample, 1)[0], None
-        return {
-            key: _sharing_values(value) if key in only_read else replicate(value, 1)[0] for key, value in sample.items()
-        }, None
+        return _for_steps(self._samples[position], only_read), None
 
     def is_at_fault(self, handle: Any, error: BaseException) -> bool:
         return False
 
     def __str__(self) -> str:
-        return f"in memory ({sum(buffers_of(self._samples).values()) / 1e6:,.1f} MB)"
+        shared = ", shared with the cache of the dataset" if self._shared else ""
+        return f"in memory ({sum(buffers_of(self._samples).values()) / 1e6:,.1f} MB{shared})"
 
     def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
         self._samples[position] = {**self._samples[position], **volumes}
 
 
 class OnDisk:
-    def __init__(self, cases: Sequence[Any], chain: Compose, cache_dir: Any, threads: int, progress: bool) -> None:
-        self._dataset = PatchCacheDataset(cases, chain, cache_dir)
+    """The `cases` at `positions`, in the patch cache that `arguments` describe."""
+
+    def __init__(
+        self,
+        cases: Sequence[Any],
+        positions: Sequence[int],
+        chain: Compose,
+        arguments: Mapping[str, Any],
+        threads: int,
+        progress: bool,
+    ) -> None:
+        self._dataset = PatchCacheDataset(_some_of(cases, positions), chain, **arguments)
         self._dataset.prepare(threads, progress)
         self._on_device: dict[int, Any] = {}
 
@@ -127,6 +154,49 @@ class OnDisk:
 
     def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
         self._on_device[position] = volumes
+
+
+class PartlyKept:
+    """The cases at `positions` are `kept`. Any other is prepared whenever it is opened, and is not held on to."""
+
+    def __init__(self, front: Front, positions: Sequence[int], kept: Prepared | None) -> None:
+        self._front, self._kept = front, kept
+        self._numbers = {position: number for number, position in enumerate(positions)}
+
+    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+        if self._kept is not None and position in self._numbers:
+            return self._kept.open(self._numbers[position], only_read)
+        case, sample = self._front.run(position)
+        return (sample if _holds_only_names(case) else _for_steps(sample, only_read)), None
+
+    def is_at_fault(self, handle: Any, error: BaseException) -> bool:
+        return handle is not None and self._kept is not None and self._kept.is_at_fault(handle, error)
+
+    def __str__(self) -> str:
+        but = "" if self._kept is None else f", but for {len(self._numbers):,} that are {self._kept}"
+        return f"prepared for each batch and then dropped{but}"
+
+    def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
+        assert self._kept is not None
+        self._kept.replace(self._numbers[position], volumes)
+
+
+def _some_of(cases: Any, positions: Sequence[int]) -> Any:
+    return cases if len(positions) == len(cases) else Subset(cases, positions)
+
+
+def _holds_only_names(case: Any) -> bool:
+    values = case.values() if isinstance(case, Mapping) else [case]
+    return all(isinstance(value, (str, os.PathLike, int, float)) for value in values)
+
+
+def _for_steps(sample: Any, only_read: Collection[Hashable]) -> Any:
+    """A copy of `sample` that steps may change, but for the voxels at the keys that are `only_read`."""
+    if not isinstance(sample, dict):
+        return replicate(sample, 1)[0]
+    return {
+        key: _sharing_values(value) if key in only_read else replicate(value, 1)[0] for key, value in sample.items()
+    }
 
 
 def _out_of_reach(case: Any, front: Compose) -> Any:

@@ -19,14 +19,16 @@ from .moving import cuda_tensors
 from .prepared import Prepared
 
 
-def move_to_device(prepared: Prepared, cases: int, stage: object, device: torch.device, budget: float) -> list[str]:
+def move_to_device(
+    prepared: Prepared, kept: Sequence[int], stage: object, device: torch.device, budget: float
+) -> list[str]:
     """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Say what is where.
 
     Those that stay in the host's memory get the dtype in which their boxes are smallest.
     """
     counts, sizes = Counter[torch.device](), Counter[torch.device]()
     keys, unread = _cut_by(stage), (*stage.array_keys, *stage.index_keys) if isinstance(stage, Fused) else ()
-    for position in range(cases if unread else 0):
+    for position in kept if unread else ():
         sample, _ = prepared.open(position, unread)
         volumes = {key: sample[key] for key in keys if isinstance(sample, dict) and _may_move(sample.get(key), sample)}
         narrow = {key: for_a_gpu(volume) for key, volume in volumes.items()}

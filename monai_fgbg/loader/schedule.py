@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,24 @@ import numpy as np
 from .._core.checks import weights
 
 _DRAWN_AT_ONCE = 4096
+
+
+class OrderOptions(NamedTuple):
+    """The options of a loader that say which cases come when."""
+
+    batch_size: int
+    shuffle: bool
+    steps: int | None
+    weights: Any
+    drop_last: bool
+    sampler: Any
+    fixed: bool
+
+    def schedule(self, cases: int) -> Schedule | SampledSchedule:
+        if self.sampler is not None:
+            return SampledSchedule(self.sampler, cases, self.batch_size, self.drop_last, self.fixed)
+        chances = None if self.weights is None else case_weights(self.weights, cases)
+        return Schedule(cases, self.batch_size, self.shuffle, self.steps, chances, self.drop_last)
 
 
 class Schedule(NamedTuple):
@@ -64,3 +83,34 @@ def case_weights(given: Any, cases: int) -> np.ndarray:
     if len(values) != cases or not values.any():
         raise ValueError(f"weights needs one number for each of the {cases} cases, and not only zeros.")
     return np.asarray(values / values.sum())
+
+
+class SampledSchedule:
+    """The order that a user's `sampler` gives, in the place of a `Schedule`. It has shared out the cases itself."""
+
+    permutes, weights = False, None
+
+    def __init__(self, sampler: Any, cases: int, batch_size: int, drop_last: bool, fixed: bool) -> None:
+        if not (isinstance(sampler, Iterable) and isinstance(sampler, Sized)):
+            raise TypeError(f"sampler must give positions of cases and have a length, got {sampler!r:.100}.")
+        self.sampler, self.cases, self.batch_size, self.drop_last = sampler, cases, batch_size, drop_last
+        self._fixed, self._order, self._epoch = fixed, list[int](), 0
+
+    def length(self, ranks: int) -> int:
+        return (len(self.sampler) + (self.batch_size - 1) * (not self.drop_last)) // self.batch_size
+
+    def announced_epoch(self) -> int | None:
+        """The epoch that was given to the sampler's `set_epoch` since the latest pass began, if one was."""
+        epoch: int = getattr(self.sampler, "epoch", self._epoch)
+        return None if epoch == self._epoch else epoch
+
+    def batches(self, seed: int, epoch: int, rank: int, ranks: int, first: int = 0) -> Iterator[tuple[int, ...]]:
+        if not (self._fixed and self._order):
+            if hasattr(self.sampler, "set_epoch"):  # MONAI's engines call that only for a DataLoader
+                self.sampler.set_epoch(epoch)
+            self._order = list(map(operator.index, self.sampler))
+        self._epoch = getattr(self.sampler, "epoch", 0)
+        if strays := [at for at in self._order if not 0 <= at < self.cases]:
+            raise ValueError(f"The sampler gave the position {strays[0]}, but there are {self.cases} cases.")
+        starts = range(first * self.batch_size, self.length(1) * self.batch_size, self.batch_size)
+        return (tuple(self._order[start : start + self.batch_size]) for start in starts)

@@ -1,32 +1,34 @@
-"""A trial of the steps that are about to be cached: a user's own may be random without saying so."""
+"""Trial runs of steps that may be random without saying so, or may draw where the loader's seed does not reach."""
 
 from __future__ import annotations
 
 import copy
 import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from monai.transforms import Compose
+from monai.transforms import Compose, Randomizable
 
 from .._core.doubts import warn
 from ..cache.fingerprint import digest
 from ..cache.randomness import varies
 from ..chains.accelerate import Accelerated
-from ..chains.generators import Drawing, generator_states, is_users_code
+from ..chains.generators import Drawing, generator_states, is_users_code, keeping_global_generators
 from ..chains.splitting import leaves, split, step_name, with_steps
+from ..chains.swapping import is_ours, own_copy
 
+_TRIALS = 4  # a step in a container is not chosen each time
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
 
 
-def with_drawing_steps_uncached(chain: Accelerated, case: Any) -> Accelerated:
-    """`chain`, or one like it whose cached front ends before the first step that draws when it is given `case`."""
+def with_drawing_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Accelerated:
+    """`chain`, or one like it whose cached front ends before the first step that draws on the first of `cases`."""
     front, _ = split(chain._as_compose())
     steps = [*itertools.dropwhile(lambda step: not is_users_code(step), [*leaves(front)][::-1])][::-1]
-    data = case
+    data = cases[0] if steps else None
     for original in steps:
         step = original
         with suppress(Exception):  # running may change the attributes that cache keys hash
@@ -67,3 +69,29 @@ def watching_for_draws(front: Compose) -> Iterator[None]:
             f"some cases, and each of those keeps one outcome. {_WAY_OUT}",
             stacklevel=4,
         )
+
+
+def warn_of_global_draws(rest: Compose, prepared: Callable[[], Any]) -> None:
+    """For a loader whose epochs are to be equal: try the steps of `rest` that run as they are on a `prepared` case."""
+    if all(map(is_ours, rest.transforms)):
+        return
+    chain, named = own_copy(rest, {}), dict[str, str]()
+    with keeping_global_generators(), suppress(Exception):  # making a batch names a step that fails
+        for _ in range(_TRIALS):
+            data = prepared()
+            for stage in chain.transforms:
+                before = generator_states()
+                data = with_steps(chain, [stage])(data)
+                for generator in [name for name, state in generator_states().items() if state != before[name]]:
+                    inner = [step for step in leaves(stage, any_order=True) if not _draws_only_from_its_own(step)]
+                    named[" or ".join(map(step_name, inner or [stage]))] = generator
+    for name, generator in named.items():
+        warn(
+            f"{name} draws from {generator}, which the loader's seed does not reach, so the epochs differ in spite of "
+            "fixed=True. Use a step that draws from its own self.R, as MONAI's Randomizable ones do, or leave it out.",
+            stacklevel=4,
+        )
+
+
+def _draws_only_from_its_own(step: Any) -> bool:
+    return isinstance(step, Randomizable) and not is_users_code(step)

@@ -5,14 +5,16 @@ import os
 import subprocess
 import sys
 
+import accelerate
+import lightning
 import pytest
 import torch
+from ignite.engine import Events
 from monai.bundle import ConfigParser
 
-from tests.helpers import CASES, KEYS, ROOT, images, loader, write_cases
+from tests.helpers import CASES, KEYS, ROOT, images, loader, on_two_ranks, write_cases
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error::monai_fgbg.FgBgWarning")]
-lightning = pytest.importorskip("lightning")
 ModelCheckpoint = lightning.pytorch.callbacks.ModelCheckpoint
 
 EPOCHS, LENGTH = 3, 4
@@ -205,7 +207,6 @@ def monai_run(folder, checkpoint=None, **saving):
 
 @pytest.mark.parametrize(("name", "steps_done"), [("epoch=1", 4), ("iteration=4", 4), ("iteration=6", 6)])
 def test_monai_s_trainer_and_evaluator(tmp_path, name, steps_done):
-    pytest.importorskip("ignite")
     seen, weights, validated = monai_run(tmp_path, epoch_level="epoch" in name)
     assert seen == [batch for epoch in epochs_of(loader()) for batch in epoch]
     assert validated == images(loader(CASES[:4])) * EPOCHS
@@ -214,7 +215,6 @@ def test_monai_s_trainer_and_evaluator(tmp_path, name, steps_done):
 
 
 def test_a_bundle(tmp_path):
-    pytest.importorskip("ignite")
     steps = [
         {"_target_": "LoadImaged", "keys": KEYS, "ensure_channel_first": True},
         {"_target_": "monai.transforms.RandCropByPosNegLabeld", "keys": KEYS, "label_key": "label", "spatial_size": 6},
@@ -257,6 +257,106 @@ def test_a_bundle(tmp_path):
     assert run(2, "@resume") == (seen[4:], weights)
 
 
+def spleen_bundle(cases, folder, target, ranks):
+    """The layout of the model zoo's train.json, with what multi_gpu_train.json adds to it."""
+
+    def step(name, keys=KEYS, **options):
+        return {"_target_": name, "keys": keys, **options}
+
+    def part(name, data, batch_size, shuffle):
+        dataset = {"_target_": "CacheDataset", "data": data, "transform": f"@{name}#preprocessing", "progress": False}
+        own = {"_target_": target, "dataset": f"@{name}#dataset", "batch_size": batch_size, "num_workers": 2}
+        if ranks == 1:
+            return {"dataset": dataset, "dataloader": own | {"shuffle": shuffle}}
+        sampler = {"_target_": "DistributedSampler", "dataset": f"@{name}#dataset"}
+        sampler |= {"even_divisible": shuffle, "shuffle": shuffle}
+        return {
+            "dataset": dataset,
+            "sampler": sampler,
+            "dataloader": own | {"shuffle": False, "sampler": f"@{name}#sampler"},
+        }
+
+    fixed = [
+        step("LoadImaged"),
+        step("EnsureChannelFirstd"),
+        step("Orientationd", axcodes="RAS"),
+        step("Spacingd", pixdim=[1.5, 1.5, 2.0], mode=["bilinear", "nearest"]),
+        step("ScaleIntensityRanged", "image", a_min=-2, a_max=2, b_min=0, b_max=1, clip=True),
+        step("EnsureTyped"),
+    ]
+    crop = step("RandCropByPosNegLabeld", label_key="label", spatial_size=[8] * 3, num_samples=2, image_key="image")
+    invert = step("Invertd", ["pred", "label"], transform="@validate#preprocessing", orig_keys="image")
+    post = [step("Activationsd", "pred", softmax=True), invert | {"nearest_interp": [False, True]}]
+    post.append(step("AsDiscreted", ["pred", "label"], argmax=[True, False], to_onehot=3))
+    metric = {"_target_": "MeanDice", "output_transform": "$monai.handlers.from_engine(['pred', 'label'])"}
+    saver = {"_target_": "CheckpointSaver", "save_dir": str(folder), "save_dict": {"model": "@net"}, "save_final": True}
+    return {
+        "net": {"_target_": "torch.nn.Conv3d", "in_channels": 1, "out_channels": 3, "kernel_size": 1},
+        "network": "@net"
+        if ranks == 1
+        else {"_target_": "torch.nn.parallel.DistributedDataParallel", "module": "@net"},
+        "train": part("train", cases[:4], 1, True)
+        | {
+            "preprocessing": {"_target_": "Compose", "transforms": [*fixed, crop]},
+            "trainer": {
+                "_target_": "SupervisedTrainer",
+                "device": "cpu",
+                "max_epochs": 4,
+                "train_data_loader": "@train#dataloader",
+                "network": "@network",
+                "optimizer": {"_target_": "torch.optim.SGD", "params": "$@net.parameters()", "lr": 0.1},
+                "loss_function": {"_target_": "DiceCELoss", "to_onehot_y": True, "softmax": True},
+                "train_handlers": [
+                    {"_target_": "ValidationHandler", "validator": "@validate#evaluator", "interval": 4},
+                    saver,
+                ],
+            },
+        },
+        "validate": part("validate", cases[4:], 1, False)
+        | {
+            "preprocessing": {"_target_": "Compose", "transforms": fixed},
+            "evaluator": {
+                "_target_": "SupervisedEvaluator",
+                "device": "cpu",
+                "val_data_loader": "@validate#dataloader",
+                "network": "@net",
+                "inferer": {"_target_": "SlidingWindowInferer", "roi_size": [16] * 3},
+                "postprocessing": {"_target_": "Compose", "transforms": post},
+                "key_val_metric": {"dice": metric},
+            },
+        },
+    }
+
+
+def run_spleen_bundle(folder, ranks):
+    """The files of each epoch, the weights, and the metric of our loader and of MONAI's."""
+    cases = [{key: str(folder / f"{key}{number}.nii.gz") for key in KEYS} for number in range(7)]
+    mine, theirs = (
+        ConfigParser(spleen_bundle(cases, folder, target, ranks)) for target in ("monai_fgbg.PatchLoader", "DataLoader")
+    )
+    trainer, model, seen = mine.get_parsed_content("train#trainer"), mine.get_parsed_content("net"), []
+    note = lambda engine: seen.append(engine.state.batch[0]["image"].meta["filename_or_obj"][-8])  # noqa: E731
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, note)
+    before = weights_of(model)
+    trainer.run()
+    assert weights_of(model) != before
+    theirs.get_parsed_content("net").load_state_dict(model.state_dict())
+    theirs.get_parsed_content("validate#evaluator").run()
+    metrics = [each.get_parsed_content("validate#evaluator").state.metrics["dice"] for each in (mine, theirs)]
+    return ["".join(seen[at : at + 4 // ranks]) for at in range(0, len(seen), 4 // ranks)], weights_of(model), metrics
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_bundle_with_only_the_target_of_its_loaders_changed(tmp_path, ranks):
+    write_cases(tmp_path, 7)
+    script = "from tests.loader.test_frameworks import run_spleen_bundle\nresult = run_spleen_bundle(folder, 2)"
+    results = [run_spleen_bundle(tmp_path, 1)] if ranks == 1 else on_two_ranks(script, tmp_path)
+    epochs = ["".join(shares) for shares in zip(*(seen for seen, _, _ in results))]
+    assert [sorted(epoch) for epoch in epochs] == [list("0123")] * 4 and len(set(epochs)) > 1
+    for _, weights, (found, expected) in results:
+        assert weights == results[0][1] and found == pytest.approx(expected) and found > 0
+
+
 def own_loop(own, model, optimizer, backward, steps, save=None):
     seen = []
     while len(seen) < steps:
@@ -289,7 +389,7 @@ def test_fabric(tmp_path, stop):
 @pytest.mark.parametrize("stop", [4, 6])
 def test_accelerate(tmp_path, stop):
     def run(resumed):
-        hugging, model = pytest.importorskip("accelerate").Accelerator(cpu=True), network()
+        hugging, model = accelerate.Accelerator(cpu=True), network()
         optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
         own = loader(device=hugging.device, seed=None if resumed else 0)
         model, optimizer, own = hugging.prepare(model, optimizer, own)

@@ -151,3 +151,43 @@ def test_low_resolution_leaves_track_meta_alone(nested, monkeypatch):
     for batch in loader(CASES[:1], [WHOLE, mt.OneOf([step]) if nested else step], 1, steps=6, num_threads=2):
         np.testing.assert_allclose(batch["image"][0], expected, atol=1e-6)
     assert md.get_track_meta()
+
+
+class WithoutKeys(mt.MapTransform):
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __call__(self, data):
+        return {**data, "image": data["image"] + 1}
+
+
+@pytest.mark.parametrize("attributes", [{}, {"keys": None}, {"keys": "image"}, {"keys": [["image"], "label"]}])
+@pytest.mark.parametrize("at", [0, 1])
+def test_a_map_transform_that_skips_its_base_s_init(attributes, at, place):
+    def with_step(step):
+        return [*light_chain()[:at], step, *light_chain()[at:]]
+
+    expected = images(loader(CASES, with_step(mt.Lambdad("image", lambda x: x + 1))))
+    assert images(loader(CASES, with_step(WithoutKeys(**attributes)), **place)) == expected
+
+
+class LikeTorchVision(mt.MapTransform, mt.RandomizableTrait):
+    def __call__(self, data):
+        return {**data, "image": data["image"] + torch.rand(())}
+
+
+@pytest.mark.parametrize(
+    ("step", "name", "generator"),
+    [
+        (LikeTorchVision("image"), "LikeTorchVision", "torch"),
+        (mt.RandomOrder([mt.RandFlipd(KEYS), LikeTorchVision("image")]), "LikeTorchVision", "torch"),
+        (Shift(lambda: np.random.rand()), "Shift", "NumPy"),
+    ],
+)
+def test_fixed_epochs_that_cannot_be_equal(step, name, generator):
+    state = torch.get_rng_state()
+    with one_warning("fixed=True", f"{name} draws from the global generator of {generator}"):
+        loader(CASES, light_chain(step), fixed=True)
+    assert torch.get_rng_state().equal(state)
+    with warnings_are("error"):
+        loader(CASES, light_chain(mt.RandLambdad("image", abs)), fixed=True)

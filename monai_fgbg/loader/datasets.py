@@ -1,0 +1,163 @@
+"""What a loader takes from a dataset of MONAI or torch: its cases, its chain, and what it has cached."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from monai.data import CacheDataset, Dataset, PersistentDataset
+from monai.transforms import RandomizableTrait, Transform
+from torch.utils import data as torch_data
+
+from .._core.doubts import warn
+from ..cache.patch_cache import PatchCacheDataset
+from ..chains.accelerate import Accelerated
+from ..chains.generators import is_users_code
+from ..chains.splitting import is_cacheable, leaves
+
+_KNOWN = CacheDataset, PersistentDataset, PatchCacheDataset, Dataset, torch_data.Subset
+# A subclass that overrides one of these may give anything.
+_METHODS = (
+    "__getitem__",
+    "__len__",
+    "_transform",
+    "_load_cache_item",
+    "_cachecheck",
+    "_pre_transform",
+    "_post_transform",
+)
+CACHE_SUBFOLDER = "monai_fgbg"
+
+
+@dataclass(frozen=True)
+class Source:
+    """The `cases` of a loader and their `chain`, with what the `dataset` that they came from says about them."""
+
+    cases: Sequence[Any]
+    chain: Any
+    dataset: Any = None
+    is_opaque: bool = False  # `cases` is a dataset whose items may differ at each fetch
+    kept: Collection[int] | None = None  # the positions of the cases that may be kept once prepared, if not all
+    cached: Mapping[int, Any] = field(default_factory=dict)  # by position, what `cached_steps` have made of a case
+    cached_steps: Sequence[Any] = ()
+    patch_cache: Mapping[str, Any] = field(default_factory=dict)  # arguments for a PatchCacheDataset
+    runs_whole_chain: bool = False  # at each fetch, so that the dataset would follow a change to any step
+    contents: Sequence[object] = ()  # objects of which some are replaced when the dataset gets other cases
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a step says that it is random."""
+        return any(isinstance(leaf, RandomizableTrait) for step in _steps_of(self.chain) for leaf in leaves(step))
+
+    @property
+    def names(self) -> Sequence[Any]:
+        """What stands for each case in messages and between ranks. Asking an opaque dataset would load it."""
+        return range(len(self.cases)) if self.is_opaque else self.cases
+
+    def has_cases_of(self, other: Source) -> bool:
+        sizes, others = ((len(each.cases), len(each.contents)) for each in (self, other))
+        return sizes == others and all(map(operator.is_, self.contents, other.contents))
+
+
+def source_of(given: Any, chain: Any) -> Source:
+    """`given` is a list of cases or a dataset. A `chain` comes after that of the dataset."""
+    if isinstance(given, torch_data.IterableDataset):
+        raise TypeError(
+            f"{type(given).__name__} is an IterableDataset, and PatchLoader must pick cases by their position. Give it "
+            "a list of cases and their chain, or keep MONAI's DataLoader and give that dataset accelerate(chain)."
+        )
+    if not hasattr(given, "__len__") or isinstance(given, (str, Mapping)) or not len(given):
+        raise ValueError("cases must be a dataset, or a list with a dictionary for each case; it must not be empty.")
+    if isinstance(chain, int):
+        raise TypeError(f"The second argument of PatchLoader is the chain, so write batch_size={chain}.")
+    if not isinstance(given, torch_data.Dataset):
+        if chain is None and isinstance(given, Sequence):
+            raise TypeError("A list of cases needs a chain, which may be []. A dataset of MONAI brings its own.")
+        if isinstance(given, Sequence) or hasattr(given, "__array__"):
+            return Source(given, chain)
+    if (found := _unpacked(given)) is None:
+        return Source(given, [] if chain is None else chain, given, is_opaque=True, kept=())
+    if chain is None:
+        return replace(found, dataset=given)
+    if all(is_cacheable(step) and not is_users_code(step) for step in _steps_of(found.chain)):
+        return Source(given, chain, given, contents=found.contents)
+    return replace(found, dataset=given, chain=_joined(found.chain, chain))
+
+
+def warn_of_opaque(source: Source) -> None:
+    warn(
+        f"PatchLoader cannot see how {type(source.dataset).__name__} makes its items, so it fetches each anew, on one "
+        "thread and at that dataset's own speed, and its seed does not reach them. Give it the cases and their chain, "
+        "or MONAI's Dataset, CacheDataset or PersistentDataset. If the items never change, give it list(dataset).",
+        stacklevel=3,
+    )
+
+
+def _unpacked(dataset: Any) -> Source | None:
+    """None for a dataset that may do more than run its chain on its cases."""
+    base = next((kind for kind in _KNOWN if isinstance(dataset, kind)), None)
+    if base is None or any(getattr(type(dataset), name, None) is not getattr(base, name, None) for name in _METHODS):
+        return None
+    if base is torch_data.Subset:
+        whole = _unpacked(dataset.dataset)
+        return whole and _subset(whole, [range(len(whole.cases))[at] for at in dataset.indices])
+    if isinstance(dataset.data, torch_data.Dataset):
+        inner = _unpacked(dataset.data)
+        return inner and replace(inner, chain=_joined(inner.chain, dataset.transform))
+    source = Source(dataset.data, dataset.transform, contents=_contents(dataset.data))
+    if base is CacheDataset:
+        return _with_cache(source, dataset)
+    if base is PatchCacheDataset:
+        return replace(source, patch_cache=dataset._arguments())
+    if base is PersistentDataset and dataset.cache_dir is not None:
+        return replace(source, patch_cache={"cache_dir": dataset.cache_dir / CACHE_SUBFOLDER})
+    return replace(source, runs_whole_chain=True)
+
+
+def _contents(cases: Any) -> list[object]:
+    if not isinstance(cases, (list, tuple)):  # it may make a new object each time that it is asked for a case
+        return [cases]
+    return [value for case in cases for value in (case.values() if isinstance(case, Mapping) else [case])]
+
+
+def _with_cache(source: Source, dataset: CacheDataset) -> Source:
+    if dataset.hash_as_key:
+        by_key = {key: slot for slot, key in enumerate(dataset._hash_keys)}
+        keys = enumerate(map(dataset.hash_func, dataset.data))
+        slots = {at: by_key[key] for at, key in keys if key in by_key}
+    else:
+        slots = {at: at for at in range(dataset.cache_num)}
+    source = replace(source, kept=slots.keys(), contents=[*source.contents, dataset._cache])
+    if dataset.runtime_cache not in (False, None):  # it is filled only as the dataset itself is read
+        return source
+    steps = list(dataset.transform.transforms)
+    ends = (
+        at for at, step in enumerate(steps) if isinstance(step, RandomizableTrait) or not isinstance(step, Transform)
+    )
+    cached = {at: dataset._cache[slot] for at, slot in slots.items()}
+    return replace(source, cached=cached, cached_steps=steps[: next(ends, len(steps))])
+
+
+def _subset(whole: Source, positions: Sequence[int]) -> Source:
+    cases = [whole.cases[at] for at in positions]
+    return replace(
+        whole,
+        cases=cases,
+        kept=None if whole.kept is None else {new for new, at in enumerate(positions) if at in whole.kept},
+        cached={new: whole.cached[at] for new, at in enumerate(positions) if at in whole.cached},
+        contents=[*whole.contents, *(cases if isinstance(whole.cases, (list, tuple)) else ())],
+    )
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """A chain that runs `first` and then `second`, with the options of whichever is accelerated."""
+    options = next((each._options for each in (second, first) if isinstance(each, Accelerated)), None)
+    chains = [each._users_chain if isinstance(each, Accelerated) else each for each in (first, second)]
+    steps = [step for each in chains for step in _steps_of(each)]
+    return steps if options is None else Accelerated(steps, options)
+
+
+def _steps_of(chain: Any) -> Sequence[Any]:
+    return chain if isinstance(chain, (list, tuple)) else [chain]
