@@ -21,7 +21,7 @@ from .transfers import is_on_host, uploaded
 MOVE, AFFINE, BEND, LATTICE, VOTE = range(5)
 PATH_WORDS = 20
 _PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid", "warp of labels")
-_MOST = 2**30  # of voxels and of whole coordinates, which the kernels count in 32 bits
+_MOST = 2**29  # of voxels and of whole coordinates, which the kernels count in 32 bits
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
@@ -48,11 +48,20 @@ def variant_of(task: Task) -> Variant | None:
         return None
     source: Any = task.out if task.source is None else task.source
     voxels = source.numel() if isinstance(task, Measure) else math.prod(task.out.shape[1:])
-    if voxels >= _MOST or source.dtype not in DTYPES or task.out.dtype not in DTYPES:
+    if voxels >= 2 * _MOST or source.dtype not in DTYPES or task.out.dtype not in DTYPES:
         return None
     if not isinstance(task, Job):
         return Variant(type(task), source.dtype, task.out.dtype)
+    if max(*task.shape, _reach_of(task)) >= _MOST:
+        return None
     return Variant(Job, source.dtype, task.out.dtype, _path_of(task), task.linear)
+
+
+def _reach_of(job: Job) -> float:
+    """No coordinate of `job` is further from zero."""
+    x, y, z = job.out.shape[1:]
+    reach = max([abs(a) * x + abs(b) * y + abs(c) * z + abs(d) for a, b, c, d in job.matrix.tolist()])
+    return float(reach + np.abs(job.path.pull).sum() * job.path.largest if isinstance(job.path, Bend) else reach)
 
 
 def _path_of(job: Job) -> int:
@@ -60,9 +69,7 @@ def _path_of(job: Job) -> int:
         return VOTE
     if job.path is not None:
         return BEND if isinstance(job.path, Bend) else LATTICE
-    if job.linear or (whole := as_whole_steps(job.matrix)) is None:
-        return AFFINE
-    return MOVE if max(*job.shape, (np.abs(whole) @ (*job.out.shape[1:], 1)).max()) < _MOST else AFFINE
+    return AFFINE if job.linear or as_whole_steps(job.matrix) is None else MOVE
 
 
 def on_one_device(tasks: Sequence[Task], device: torch.device) -> list[Task]:
@@ -80,13 +87,16 @@ def launch(waves: Sequence[tuple[Variant | None, Sequence[Task]]], device: torch
     """Run each wave on the kernel of its variant, or in plain torch if it has none."""
     rows = [[row for task in tasks for row in _rows(task, variant)] if variant else [] for variant, tasks in waves]
     if any(rows):
-        kernels = importlib.import_module(f"{__package__}.on_triton")
         (table,) = uploaded([_table(list(itertools.chain(*rows)))], device)
     for (variant, tasks), own, first in zip(waves, rows, itertools.accumulate(map(len, rows), initial=0)):
         if variant is None:
             on_torch.run(tasks)
         else:
-            kernels.launch(variant, table, first, len(own), max(math.prod(row[:3]) for row in own))
+            _triton().launch(variant, table, first, len(own), max(math.prod(row[:3]) for row in own))
+
+
+def _triton() -> Any:
+    return importlib.import_module(f"{__package__}.on_triton")
 
 
 def _table(rows: Sequence[Row]) -> np.ndarray:

@@ -15,6 +15,7 @@ from .triton_jobs import job_kernel, vote_kernel
 from .triton_passes import combine_kernel, mix_kernel, sum_kernel, summary_kernel
 
 BLOCK = 512
+VOTE_BLOCK = 128  # one voxel for each thread
 PARTS = 64
 MAX_ROWS = 65535  # of the second axis of a launch
 
@@ -32,7 +33,7 @@ def launch(variant: Variant, table: torch.Tensor, first: int, count: int, voxels
         rows = min(first + count - start, MAX_ROWS)
         grid, given = (triton.cdiv(voxels, BLOCK), rows), (table, start, sources)
         if variant.path == VOTE:
-            _start(vote_kernel, grid, *given, outs, BLOCK=BLOCK)
+            _start(vote_kernel, (triton.cdiv(voxels, VOTE_BLOCK), rows), *given, outs, BLOCK=VOTE_BLOCK)
         elif variant.task is Job:
             settings = {"PATH": variant.path, "LINEAR": variant.linear, "TO_BOOL": variant.out is torch.bool}
             _start(job_kernel, grid, *given, outs, floats, **settings, BLOCK=BLOCK)

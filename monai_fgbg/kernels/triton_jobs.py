@@ -1,4 +1,8 @@
-"""The Triton kernel of a `Job`. Its coordinates are rounded as those of the Numba kernels, so that labels are equal."""
+"""The Triton kernels of a `Job`.
+
+Coordinates are summed in float64, in the order of the Numba kernels, so that labels are equal. Most GPUs are slow at
+float64, so each is split at once into its nearest voxel and a float32 remainder, and padding works on those.
+"""
 
 from __future__ import annotations
 
@@ -17,8 +21,8 @@ _CONSTANT, _MIRROR, _SYMMETRIC, _EDGED = map(tl.constexpr, (job.CONSTANT, job.MI
 _ADD, _MULTIPLY, _DIVIDE, _CLIP = map(tl.constexpr, (job.ADD, job.MULTIPLY, job.DIVIDE, job.CLIP))
 _STANDARDIZE_NONZERO, _AT_LEAST = map(tl.constexpr, (job.STANDARDIZE_NONZERO, job.AT_LEAST))
 _VOTE_STEPS = tl.constexpr(job.VOTE_STEPS)
-_FARTHEST = tl.constexpr(job.FARTHEST)
 _ROUNDER = tl.constexpr(1.5 * 2.0**52)  # a float64 of this size has no fraction
+_HALF_BITS = tl.constexpr(0x3FE0 << 48)  # those of the float64 0.5
 
 
 @triton.jit
@@ -40,22 +44,6 @@ def _narrowed(values: tl.tensor, narrow: tl.tensor) -> Any:
 @triton.jit
 def _whole_steps(words: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
     return whole(words) * i + whole(words + 1) * j + whole(words + 2) * k + whole(words + 3)
-
-
-@triton.jit
-def _moved(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
-    """On one axis, the offset of a voxel and whether it is in the volume."""
-    along = _whole_steps(row + _MATRIX + 4 * axis, i, j, k)
-    padding = whole(row + _PADDING)
-    last = whole(row + _SHAPE + axis) - 1
-    inside = ((along >= 0) & (along <= last)) | ((padding != _CONSTANT) & (padding != _EDGED))
-    if ((padding == _MIRROR) | (padding == _SYMMETRIC)) & (last > 0):
-        edge = (padding == _SYMMETRIC).to(tl.int32)
-        along = tl.where(along < 0, -along - edge, along) % (2 * (last + edge))
-        along = tl.minimum(along, 2 * last + edge - along)
-    along = tl.minimum(tl.maximum(along, 0), last) - whole(row + _ORIGIN + axis)
-    along = tl.minimum(tl.maximum(along, 0), whole(row + _HELD + axis) - 1)
-    return along.to(tl.int64) * tl.load(row + 8 + axis), inside
 
 
 @triton.jit
@@ -82,7 +70,48 @@ def _term(
 
 
 @triton.jit
-def _coordinates(
+def _affine(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
+    """The coordinates on one axis of the volume, from the matrix alone."""
+    words = row + _MATRIX + 4 * axis
+    along = real(words) * i.to(tl.float64) + real(words + 3) + real(words + 1) * j.to(tl.float64)
+    return along + real(words + 2) * k.to(tl.float64)
+
+
+@triton.jit
+def _on_lattice(row: tl.tensor, axis: tl.constexpr, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> Any:
+    """The coordinates on one axis of the volume, rounded and reflected as by torch's `grid_sample`."""
+    padding = whole(row + _PADDING)
+    length = tl.load(row + _SHAPE + axis).to(tl.float64)
+    edge = (padding == _SYMMETRIC).to(tl.float64) * 0.5
+    span = length - 1 + 2 * edge
+    weights = row + _PATH + 3 + 4 * axis
+    narrow = tl.load(row + _PATH + 18) != 0
+    aligned = (tl.load(row + _PATH + 19) != 0).to(tl.float64)
+    grid = _float32(_float32(_float32(real(weights) * x) + real(weights + 1) * y) + real(weights + 2) * z)
+    grid = _narrowed(_float32(grid + real(weights + 3)) * real(row + _PATH + 15 + axis), narrow)
+    grid = _narrowed(_narrowed(grid + 1, narrow) * (length - aligned), narrow)
+    along = _narrowed(grid - (1 - aligned), narrow) * 0.5
+    if ((padding == _MIRROR) | (padding == _SYMMETRIC)) & (span > 0):
+        distance = tl.abs(_narrowed(along + edge, narrow))
+        turns = tl.floor(distance / span)
+        rest = distance - turns * span
+        rest = tl.where(turns == 2 * tl.floor(turns * 0.5), rest, _narrowed(span - rest, narrow))
+        along = _narrowed(rest - edge, narrow)
+    return along
+
+
+@triton.jit
+def _split(along: tl.tensor) -> Any:
+    """The nearest voxel, with halves to even; the float32 remainder; and whether that is exactly a half."""
+    rounder = tl.full((), _ROUNDER, tl.float64)
+    shifted = along + rounder  # whose low bits are the voxel
+    rest = along - (shifted - rounder)
+    is_half = (rest.to(tl.int64, bitcast=True) << 1) == (_HALF_BITS << 1)
+    return shifted.to(tl.int64, bitcast=True).to(tl.int32), rest.to(tl.float32), is_half
+
+
+@triton.jit
+def _placed(
     row: tl.tensor,
     axis: tl.constexpr,
     i: tl.tensor,
@@ -92,60 +121,44 @@ def _coordinates(
     y: tl.tensor,
     z: tl.tensor,
     PATH: tl.constexpr,
+    LINEAR: tl.constexpr,
 ) -> Any:
-    """On one axis of the volume, after any reflection."""
-    padding = whole(row + _PADDING)
-    length = tl.load(row + _SHAPE + axis).to(tl.float64)
-    edge = (padding == _SYMMETRIC).to(tl.float64) * 0.5
-    span = length - 1 + 2 * edge
-    reflects = ((padding == _MIRROR) | (padding == _SYMMETRIC)) & (span > 0)
-    if PATH == _LATTICE:
-        weights = row + _PATH + 3 + 4 * axis
-        narrow = tl.load(row + _PATH + 18) != 0
-        aligned = (tl.load(row + _PATH + 19) != 0).to(tl.float64)
-        grid = _float32(_float32(_float32(real(weights) * x) + real(weights + 1) * y) + real(weights + 2) * z)
-        grid = _narrowed(_float32(grid + real(weights + 3)) * real(row + _PATH + 15 + axis), narrow)
-        grid = _narrowed(_narrowed(grid + 1, narrow) * (length - aligned), narrow)
-        along = _narrowed(grid - (1 - aligned), narrow) * 0.5
-        if reflects:
-            distance = tl.abs(_narrowed(along + edge, narrow))
-            turns = tl.floor(distance / span)
-            rest = distance - turns * span
-            rest = tl.where(turns == 2 * tl.floor(turns * 0.5), rest, _narrowed(span - rest, narrow))
-            along = _narrowed(rest - edge, narrow)
+    """On one axis: the offset of the voxel below, the share of the one above, and the weight beside the fill."""
+    if PATH == _MOVE:
+        voxel = _whole_steps(row + _MATRIX + 4 * axis, i, j, k)
+        rest = tl.zeros(voxel.shape, tl.float32)
+        is_half = rest != 0
+    elif PATH == _LATTICE:
+        voxel, rest, is_half = _split(_on_lattice(row, axis, x, y, z))
+    elif PATH == _BEND:
+        pull = row + _PATH + 6 + 3 * axis
+        bent = _affine(row, axis, i, j, k) + real(pull) * x + real(pull + 1) * y + real(pull + 2) * z
+        voxel, rest, is_half = _split(bent)
     else:
-        words = row + _MATRIX + 4 * axis
-        along = real(words) * i.to(tl.float64) + real(words + 3) + real(words + 1) * j.to(tl.float64)
-        along += real(words + 2) * k.to(tl.float64)
-        if PATH == _BEND:
-            pull = row + _PATH + 6 + 3 * axis
-            along = along + real(pull) * x + real(pull + 1) * y + real(pull + 2) * z
-        farthest = tl.full((), _FARTHEST, tl.float64)
-        along = tl.minimum(tl.maximum(along, -farthest), farthest)
-        if reflects:
-            moved = along + edge
-            along = span - edge - tl.abs(moved - 2 * span * tl.floor(moved / (2 * span)) - span)
-    return along
-
-
-@triton.jit
-def _placed(row: tl.tensor, axis: tl.constexpr, along: tl.tensor, LINEAR: tl.constexpr) -> Any:
-    """The offset of the voxel below, the share of the one above, and the weight of the volume beside the fill."""
+        voxel, rest, is_half = _split(_affine(row, axis, i, j, k))
     padding = whole(row + _PADDING)
-    last = tl.load(row + _SHAPE + axis).to(tl.float64) - 1
-    held = tl.load(row + _HELD + axis).to(tl.float64)
-    weight = tl.full(along.shape, 1, tl.float32)
+    last = whole(row + _SHAPE + axis) - 1
+    weight = tl.full(voxel.shape, 1, tl.float32)
     if (padding == _CONSTANT) | (padding == _EDGED):
-        counted = _round_to_even(along)
-        if LINEAR:
-            counted = tl.where(padding == _CONSTANT, along, counted)
-        weight = tl.maximum(1 - tl.maximum(tl.maximum(-counted, counted - last), 0), 0).to(tl.float32)
-    place = tl.minimum(tl.maximum(along, 0), last)
-    if not LINEAR:
-        place = _round_to_even(place)
-    place = tl.minimum(tl.maximum(place - tl.load(row + _ORIGIN + axis).to(tl.float64), 0), held - 1)
-    below = tl.minimum(tl.floor(place), tl.maximum(held - 2, 0)) if LINEAR else place
-    return below.to(tl.int64) * tl.load(row + 8 + axis), (place - below).to(tl.float32), weight
+        counted = tl.where((padding == _CONSTANT) & LINEAR, rest, 0.0)
+        beyond = tl.maximum(-(voxel.to(tl.float32) + counted), (voxel - last).to(tl.float32) + counted)
+        weight = tl.maximum(1 - tl.maximum(beyond, 0), 0)
+    if ((padding == _MIRROR) | (padding == _SYMMETRIC)) & (last > 0):
+        edge = (padding == _SYMMETRIC).to(tl.int32)
+        in_period = tl.where(voxel < 0, -voxel - edge, voxel) % (2 * (last + edge))
+        rest = tl.where((voxel < 0) != (in_period > last), -rest, rest)
+        voxel = tl.minimum(in_period, 2 * last + edge - in_period)
+        if LINEAR:  # a mirror also turns back what lies just beyond its outer voxels
+            rest = tl.where((edge == 0) & (((voxel == 0) & (rest < 0)) | ((voxel == last) & (rest > 0))), -rest, rest)
+        else:  # a half goes to the even voxel after the reflection
+            voxel += tl.where(is_half & ((voxel & 1) == 1), tl.where(rest < 0, -1, 1), 0)
+    voxel -= whole(row + _ORIGIN + axis)
+    highest = whole(row + _HELD + axis) - 1
+    if LINEAR:
+        voxel -= (rest < 0).to(tl.int32)
+        highest = tl.maximum(highest - 1, 0)
+        rest = tl.where(voxel < 0, 0.0, tl.where(voxel > highest, 1.0, tl.where(rest < 0, rest + 1, rest)))
+    return tl.minimum(tl.maximum(voxel, 0), highest).to(tl.int64) * tl.load(row + 8 + axis), rest, weight
 
 
 @triton.jit
@@ -227,19 +240,13 @@ def job_kernel(
         valid = positions < voxel_count(row)
         i, j, k = voxels_at(row, positions)
         source = tl.load(row + 7).to(sources.dtype)
-        if PATH == _MOVE:
-            at_x, inside_x = _moved(row, 0, i, j, k)
-            at_y, inside_y = _moved(row, 1, i, j, k)
-            at_z, inside_z = _moved(row, 2, i, j, k)
-            weight = (inside_x & inside_y & inside_z).to(tl.float32)
-        else:
-            x = _term(row, floats, 0, i, j, k, valid, PATH)
-            y = _term(row, floats, 1, i, j, k, valid, PATH)
-            z = _term(row, floats, 2, i, j, k, valid, PATH)
-            at_x, share_x, weight_x = _placed(row, 0, _coordinates(row, 0, i, j, k, x, y, z, PATH), LINEAR)
-            at_y, share_y, weight_y = _placed(row, 1, _coordinates(row, 1, i, j, k, x, y, z, PATH), LINEAR)
-            at_z, share_z, weight_z = _placed(row, 2, _coordinates(row, 2, i, j, k, x, y, z, PATH), LINEAR)
-            weight = weight_x * weight_y * weight_z
+        x = _term(row, floats, 0, i, j, k, valid, PATH)
+        y = _term(row, floats, 1, i, j, k, valid, PATH)
+        z = _term(row, floats, 2, i, j, k, valid, PATH)
+        at_x, share_x, weight_x = _placed(row, 0, i, j, k, x, y, z, PATH, LINEAR)
+        at_y, share_y, weight_y = _placed(row, 1, i, j, k, x, y, z, PATH, LINEAR)
+        at_z, share_z, weight_z = _placed(row, 2, i, j, k, x, y, z, PATH, LINEAR)
+        weight = weight_x * weight_y * weight_z
         voxels = source + at_x + at_y + at_z
         if LINEAR:
             values = _on_plane(row, voxels, share_y, share_z, valid)
@@ -255,35 +262,42 @@ def job_kernel(
 
 
 @triton.jit
-def _corners(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor, up: tl.tensor) -> Any:
-    """On one axis, for each corner: its offset, whether it is inside, its weight, and whether it is the nearest."""
-    along = _coordinates(row, axis, i, j, k, i, j, k, _MOVE)[:, None]
-    voxel = tl.floor(along) + up.to(tl.float64)
-    inside = (voxel >= 0) & (voxel < tl.load(row + _SHAPE + axis).to(tl.float64))
-    weight = tl.abs((1 - up).to(tl.float64) - (along - tl.floor(along)))
-    return voxel.to(tl.int64) * tl.load(row + 8 + axis), inside, weight, voxel == _round_to_even(along)
+def _cell(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
+    """On one axis: the voxel below, the share of the one above, and 1 if that one is the nearest."""
+    along = _affine(row, axis, i, j, k)
+    below = tl.floor(along)
+    return below.to(tl.int32), along - below, (_round_to_even(along) > below).to(tl.int32)
+
+
+@triton.jit
+def _label(row: tl.tensor, source: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor, valid: tl.tensor) -> Any:
+    inside = valid & (x >= 0) & (x < whole(row + _SHAPE)) & (y >= 0) & (y < whole(row + _SHAPE + 1))
+    inside = inside & (z >= 0) & (z < whole(row + _SHAPE + 2))
+    stored = tl.load(source + offsets_of(row + 8, x, y, z), mask=inside)
+    return tl.where(inside, stored.to(tl.int32), real(row + _FILL).to(tl.int32))
 
 
 @triton.jit(do_not_specialize=["first"])
 def vote_kernel(table: tl.tensor, first: tl.tensor, sources: tl.tensor, outs: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Each thread goes through the corners of its voxel. A tile of voxels by corners would not fit in registers."""
     row = own_row(table, first)
     if tl.program_id(0) * BLOCK < voxel_count(row):
         positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         valid = positions < voxel_count(row)
         i, j, k = voxels_at(row, positions)
-        corner = tl.arange(0, 8)[None, :]
-        at_x, inside_x, weight_x, near_x = _corners(row, 0, i, j, k, corner >> 2)
-        at_y, inside_y, weight_y, near_y = _corners(row, 1, i, j, k, (corner >> 1) & 1)
-        at_z, inside_z, weight_z, near_z = _corners(row, 2, i, j, k, corner & 1)
-        inside = inside_x & inside_y & inside_z & valid[:, None]
-        labels = tl.load(tl.load(row + 7).to(sources.dtype) + at_x + at_y + at_z, mask=inside).to(tl.int32)
-        labels = tl.where(inside, labels, real(row + _FILL).to(tl.int32))
-        weights = weight_x * weight_y * weight_z
-        totals = tl.zeros((BLOCK, 8), tl.float64)
-        for other in tl.static_range(8):
-            same = labels == tl.sum(tl.where(corner == other, labels, 0), 1)[:, None]
-            totals += tl.where(same, tl.sum(tl.where(corner == other, weights, 0.0), 1)[:, None], 0.0)
-        is_nearest = labels == tl.sum(tl.where(near_x & near_y & near_z, labels, 0), 1)[:, None]
-        steps = _round_to_even(totals * _VOTE_STEPS).to(tl.int32)
-        best = tl.max((steps * 2 + is_nearest.to(tl.int32)) * 65536 + (32767 - labels), 1)
+        x, share_x, up_x = _cell(row, 0, i, j, k)
+        y, share_y, up_y = _cell(row, 1, i, j, k)
+        z, share_z, up_z = _cell(row, 2, i, j, k)
+        source = tl.load(row + 7).to(sources.dtype)
+        nearest = _label(row, source, x + up_x, y + up_y, z + up_z, valid)
+        best = tl.zeros((BLOCK,), tl.int32)
+        for own in tl.static_range(8):
+            label = _label(row, source, x + own // 4, y + own // 2 % 2, z + own % 2, valid)
+            total = tl.zeros((BLOCK,), tl.float64)
+            for other in tl.static_range(8):
+                weight = tl.abs(1 - other // 4 - share_x) * tl.abs(1 - other // 2 % 2 - share_y)
+                same = label == _label(row, source, x + other // 4, y + other // 2 % 2, z + other % 2, valid)
+                total += tl.where(same, weight * tl.abs(1 - other % 2 - share_z), 0.0)
+            steps = _round_to_even(total * _VOTE_STEPS).to(tl.int32)
+            best = tl.maximum(best, (steps * 2 + (label == nearest).to(tl.int32)) * 65536 + (32767 - label))
         tl.store(tl.load(row + 3).to(outs.dtype) + positions, (32767 - best % 65536).to(tl.int16), mask=valid)

@@ -2,8 +2,11 @@
 
 import itertools
 import re
+import subprocess
 import sys
+import tempfile
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +19,17 @@ from monai_fgbg.kernels.launching import AFFINE, BEND, DTYPES, LATTICE, MOVE, VO
 from monai_fgbg.kernels.tasks import Combine, Measure, Mix
 
 FLOAT = torch.float32
+MAX_STACK_BYTES = 64  # a kernel whose values spill from its registers is slow, and takes long to compile
+MAX_FLOAT64_PER_VOXEL, VOXELS_PER_THREAD = 36, on_triton.BLOCK // 128
+
+
+def stack_bytes(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        tool = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        usage = subprocess.run([tool, "-res-usage", file.name], capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
 def variants(capability):
@@ -48,6 +62,11 @@ def main():
             on_triton.launch(variant, torch.zeros(4, dtype=torch.int64), 0, 1, 1)
             code = compiled[-1].asm["ptx"]
             assert f"sm_{capability}" in code and len(compiled[-1].asm["cubin"]) > 1000, variant
+            for kernel in compiled[-2 if variant.task is Measure else -1 :]:
+                assert stack_bytes(kernel) <= MAX_STACK_BYTES, f"{variant} has a stack of {stack_bytes(kernel)} bytes"
+            if variant.task is Job and variant.path == AFFINE:
+                count = len(re.findall(r"^\s*(?!mov|selp|ld|st)[a-z.\d]+\.f64", code, re.MULTILINE)) / VOXELS_PER_THREAD
+                assert count <= MAX_FLOAT64_PER_VOXEL, f"{variant} has {count} float64 instructions for a voxel"
             if variant.task is Job:
                 assert "fma.rn.f64" not in code, f"{variant} would round its coordinates otherwise than the CPU"
                 assert bool(re.search(r"(add|mul)(\.rn)?\.f64", code)) == (variant.path != MOVE), variant
