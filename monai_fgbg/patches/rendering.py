@@ -21,8 +21,8 @@ from ..geometry.maps import as_whole_steps, extent, identity_map, turn_of, turne
 from ..geometry.plan import Window, all_channels
 from ..kernels.filters import as_volumes, kernels_for
 from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, Points, point_table
-from ..kernels.on_torch import apply_points
 from ..kernels.queue import batched
+from ..kernels.torch_points import apply_points
 from ..kernels.transfers import is_on_host
 from ..volumes.formats.memory import MemoryReader
 from ..volumes.sources import Source
