@@ -3,6 +3,9 @@
 Tensors stay on the CPU, and their storage is tagged with a device. Work runs at once, but each stream has a vector
 clock: a read that no wait orders after the write is reported and gets wrong values. Triton's interpreter runs the
 kernels, and each address that it loads or stores is checked.
+
+Memory is reserved as by torch's allocator, without its rounding: each stream has a pool of what it has freed, and a
+block that was recorded for another stream returns there only when the host has seen that stream get past its use.
 """
 
 import os
@@ -10,11 +13,13 @@ import os
 os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, also one of Triton's own
 
 import bisect
+import itertools
 import threading
 import traceback
 import weakref
 from collections import Counter
 from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -79,8 +84,13 @@ def catch_up(clock):
 class Event:
     """It is not done when it is first asked, and is done afterwards."""
 
-    def __init__(self, clock):
-        self.clock, self.was_asked = clock, False
+    def __init__(self, blocking=False):
+        self.clock, self.was_asked = Counter(), False
+
+    def record(self, stream):
+        with LOCK:
+            self.clock = stream.clock | host
+        return self
 
     def query(self):
         done, self.was_asked = self.was_asked, True
@@ -93,12 +103,20 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device=None):
-        self.device, self.clock = resolved(device), Counter()
+    """As in torch, each device hands out 32 in turn."""
+
+    turns, made = [itertools.count(), itertools.count()], {}
+
+    def __new__(cls, device=None, is_default=False):
+        device = resolved(device)
+        name = device, None if is_default else next(cls.turns[device.index]) % 32
+        if name not in cls.made:
+            cls.made[name] = own = super().__new__(cls)
+            own.device, own.clock, own.idle = device, Counter(), 0
+        return cls.made[name]
 
     def record_event(self):
-        with LOCK:
-            return Event(self.clock | host)
+        return Event().record(self)
 
     def wait_event(self, event):
         with LOCK:
@@ -112,7 +130,7 @@ class Stream:
         return max(self.clock[stream], host[stream]) >= time
 
 
-DEFAULT, used_streams = [Stream(0), Stream(1)], set()
+DEFAULT, used_streams = [Stream(0, True), Stream(1, True)], set()
 
 
 def current_stream(device=None):
@@ -147,11 +165,45 @@ def synchronize(device=None):
         catch_up(stream.clock)
 
 
+reserved, peak, freed = Counter(), Counter(), []  # by device; freed blocks, each with the times that it waits for
+
+
+def reclaim():
+    for entry in list(freed):
+        block, times = entry
+        if all(host[stream] >= time for stream, time in times.items()):
+            freed.remove(entry)
+            block.owner.idle += block.size
+
+
+def empty_cache():
+    with LOCK:
+        reclaim()
+        for stream in Stream.made.values():
+            reserved[stream.device] -= stream.idle
+            stream.idle = 0
+
+
+def reserve(stream, size):
+    reclaim()
+    if reserved[stream.device] + size - stream.idle > settings["memory"]:
+        empty_cache()
+    lacking = max(size - stream.idle, 0)
+    if reserved[stream.device] + lacking > settings["memory"]:
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+    stream.idle += lacking - size
+    reserved[stream.device] += lacking
+    peak[stream.device] = max(peak[stream.device], reserved[stream.device])
+
+
+def reset_peak_memory_stats(device=None):
+    peak[resolved(device)] = reserved[resolved(device)]
+
+
 class Block:
     def __init__(self, storage, device):
         self.device, self.start, self.size = device, storage.data_ptr(), storage.nbytes()
-        if self.size > settings["memory"]:
-            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+        reserve(current_stream(device), self.size)
         self.owner, self.write, self.uses, self.recorded = current_stream(device), None, {}, set()
         contexts.add(device.index)
         blocks[storage._cdata] = self
@@ -159,6 +211,7 @@ class Block:
 
     def free(self, key):
         del blocks[key]
+        freed.append((self, {stream: stream.clock[stream] for stream in self.recorded - {self.owner}}))
         for stream, (time, place) in self.uses.items():
             if stream not in self.recorded and not self.owner.has_seen(stream, time):
                 problems[f"freed without record_stream while in use at {place}"] += 1
@@ -167,6 +220,8 @@ class Block:
         ordered = self.write is None or stream.has_seen(*self.write)
         if not ordered:
             problems[f"used before it is written at {where()}"] += 1
+        elif writes and not all(other is stream or stream.has_seen(other, use[0]) for other, use in self.uses.items()):
+            problems[f"written while another stream reads it at {where()}"] += 1
         self.uses[stream] = stream.clock[stream], None if stream is self.owner else where()
         self.write = (stream, stream.clock[stream]) if writes else self.write
         return ordered
@@ -276,6 +331,11 @@ class Calls(TorchFunctionMode):
             raise TypeError(f"can't convert {device_of(args[0])} device type tensor to numpy.")
         if name == "pin_memory":
             return args[0] if is_pinned(args[0]) else pin(args[0].clone())
+        if name == "__deepcopy__" and block_of(args[0]):  # torch's own copies the storage, unseen by any mode
+            with Calls():
+                twin = args[0].detach().clone()
+                twin.__dict__ = deepcopy(args[0].__dict__, args[1])
+            return args[1].setdefault(id(args[0]), twin)
         if name == "tolist" and block_of(args[0]):
             return moved(args[0], CPU).tolist()
         if name in ("cpu", "cuda"):
@@ -314,7 +374,7 @@ def interpret_kernels():
     builder.create_splat = lambda kind, value: splat(
         kind, interpreter.TensorHandle(value.data, interpreter.tl.int1) if value.data.dtype == bool else value
     )
-    on_triton.PARTS = 2  # each is a program of its own, and those take long here
+    on_triton.PARTS, on_triton.VOTE_BLOCK = 2, 2048  # each part or block is a program, and those take long here
 
     def checked(kernel, grid, *arguments, **constants):
         def check(pointers, mask, writes):
@@ -358,7 +418,12 @@ def install():
         is_initialized=lambda: bool(contexts),
         device_count=lambda: 2,
         current_device=lambda: here.device,
-        mem_get_info=lambda device=None: (1 << 32, 1 << 32),
+        Event=Event,
+        mem_get_info=lambda device=None: (settings["memory"] - reserved[resolved(device)], settings["memory"]),
+        memory_reserved=lambda device=None: reserved[resolved(device)],
+        max_memory_reserved=lambda device=None: peak[resolved(device)],
+        reset_peak_memory_stats=reset_peak_memory_stats,
+        empty_cache=empty_cache,
         get_device_name=lambda device=None: "a simulated device",
         set_sync_debug_mode=lambda mode: settings.update(sync_mode=mode),
     )

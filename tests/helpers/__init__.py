@@ -1,3 +1,4 @@
+import gc
 import json
 import multiprocessing
 import os
@@ -45,6 +46,25 @@ def no_synchronization():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def found_problems():
+    """What the simulated device has found since this was last called."""
+    device = sys.modules["tests.devices.simulated"]
+    for index in range(2):
+        device.synchronize(index)
+    found = " ".join(device.problems)
+    device.problems.clear()
+    return found
+
+
+def start_measuring():
+    """The GPU memory that is reserved once all that is idle has been given back. The peak counts from there."""
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return torch.cuda.memory_reserved()
 
 
 seeds = st.integers(0, 2**31)
