@@ -7,8 +7,9 @@ import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -26,8 +27,9 @@ from ..chains.making import Data, make, samples_in
 from ..chains.merging import Patch
 from ..chains.per_thread import PerThread
 from ..chains.reseeding import Reseeder
-from ..chains.splitting import step_name
+from ..chains.splitting import step_name, with_steps
 from ..chains.steps import Step, Transform
+from ..chains.swapping import own_copy
 from ..chains.tracing import Retraced
 from ..kernels.queue import Doubt, postponed
 from ..ops.op import Dice
@@ -37,12 +39,14 @@ from ..sampling.controls import Order
 from ..transforms.cropper import Cropperd
 from .balance import Balance
 from .collate import PatchCollate
-from .moving import cuda_tensors, keep_for, on_device
+from .gpu import HOST, cuda_tensors, keep_for_this_stream, tensors_in
+from .moving import on_device
 from .prepared import Prepared
+from .residence import on_the_host
 
 Task = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
 Aim = tuple[int, int] | None
-_FOLDED, _HOST = "making the patches", torch.device("cpu")
+_FOLDED, _TRIAL_PATCHES = "making the patches", 2
 
 
 class _NeedsTheHost(Exception):
@@ -52,7 +56,6 @@ class _NeedsTheHost(Exception):
 class Batch(NamedTuple):
     values: object
     seconds: Mapping[str, float]  # that each step took
-    ready: torch.cuda.Event | None
     doubts: Sequence[tuple[Doubt, str]]  # each with the cases that it is about
 
 
@@ -80,6 +83,8 @@ class Setup:
     scratch: BufferPool
     metadata: Collection[Hashable]
     on_host: dict[int, str]  # the stages that failed on the GPU, each with a line that says so
+    leaves_gpu: bool = False  # the loader is for a GPU, and these batches are made on the host in its place
+    is_trial: bool = False  # only the first patches of a case are made, and no case changes its place
 
 
 @dataclass
@@ -118,8 +123,7 @@ class BatchMaker:
         self._hands, own = _OneGenerator(self._reseeder.random), iter(opaque.transforms)
         self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
         self._runs = {id(stage): stage.runs(self._hands) for stage in self._stages if isinstance(stage, Fused)}
-        self._on_cuda = setup.device is not None and setup.device.type == "cuda"
-        self._stream = torch.cuda.Stream(setup.device) if self._on_cuda else None
+        self._on_gpu = setup.device not in (None, HOST)
         self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
         self._only_read = only_read_by(rest)
         self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
@@ -133,8 +137,7 @@ class BatchMaker:
         while True:
             handles: list[object] = []
             try:
-                with torch.cuda.stream(self._stream) if self._stream else nullcontext():
-                    batch = self._make(entropy, cases, handles)
+                batch = self._make(entropy, cases, handles)
                 break
             except _NeedsTheHost:
                 continue
@@ -163,10 +166,12 @@ class BatchMaker:
         for case, aim in draws:
             with self._timed("reading the prepared case", [case]):
                 sample, handle = self._setup.prepared.open(case, self._only_read)
-            pieces.append(_Piece(case, aim, sample))
             handles.append(handle)
-            if self._stream:
-                keep_for(sample, self._stream)
+            if self._on_gpu or self._setup.leaves_gpu:
+                keep_for_this_stream(sample)
+            if self._setup.leaves_gpu:
+                sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
+            pieces.append(_Piece(case, aim, sample))
 
         filled: dict[Hashable, torch.Tensor] = {}
         for together in [[piece] for piece in pieces] if self._is_case_by_case else [pieces]:
@@ -181,15 +186,14 @@ class BatchMaker:
             self._make_patches(last, pieces, filled)
         with self._timed("collation", cases):
             values = on_device(self._collated(pieces, filled), self._setup.device, self._setup.metadata)
-        ready = self._stream.record_event() if self._stream else None
-        return Batch(values, self._seconds, ready, [(doubt, self._all_named(cases)) for doubt in doubts])
+        return Batch(values, self._seconds, [(doubt, self._all_named(cases)) for doubt in doubts])
 
     def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
         rest, at = self._setup.rest, self._stages.index(stage)
         depth = 0 if isinstance(stage, Retraced) else rest.map_items  # MONAI 1.5 would make a list of a tuple
         settings = {"lazy": rest.lazy, "overrides": rest.overrides}
         for piece in pieces:
-            given = on_device(piece.data, _HOST) if at in self._on_host else piece.data
+            given = on_device(piece.data, HOST) if at in self._on_host else piece.data
             try:
                 with self._timed(step_name(stage), [piece.case]):
                     piece.data = apply_transform(stage, given, depth, rest.unpack_items, **settings)
@@ -224,6 +228,8 @@ class BatchMaker:
         with self._timed(_FOLDED, [piece.case for piece in pieces]):
             for piece in pieces:
                 piece.data = stage.left(piece.data)
+                if self._setup.is_trial and isinstance(piece.data, list):
+                    piece.data = _listed(piece.data)[:_TRIAL_PATCHES]
             samples = [sample for piece in pieces for sample in samples_in(piece.data)]
             make(samples, memory=partial(self._rows, stage, filled))
 
@@ -232,14 +238,14 @@ class BatchMaker:
     ) -> Sequence[torch.Tensor | None]:
         """Patches go straight into the batch, unless a later stage copies them."""
         if self._stages.index(stage) + 1 in self._on_host:
-            return [new_patch(each.view.shape, each.dtype, _HOST) for each in patches]
-        given = self._setup.device if self._on_cuda else None
+            return [new_patch(each.view.shape, each.dtype, HOST) for each in patches]
+        given = self._setup.device if self._on_gpu else None
         forms = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
         if filled is not None and len(set(forms)) == 1 and self._last.get(key, stage) is stage:
             shape, dtype, device = forms[0]
             filled[key] = self._setup.collate._empty((len(patches), *shape), dtype, device)
             return filled[key].unbind()
-        return [new_patch(*form) if self._on_cuda and stage.crops else None for form in forms]
+        return [new_patch(*form) if self._on_gpu and stage.crops else None for form in forms]
 
     def _collated(self, pieces: Sequence[_Piece], filled: Mapping[Hashable, torch.Tensor]) -> object:
         setup = self._setup
@@ -292,13 +298,32 @@ class Makers:
 
     def __init__(self, setup: Setup, opaque: PerThread) -> None:
         self._setup, self._opaque = setup, opaque
-        self._by_chain: dict[int, BatchMaker] = {}
+        self._by_chain: dict[tuple[int, bool], BatchMaker] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Setup, PerThread]]:
         return Makers, (self._setup, self._opaque)
 
-    def make(self, task: Task) -> Batch:
+    def make(self, task: Task, device: torch.device | None) -> Batch:
+        """If the setup is for a GPU, `device` is that or the host."""
         with self._opaque.borrow() as opaque:
-            if id(opaque) not in self._by_chain:
-                self._by_chain[id(opaque)] = BatchMaker(self._setup, opaque)
-            return self._by_chain[id(opaque)].make(*task)
+            name = id(opaque), device == HOST
+            if name not in self._by_chain:
+                self._by_chain[name] = BatchMaker(_for_device(self._setup, device), opaque)
+            return self._by_chain[name].make(*task)
+
+
+def _for_device(setup: Setup, device: torch.device | None) -> Setup:
+    return replace(setup, device=HOST, leaves_gpu=True) if device == HOST else setup
+
+
+def trial_batch(setup: Setup, _: object, device: torch.device | None) -> object:
+    """The arrays of the first patches of the first case, from the stages up to the first that is folded."""
+    stages = list(setup.rest.transforms)
+    stages = stages[: next((at + 1 for at, stage in enumerate(stages) if isinstance(stage, Fused)), 0)]
+    opaque = own_copy(with_steps(setup.rest, [stage for stage in stages if not isinstance(stage, Fused)]), {})
+    small = replace(setup, rest=with_steps(setup.rest, stages), balance=None, collate_fn=_arrays_of, is_trial=True)
+    return copy_context().run(BatchMaker(_for_device(small, device), opaque).make, [0], [0]).values
+
+
+def _arrays_of(data: list[Data]) -> list[torch.Tensor]:
+    return list(tensors_in(data))

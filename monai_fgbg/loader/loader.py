@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,20 +21,23 @@ from .._core.interop import pinned
 from .._core.threads import thread_count
 from ..chains.accelerate import Accelerated, Options
 from ..chains.fused import Fused
-from ..chains.generators import is_users_code
+from ..chains.generators import is_users_code, keeping_global_generators
 from ..chains.per_thread import PerThread, threads_for
 from ..chains.reseeding import warn_of_unseeded_steps
 from ..chains.splitting import split, with_steps
+from ..chains.steps import leaves_of
 from ..chains.swapping import own_copy
 from ..kernels.queue import Doubt
+from ..ops.fields import Noise
 from .balance import Balance
-from .batching import Batch, Makers, Setup, settle
+from .batching import Batch, Makers, Setup, settle, trial_batch
 from .collate import PatchCollate
 from .cursor import Cursor
 from .datasets import Source, source_of, warn_of_opaque
 from .edits import front_digest, settings_of
+from .gpu import GpuWorker
 from .keywords import require_acceptable
-from .moving import checked_device, hand_over, metadata_keys, on_device
+from .moving import checked_device, metadata_keys, on_device
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
 from .prepared import PartlyKept
@@ -62,7 +65,7 @@ class PatchLoader:
             `CacheDataset` keeps. Any other is prepared for each batch that takes it. It does not change the batches.
         device: where the batches go. By default they stay where the chain puts them.
         cache_dir: keep the prepared cases in this patch cache, and not in memory.
-        gpu_memory: how many bytes of volumes may stay on a CUDA device; by default a quarter of its free memory.
+        gpu_memory: how many bytes of volumes may stay on a CUDA device; by default, all loaders share a tenth of it.
         num_threads: by default as many as torch uses, up to 8. It does not change the batches.
         seed: batches are a function of it, the epoch, the position and the rank. By default it is drawn from torch.
         shuffle: take the cases in a new order in each epoch. That is the default, except for a dataset that has no
@@ -148,6 +151,7 @@ class PatchLoader:
         self._shard = sampler is None and (is_for_training if shard is None else shard)
         self._device, self._fixed, self._balances = checked_device(device), fixed, balance
         self._gpu = self._device if self._device is not None and self._device.type == "cuda" else None
+        self._gpu_worker: GpuWorker | None = None
         self._collate_fn = PatchCollate() if collate_fn is None else collate_fn
         self._pins = pin_memory and self._gpu is None and torch.cuda.is_available()
         self._storage = Storage(
@@ -167,6 +171,7 @@ class PatchLoader:
         )
         self._at = Cursor()
         self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
+        self._latest_seconds = deque[float](maxlen=32)  # that a thread has worked on each batch
         if source.is_opaque:
             self._wanted_threads = 1
             warn_of_opaque(source)
@@ -190,6 +195,9 @@ class PatchLoader:
             )
             self._front_digest = front_digest(chain) if source.runs_whole_chain else None
             self._start(chain)
+            if self._gpu_worker is not None:
+                with keeping_global_generators():
+                    self._gpu_worker.check(partial(trial_batch, self._setup))
             if self._fixed:
                 warn_of_global_draws(split(chain._as_compose())[1], lambda: self._prepared.open(0, ())[0])
 
@@ -199,14 +207,14 @@ class PatchLoader:
         opaque = with_steps(rest, [stage for stage in rest.transforms if not isinstance(stage, Fused)])
         warn_of_unseeded_steps(opaque)
         copies = PerThread(own_copy(opaque, {}))
-        self._threads = threads_for(copies, self._wanted_threads)
+        threads = threads_for(copies, self._wanted_threads)
         listed = [key for step in chain._steps if step.boxes for key in step.boxes.names]  # also without their note
         ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
         collate = (ours or PatchCollate())._for_loader(
-            BufferPool(4 * (self._threads + 2), mapped=True), bool(self._gpu) or self._pins, listed
+            BufferPool(4 * (threads + 2), mapped=True), bool(self._gpu) or self._pins, listed
         )
         balance = self._balance(next(iter(rest.transforms), None)) if self._balances else None
-        other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * self._threads, mapped=True)
+        other_fn, scratch = None if ours else self._collate_fn, BufferPool(SCRATCH_BUFFERS * threads, mapped=True)
         if other_fn is not None and self._pins:
             other_fn = partial(_collated_and_pinned, other_fn)
         self._on_host: dict[int, str] = {}
@@ -225,7 +233,10 @@ class PatchLoader:
             self._metadata,
             self._on_host,
         )
-        self._prefetcher = Prefetcher(Makers(setup, copies).make, self._threads, self._gpu)
+        if self._gpu is not None:
+            fault = None if self._gpu_worker is None else self._gpu_worker.fault
+            self._gpu_worker = GpuWorker(self._gpu, partial(_sent, self._gpu, self._metadata), fault)
+        self._setup, self._prefetcher = setup, Prefetcher(Makers(setup, copies).make, threads, self._gpu_worker)
         self._chain, self._settings = chain, settings_of(chain._users_chain)
         # A user's code may read values that change between two epochs, and that no copy of it holds.
         rerun = chain._as_compose() if isinstance(self._prepared, PartlyKept) else opaque
@@ -350,7 +361,7 @@ class PatchLoader:
         epoch, first, length = self._at.epoch, self._at.position, self._at.end or len(self)
         self._at.has_begun = True
         batches = self._prefetcher.results(self._tasks(epoch, first, place), length - first)
-        with closing(batches), naming_gpu_memory():  # type: ignore[type-var]
+        with closing(batches), naming_gpu_memory():
             asked, doubts = time.perf_counter(), deque[tuple[Doubt, str]]()
             for position, batch in enumerate(batches, first + 1):
                 self._account(batch, arrived := time.perf_counter(), asked)
@@ -363,9 +374,7 @@ class PatchLoader:
                 self._elapsed += (asked := time.perf_counter()) - arrived
 
     def _handed_over(self, batch: Batch) -> Any:
-        if batch.ready is not None:
-            hand_over(batch.values, batch.ready, self._gpu)
-        elif self._device is not None and self._device.type != "cpu":
+        if self._device is not None and self._device.type not in ("cpu", "cuda"):
             return on_device(batch.values, self._device, self._metadata)
         return batch.values
 
@@ -389,17 +398,29 @@ class PatchLoader:
         self._batches += 1
         self._elapsed += arrived - asked
         total = sum(batch.seconds.values())
+        self._latest_seconds.append(total)
         self._waited.update({step: (arrived - asked) * seconds / total for step, seconds in batch.seconds.items()})
+
+    def _advice_for_a_gpu(self) -> list[str]:
+        if self._gpu_worker is None:
+            return []
+        if self._gpu_worker.fault is not None:
+            return [self._gpu_worker.fault]
+        return [
+            f"{step.name} draws on the host and sends its noise, which accelerate(chain, fast_noise=True) spares."
+            for step in leaves_of(self._chain._steps)
+            if isinstance(step.op, Noise) and not step.op.is_counted
+        ]
 
     def summary(self) -> str:
         """The report of the chain, where the data lives, and how long the caller has waited and on which steps."""
         lines = [str(self._chain.report), "", f"{self._schedule.cases:,} cases are {self._prepared}."]
-        lines += [*self._resident, *self._on_host.values()]
+        lines += [*self._resident, *self._on_host.values(), *self._advice_for_a_gpu()]
         waited = sum(self._waited.values())
         if self._batches:
             lines.append(
-                f"The caller waited {waited:.3f} s for {self._batches:,} batches from {self._threads} thread(s), "
-                f"which is {waited / self._elapsed:.1%} of its loop:"
+                f"The caller waited {waited:.3f} s for {self._batches:,} batches from {self._prefetcher.threads} "
+                f"thread(s), which is {waited / self._elapsed:.1%} of its loop:"
             )
             lines += [f"{seconds:10.3f} s  {step}" for step, seconds in self._waited.most_common()]
         return "\n".join(lines)
@@ -407,3 +428,7 @@ class PatchLoader:
 
 def _collated_and_pinned(collate_fn: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
     return pinned(collate_fn(samples))
+
+
+def _sent(device: torch.device, metadata: Collection[Hashable], batch: Batch) -> Batch:
+    return batch._replace(values=on_device(batch.values, device, metadata))

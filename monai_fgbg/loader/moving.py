@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Hashable, Iterator, Mapping, MutableMapping
+import dataclasses
+from collections.abc import Collection, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from monai.transforms import Compose, CropForegroundd, LoadImaged
 from .._core.arrays import plain
 from .._core.interop import meta_state, with_meta_state
 from ..chains.generators import reachable
-from ..volumes.volume import Volume
 
 _METADATA_ENDINGS = ("_meta_dict", "_transforms", "foreground_start_coord", "foreground_end_coord")
 
@@ -57,6 +57,12 @@ def on_device(values: Any, device: torch.device | None, metadata: Collection[Has
         return type(values)(on_device(value, device, metadata) for value in values)
     if isinstance(values, tuple) and hasattr(values, "_fields"):
         return type(values)(*(on_device(value, device, metadata) for value in values))
+    if dataclasses.is_dataclass(values) and not isinstance(values, type):
+        fields = {field.name: getattr(values, field.name) for field in dataclasses.fields(values)}
+        values = copy.copy(values)
+        for name, value in on_device(fields, device, metadata).items():
+            object.__setattr__(values, name, value)  # it may be frozen
+        return values
     if not isinstance(values, torch.Tensor) or (voxels := plain(values)).device == device:
         return values
     if (to_cuda := device.type == "cuda") and voxels.is_cpu:
@@ -65,25 +71,3 @@ def on_device(values: Any, device: torch.device | None, metadata: Collection[Has
         voxels = voxels.float()
     voxels = voxels.to(device, non_blocking=to_cuda)
     return with_meta_state(voxels, meta_state(values)) if isinstance(values, MetaTensor) else voxels
-
-
-def hand_over(values: Any, ready: torch.cuda.Event, gpu: torch.device | None) -> None:
-    """The caller's stream waits for the event `ready` of the thread that has made `values`."""
-    (stream := torch.cuda.current_stream(gpu)).wait_event(ready)
-    keep_for(values, stream)
-
-
-def keep_for(values: Any, stream: torch.cuda.Stream) -> None:
-    """The memory of `values` belongs to another stream, and must not be used again before `stream` is done."""
-    for tensor in cuda_tensors(values):
-        tensor.record_stream(stream if tensor.device == stream.device else torch.cuda.current_stream(tensor.device))
-
-
-def cuda_tensors(values: Any) -> Iterator[torch.Tensor]:
-    if isinstance(values, (Mapping, list, tuple)):
-        for value in values.values() if isinstance(values, Mapping) else values:
-            yield from cuda_tensors(value)
-    elif isinstance(values, Volume):
-        yield from cuda_tensors(getattr(values._reader, "tensor", None))
-    elif isinstance(values, torch.Tensor) and (tensor := plain(values)).is_cuda:
-        yield tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,38 +12,51 @@ import torch
 
 from .._core.forks import holding_off_forks
 from .._core.threads import on_this_gpu, work_alone
+from .gpu import MAX_AHEAD, GpuWorker, Made, Make
 
 
 class Prefetcher:
-    """Runs ``make(task)`` for a few tasks ahead. What a finished pass has made for the next is kept for it."""
+    """Runs ``make(task, device)`` for a task ahead on each thread. What a pass has made for the next is kept for it.
 
-    def __init__(self, make: Callable[[Any], Any], threads: int, gpu: torch.device | None) -> None:
+    Without a `gpu`, the device is None, which leaves the batch where its steps put it.
+    """
+
+    def __init__(self, make: Make, threads: int, gpu: GpuWorker | None) -> None:
         self._make, self._threads, self._gpu = make, threads, gpu
-        self._kept: dict[Any, Future[Any]] = {}
+        self._kept: dict[Any, Future[Made]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self._make, self._threads, self._gpu)
 
-    def _run(self, task: Any) -> Any:
-        with holding_off_forks():
-            return self._make(task)
+    @property
+    def threads(self) -> int:
+        return self._threads if self._gpu is None or self._gpu.fault else min(self._threads, MAX_AHEAD)
 
-    def results(self, tasks: Iterable[Any], count: int) -> Iterator[Any]:
-        """The results of the first `count` of `tasks`, in order. The threads have ended when the last is given."""
-        kept, self._kept = self._kept, {}
-        pool = ThreadPoolExecutor(self._threads, "monai_fgbg loader", _begin, (on_this_gpu(self._gpu),))
-        started = ((task, kept.pop(task) if task in kept else pool.submit(self._run, task)) for task in tasks)
+    def _run(self, task: Any, mark: torch.cuda.Event | None) -> Made:
+        with holding_off_forks():
+            if self._gpu is None or mark is None:
+                return Made(self._make(task, None))
+            return self._gpu.make(self._make, task, mark)
+
+    def results(self, tasks: Iterable[Any], count: int) -> Generator[Any, None, None]:
+        """The batches of the first `count` of `tasks`, in order. The threads have ended when the last is given."""
+        gpu, threads, kept, self._kept = self._gpu, self.threads, self._kept, {}
+        pool = ThreadPoolExecutor(threads, "monai_fgbg loader", _begin, (on_this_gpu(gpu.device if gpu else None),))
+        started = (
+            (task, kept.pop(task) if task in kept else pool.submit(self._run, task, gpu.mark() if gpu else None))
+            for task in tasks
+        )
         try:
-            ahead = deque(itertools.islice(started, self._threads))
+            ahead = deque(itertools.islice(started, threads))
             for left in reversed(range(count)):
                 _, future = ahead.popleft()
                 ahead.extend(itertools.islice(started, int(left > 0)))
-                result = future.result()
+                made = future.result()
                 if not left:
                     pool.shutdown(cancel_futures=True)
                     self._kept = {task: own for task, own in ahead if not own.cancelled() and own.exception() is None}
                 del future
-                yield result
+                yield made.batch if gpu is None else gpu.hand_over(made)
         finally:
             pool.shutdown(cancel_futures=True)
 

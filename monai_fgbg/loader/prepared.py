@@ -24,8 +24,8 @@ from ..chains.splitting import leaves
 from ..chains.swapping import is_ours
 from ..chains.tracing import id_table, retrace, retraced, traceable_parts
 from ..volumes.volume import Volume
+from .gpu import cuda_tensors
 from .memory import MemoryWatch, buffers_of
-from .moving import cuda_tensors
 
 
 class Prepared(Protocol):
@@ -153,7 +153,7 @@ class OnDisk:
         return f"in the patch cache at {self._dataset.cache_dir}"
 
     def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
-        self._on_device[position] = volumes
+        self._on_device[position] = self._on_device.get(position, {}) | dict(volumes)
 
 
 class PartlyKept:
@@ -177,8 +177,8 @@ class PartlyKept:
         return f"prepared for each batch and then dropped{but}"
 
     def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
-        assert self._kept is not None
-        self._kept.replace(self._numbers[position], volumes)
+        if self._kept is not None and position in self._numbers:
+            self._kept.replace(self._numbers[position], volumes)
 
 
 def _some_of(cases: Any, positions: Sequence[int]) -> Any:

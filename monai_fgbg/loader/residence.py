@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -15,26 +18,37 @@ from ..chains.fused import Fused
 from ..patches.views import whole
 from ..volumes.compacting import for_a_gpu, with_storage
 from ..volumes.volume import Volume, volume_of_array
-from .moving import cuda_tensors
+from .gpu import HOST, cuda_tensors
+from .moving import on_device
 from .prepared import Prepared
+
+_taken: WeakKeyDictionary[Prepared, tuple[torch.device, int]] = WeakKeyDictionary()  # by each loader that is alive
+
+
+def default_budget(device: torch.device) -> float:
+    """The bytes that one more loader may take: all loaders together leave nine tenths of `device` to the network."""
+    free, total = torch.cuda.mem_get_info(device)
+    return float(min(total / 10 - sum(size for own, size in _taken.values() if own == device), free / 2))
 
 
 def move_to_device(
-    prepared: Prepared, kept: Sequence[int], stage: object, device: torch.device, budget: float
+    prepared: Prepared, kept: Sequence[int], stage: object, device: torch.device, budget: float | None
 ) -> list[str]:
     """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Say what is where.
 
     Those that stay in the host's memory get the dtype in which their boxes are smallest.
     """
+    left, moved, taken = default_budget(device) if budget is None else budget, 0, 0
     counts, sizes = Counter[torch.device](), Counter[torch.device]()
     keys, unread = _cut_by(stage), (*stage.array_keys, *stage.index_keys) if isinstance(stage, Fused) else ()
     for position in kept if unread else ():
         sample, _ = prepared.open(position, unread)
         volumes = {key: sample[key] for key in keys if isinstance(sample, dict) and _may_move(sample.get(key), sample)}
         narrow = {key: for_a_gpu(volume) for key, volume in volumes.items()}
-        if sum(math.prod(volume.shape) for volume in volumes.values()) <= budget:  # as bytes, at least
+        if sum(math.prod(volume.shape) for volume in volumes.values()) <= left:  # as bytes, at least
             voxels = {key: _narrowest(volume) for key, volume in volumes.items()}
-            if (budget := budget - sum(each.nbytes for each in voxels.values())) >= 0:
+            if (left := left - (size := sum(each.nbytes for each in voxels.values()))) >= 0:
+                moved, taken = moved + bool(size), taken + size
                 narrow = {key: with_storage(volumes[key], each.to(device)) for key, each in voxels.items()}
         if changed := {key: volume for key, volume in narrow.items() if volume is not volumes[key]}:
             prepared.replace(position, changed)
@@ -42,7 +56,23 @@ def move_to_device(
         counts.update({tensor.device for tensor in held})
         for tensor in held:
             sizes[tensor.device] += tensor.nbytes
+    _taken[prepared] = device, taken
+    if taken and budget is None:
+        what = f"{moved:,} of {len(kept):,} cases on {device}, in {taken / 1e6:,.1f} MB"
+        print(f"monai_fgbg keeps {what}. PatchLoader(gpu_memory=0) leaves that to the network.", file=sys.stderr)
     return [f"The volumes of {count:,} are on {own} ({sizes[own] / 1e6:,.1f} MB)." for own, count in counts.items()]
+
+
+def on_the_host(prepared: Prepared, position: int, sample: Any, for_good: bool) -> Any:
+    """The `sample` that `prepared` has opened, with nothing on a GPU. Its Volumes may stay on the host `for_good`."""
+    if not isinstance(sample, dict):
+        return on_device(sample, HOST)
+    held = {key: [*cuda_tensors(value)] for key, value in sample.items() if isinstance(value, Volume)}
+    volumes = {key: with_storage(sample[key], tensors[0].cpu()) for key, tensors in held.items() if tensors}
+    if volumes and for_good:
+        prepared.replace(position, volumes)
+        _taken.pop(prepared, None)
+    return on_device(sample | volumes, HOST)
 
 
 def _may_move(value: object, sample: dict[Hashable, object]) -> bool:

@@ -56,7 +56,6 @@ class Storage(NamedTuple):
             prepared = PartlyKept(front, kept, prepared)
         if gpu is None or source.is_opaque:
             return prepared, []
-        budget = torch.cuda.mem_get_info(gpu)[0] / 4 if self.gpu_memory is None else self.gpu_memory
-        lines = move_to_device(prepared, kept, next(iter(rest.transforms), None), gpu, budget)
-        torch.cuda.synchronize(gpu)  # the threads read them on other streams
+        lines = move_to_device(prepared, kept, next(iter(rest.transforms), None), gpu, self.gpu_memory)
+        torch.cuda.synchronize(gpu)  # the side stream reads them, whichever stream or thread has written them
         return prepared, lines

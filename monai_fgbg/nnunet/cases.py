@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from ..kernels.transfers import uploaded
-from ..loader.moving import keep_for
 
 
 class Case(NamedTuple):
@@ -44,13 +43,17 @@ class Cases:
         self._kept: dict[int, Case] = {}
         self._locks = [threading.Lock() for _ in self.names]
 
-    def __getitem__(self, at: int) -> Case:
-        if at not in self._kept:
+    def unkept(self) -> Cases:
+        """The same cases, of which only the boxes are read."""
+        return Cases(self._dataset, Budget(0, 0), None)
+
+    def get(self, at: int, device: torch.device) -> Case:
+        """For a patch on `device`. On a GPU, call this on the side stream, which then orders all use of the case."""
+        if at in self._kept and isinstance(self._kept[at].image, torch.Tensor) and device != self._gpu:
+            self._kept.pop(at, None)  # the loader has given up the GPU
+        if (case := self._kept.get(at)) is None:
             with self._locks[at]:
-                if at not in self._kept and not self._keep(at, case := self._opened(at)):
-                    return case
-        if isinstance((case := self._kept[at]).image, torch.Tensor):
-            keep_for([case.image, case.labels], torch.cuda.current_stream(self._gpu))
+                case = self._kept.get(at) or self._keep(at, self._opened(at), device == self._gpu)
         return case
 
     def _opened(self, at: int) -> Case:
@@ -63,17 +66,15 @@ class Cases:
         classes = {name: np.asarray(own)[:, 1:] for name, own in properties["class_locations"].items() if len(own)}
         return Case(image, [label] if earlier is None else [label, earlier], tuple(image.shape[1:]), classes)
 
-    def _keep(self, at: int, case: Case) -> bool:
+    def _keep(self, at: int, case: Case, is_for_gpu: bool) -> Case:
         arrays = [case.image, *case.labels]
         size = sum(int(np.prod(array.shape)) * array.dtype.itemsize for array in arrays)
         listed = sum(4 * own.size for own in case.classes.values())
-        on_gpu = self._gpu is not None and self._budget.take("gpu", size)
+        on_gpu = is_for_gpu and self._budget.take("gpu", size)
         if not (on_gpu or self._budget.take("host", size + listed)):
-            return False
+            return case
         arrays = [np.array(array[...]) for array in arrays]
         if on_gpu and self._gpu is not None:
             arrays = [uploaded([array], self._gpu)[0] for array in arrays]
-            torch.cuda.current_stream(self._gpu).record_event().synchronize()  # the other threads have other streams
         classes = {name: own.astype(np.int32) for name, own in case.classes.items()}
-        self._kept[at] = Case(arrays[0], arrays[1:], case.shape, classes)
-        return True
+        return self._kept.setdefault(at, Case(arrays[0], arrays[1:], case.shape, classes))

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Generator, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,8 @@ import torch
 
 from .._core.buffers import BufferPool, own_pool
 from .._core.doubts import warn_once
-from ..loader.moving import hand_over
+from ..loader.gpu import HOST, GpuWorker
+from ..loader.moving import on_device
 from ..loader.prefetch import Prefetcher
 from ..loader.residence import naming_gpu_memory
 from .boxes import Boxes
@@ -23,6 +23,7 @@ from .patches import Patches
 from .reading import Chain
 
 Batch = dict[str, Any]
+_TRIAL_PATCHES, _TRIAL_LENGTH = 4, 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,24 +35,33 @@ class Maker:
     rank: int  # the number of spatial axes of a patch
     gpu: torch.device | None
     pool: BufferPool
-    _own: threading.local = field(default_factory=threading.local)
 
-    def __call__(self, entropy: tuple[int, ...]) -> tuple[Batch, torch.cuda.Event | None]:
-        own_pool.set(self.pool)
-        if self.gpu is not None and not hasattr(self._own, "stream"):
-            self._own.stream = torch.cuda.Stream(self.gpu)
-        with torch.cuda.stream(self._own.stream) if self.gpu else nullcontext(), torch.no_grad():
-            batch = self._batch(np.random.default_rng(entropy))
-            return batch, self._own.stream.record_event() if self.gpu else None
+    def __call__(self, entropy: tuple[int, ...], device: torch.device | None) -> Batch:
+        token = own_pool.set(self.pool)
+        try:
+            with torch.no_grad():
+                return self._batch(np.random.default_rng(entropy), device or HOST)
+        finally:
+            own_pool.reset(token)
 
-    def _batch(self, random: np.random.Generator) -> Batch:
+    def trial_batch(self, _: object, device: torch.device | None) -> Batch:
+        """A few small patches, from the steps up to the first that runs as it is."""
+        stages = list(itertools.takewhile(lambda stage: stage.op is not stage.original, self.chain.stages))
+        box, patch = (
+            tuple(min(length, _TRIAL_LENGTH) for length in own) for own in (self.boxes.size, self.chain.spatial.size)
+        )
+        chain = self.chain._replace(spatial=replace(self.chain.spatial, size=patch), stages=stages)
+        boxes = replace(self.boxes, size=box, patch_size=patch)
+        return replace(self, cases=self.cases.unkept(), boxes=boxes, chain=chain, batch_size=_TRIAL_PATCHES)(
+            (0,), device
+        )
+
+    def _batch(self, random: np.random.Generator, device: torch.device) -> Batch:
         drawn, spatial = random.integers(len(self.cases.names), size=self.batch_size), self.chain.spatial
-        opened = {at: self.cases[at] for at in set(drawn.tolist())}
+        opened = {at: self.cases.get(at, device) for at in set(drawn.tolist())}
         cases = [opened[at] for at in drawn.tolist()]
         starts = self.boxes.starts(random, cases, self.boxes.forced(random, len(cases)))
-        patches = spatial.cut(
-            cases, starts, self.boxes.size, spatial.draw(random, len(cases)), self.gpu or torch.device("cpu")
-        )
+        patches = spatial.cut(cases, starts, self.boxes.size, spatial.draw(random, len(cases)), device)
         if self.rank == 2:
             patches = Patches(patches.images[:, :, 0], patches.labels[:, :, 0])
         for stage in self.chain.stages:
@@ -67,27 +77,26 @@ class Loader:
     """A batch is a function of `entropy`, its epoch and its position. Each epoch has so many `steps`."""
 
     def __init__(self, maker: Maker, entropy: tuple[int, ...], epoch: int, steps: int, threads: int) -> None:
-        self._batches = _batches(Prefetcher(maker, threads, maker.gpu), entropy, epoch, max(steps, 1))
-        self._gpu, self.report = maker.gpu, maker.chain.report
+        gpu = None if maker.gpu is None else GpuWorker(maker.gpu, partial(on_device, device=maker.gpu))
+        if gpu is not None:
+            with torch.cuda.device(gpu.device), naming_gpu_memory():
+                gpu.check(maker.trial_batch)
+        self._batches = _batches(Prefetcher(maker, threads, gpu), entropy, epoch, max(steps, 1))
+        self.report = maker.chain.report
 
     def __iter__(self) -> Loader:
         return self
 
     def __next__(self) -> Batch:
         with naming_gpu_memory():
-            batch, ready = next(self._batches)
-        if ready is not None:
-            hand_over(batch, ready, self._gpu)
-        return batch
+            return next(self._batches)
 
     def close(self) -> None:
         """End the threads of an unfinished epoch, and let go of the cases."""
         self._batches.close()
 
 
-def _batches(
-    prefetcher: Prefetcher, entropy: tuple[int, ...], first: int, steps: int
-) -> Generator[tuple[Batch, Any], None, None]:
+def _batches(prefetcher: Prefetcher, entropy: tuple[int, ...], first: int, steps: int) -> Generator[Batch, None, None]:
     def tasks(first: int) -> Iterator[tuple[int, ...]]:
         return ((*entropy, epoch, step) for epoch in itertools.count(first) for step in range(1, steps + 1))
 

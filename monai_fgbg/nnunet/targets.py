@@ -84,7 +84,9 @@ def move_to_image(channel: int, classes: Sequence[int], removes: bool, patches: 
 def downsample(scales: Sequence[Sequence[float] | float], patches: Patches, _: Random) -> Patches:
     size, targets = tuple(patches.labels.shape[2:]), []
     for scale in scales:
-        coarse = tuple(round(length * own) for length, own in zip(size, np.broadcast_to(scale, len(size)).tolist()))
+        coarse = tuple(
+            max(round(length * own), 1) for length, own in zip(size, np.broadcast_to(scale, len(size)).tolist())
+        )
         target = patches.labels
         for axis, (before, taps) in enumerate(zip(size, resampling(size, coarse, Mode("nearest-exact")).taps), 2):
             if np.array_equal(

@@ -104,4 +104,4 @@ def test_the_patch_cache_returns_patches_to_their_device(tmp_path):
 
 def test_the_benchmark_runs():
     rows = list(gpu.run(gpu.Sizes((24, 20, 16), (24, 20, 20), patch=6, patches=2, rounds=1)))
-    assert len(rows) >= 12 and all(row.ours > 0 and row.theirs > 0 for row in rows)
+    assert len(rows) >= 18 and all(row.ours > 0 and row.theirs > 0 for row in rows)

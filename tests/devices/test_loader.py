@@ -176,8 +176,9 @@ def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unproven, mon
 def test_without_triton_all_runs_in_torch_and_does_not_synchronize(unproven, monkeypatch):
     monkeypatch.setattr(unproven, "launch", None)
     chain = ours.accelerate([*heavy_chain(1), each_op(3)["histogram"](), each_op(3)["elastic"]()], fast_noise=True)
-    on_gpu = loader(CASES[:2], chain, device="cuda", gpu_memory=0)
-    with one_warning("with plain torch"), no_synchronization():
+    with one_warning("with plain torch"):
+        on_gpu = loader(CASES[:2], chain, device="cuda", gpu_memory=0)
+    with no_synchronization():
         found = list(on_gpu)
     assert_equal_batches(found, loader(CASES[:2], chain))
 

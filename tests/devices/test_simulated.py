@@ -1,5 +1,6 @@
 """What only the simulated device can see: launches, waits, contexts and the order of streams."""
 
+import copy
 import gc
 import sys
 
@@ -8,9 +9,9 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.kernels import transfers
-from monai_fgbg.loader import batching, moving
-from tests.helpers import CASES, IS_SIMULATED, KEYS, heavy_chain, loader, needs_cuda
+from monai_fgbg.kernels import proving, queue, transfers
+from monai_fgbg.loader import batching, gpu
+from tests.helpers import CASES, IS_SIMULATED, KEYS, found_problems, heavy_chain, loader, needs_cuda, start_measuring
 
 pytestmark = [needs_cuda, pytest.mark.skipif(not IS_SIMULATED, reason="it looks inside the simulated device")]
 device = sys.modules.get("tests.devices.simulated")
@@ -73,27 +74,21 @@ def train():
     return totals
 
 
-def found_problems():
-    for index in range(2):
-        device.synchronize(index)
-    found = " ".join(device.problems)
-    device.problems.clear()
-    return found
-
-
 @pytest.mark.parametrize(
     ("owner", "name", "problem"),
     [
         (None, None, ""),
         (lambda: torch.cuda, "synchronize", "used before it is written"),
-        (lambda: moving, "keep_for", "freed without record_stream"),
-        (lambda: batching, "keep_for", "freed without record_stream"),
+        (lambda: gpu, "keep_for_this_stream", "freed without record_stream"),
+        (lambda: batching, "keep_for_this_stream", "freed without record_stream"),
         (lambda: device.Stream, "wait_event", "used before it is written"),
     ],
     ids=["as it is", "after preparing", "the batch", "the cases", "at the hand-over"],
 )
 def test_no_wait_and_no_record_stream_can_go(owner, name, problem, monkeypatch):
     train()  # proving a kernel waits for the device
+    monkeypatch.setattr(gpu.GpuWorker, "check", lambda *_: None)  # and so do these two, which would hide the others
+    monkeypatch.setattr(gpu.GpuWorker, "mark", lambda _: device.Event())
     if owner:
         monkeypatch.setattr(owner(), name, lambda *_: None)
     train()
@@ -131,3 +126,39 @@ def test_the_device_finds_pinned_memory_that_is_used_again():
 def test_the_device_refuses_mixed_devices():
     with pytest.raises(RuntimeError, match="same device"):
         torch.ones(2, device="cuda") + torch.ones(2)
+
+
+def test_the_device_finds_a_write_while_another_stream_reads():
+    ones = torch.ones(3, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        ones.sum()
+    ones.zero_(), ones.record_stream(stream)
+    assert "written while another stream reads" in found_problems()
+
+
+def test_the_device_keeps_freed_memory_for_each_of_32_streams_and_has_a_total(monkeypatch):
+    before = start_measuring()
+    for _ in range(70):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.empty(1000, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.memory_reserved() - before == 32_000
+    monkeypatch.setitem(device.settings, "memory", before + 40_000)
+    held = torch.empty(30_000, dtype=torch.uint8, device="cuda")  # for which the pools are given up
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        held.clone()
+
+
+def test_a_deep_copy_is_work_on_the_current_stream():
+    twin = copy.deepcopy(torch.ones(3, device="cuda"))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert twin.is_cuda and twin.sum().item() == 3 * device.WRONG
+    assert "used before it is written" in found_problems()
+
+
+@pytest.mark.parametrize("warp", [heavy_chain()[1], mt.Rand3DElasticd(KEYS, (1, 2), (5, 9), prob=1, mode="nearest")])
+def test_without_triton_the_launches_of_a_warp_do_not_grow_with_the_batch(warp, monkeypatch):
+    monkeypatch.setattr(queue, "is_proven", lambda variant, own: not variant.path and proving.is_proven(variant, own))
+    shift = mt.RandShiftIntensityd("image", 1, prob=1)
+    few, many = (counted(device.launches, one_batch([heavy_chain(count)[0], warp, shift])) for count in (2, 5))
+    assert few == many and 20 < few.total() < 250

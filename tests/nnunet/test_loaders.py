@@ -1,6 +1,5 @@
 """Whole batches beside those of nnU-Net's loader, on data that nnU-Net has preprocessed."""
 
-import sys
 import threading
 
 import numpy as np
@@ -11,9 +10,12 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from scipy import stats
 
 from benchmarks.nnunet_data import trainer_of
+from monai_fgbg.kernels import launching, queue
+from monai_fgbg.kernels.transfers import uploaded
+from monai_fgbg.loader.gpu import tensors_in
 from monai_fgbg.nnunet import get_dataloaders, trainers
-from monai_fgbg.nnunet.cases import Budget, Cases
-from tests.helpers import IS_SIMULATED, needs_cuda, no_synchronization, on_two_ranks, one_warning
+from monai_fgbg.nnunet.cases import Budget
+from tests.helpers import IS_SIMULATED, needs_cuda, no_synchronization, on_two_ranks, one_warning, start_measuring
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preprocessed")]
 
@@ -87,7 +89,7 @@ def test_boxes_are_placed_as_in_nnunet(dataset, configuration, forced):
     trainer = trainer_of(dataset, configuration)
     for mine, theirs in zip(trainers._makers(trainer, Budget(0, 0), None), their_loaders(trainer)):
         for at in (0, 2, 4):
-            case, placer = mine.cases[at], theirs.data_loader
+            case, placer = mine.cases.get(at, torch.device("cpu")), theirs.data_loader
             listed = placer._data.load_case(mine.cases.names[at])[3]["class_locations"]
             expected = np.array([placer.get_bbox(case.shape, forced, listed)[0] for _ in range(2000)])
             found = mine.boxes.starts(np.random.default_rng(0), [case] * 2000, np.full(2000, forced))
@@ -232,26 +234,32 @@ def test_hundreds_of_tiny_patches_are_made_on_the_cpu(capsys):
 
 
 @needs_cuda
-@pytest.mark.skipif(not IS_SIMULATED, reason="it looks inside the simulated device")
-@pytest.mark.parametrize(
-    ("removed", "problem"),
-    [
-        (None, ""),
-        ("monai_fgbg.nnunet.cases.keep_for", "freed without"),
-        ("tests.devices.simulated.Event.synchronize", "used before"),
-    ],
-)
-def test_a_case_on_the_gpu_needs_its_wait_and_its_record(removed, problem, monkeypatch):
-    device, trainer = sys.modules["tests.devices.simulated"], trainer_of(1, "2d")
-    cases = Cases(
-        trainers._makers(trainer, Budget(0, 0), None)[0].cases._dataset, Budget(0, 1e9), torch.device("cuda", 0)
+@pytest.mark.skipif(not IS_SIMULATED, reason="a real device reserves memory in blocks that are larger than these")
+def test_the_memory_of_a_gpu_does_not_grow_with_threads_and_epochs():
+    def reserved(threads, epochs):
+        trainer = trainer_of(1, "3d_fullres", "nnUNetTrainerNoDA")
+        trainer.device, trainer.num_iterations_per_epoch = torch.device("cuda", 0), 5
+        loader = get_dataloaders(trainer, seed=0, num_threads=threads)[0]
+        before = start_measuring()
+        sizes = [sum(own.nbytes for own in tensors_in(batch)) for batch in map(next, [loader] * 5 * epochs)]
+        loader.close()
+        return torch.cuda.max_memory_reserved() - before, sizes[0]
+
+    (one, batch), (many, _) = reserved(1, 1), reserved(8, 4)
+    assert batch < many <= 5 * batch + 3 * (one - batch)
+
+
+@needs_cuda
+def test_a_wrong_gpu_leaves_the_batches_to_the_host(monkeypatch):
+    trainer = trainer_of(1, "3d_fullres", "nnUNetTrainerNoDA")
+    expected, trainer.device = batches(trainer, 3), torch.device("cuda", 0)
+    monkeypatch.setattr(
+        launching, "uploaded", lambda arrays, device: uploaded([own * (own.ndim < 4) for own in arrays], device)
     )
-    if removed:
-        monkeypatch.setattr(removed, lambda *_: None)
-    for _ in range(2):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            cases[0].image.sum()
-    del cases
-    found = " ".join(device.problems)
-    device.problems.clear()
-    assert problem in found and bool(found) == bool(problem)
+    monkeypatch.setattr(queue, "is_proven", lambda *_: True)
+    with pytest.warns(UserWarning, match="makes its batches on the host"):
+        loader = get_dataloaders(trainer, seed=0, gpu_memory=1e9)[0]
+    for mine, (images, labels) in zip(loader, expected):
+        assert mine["data"].is_cuda and mine["data"].cpu().equal(images)
+        torch.testing.assert_close([own.cpu() for own in mine["target"]], labels)
+    loader.close()
