@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +12,11 @@ import monai.transforms as mt
 import torch
 
 import monai_fgbg as ours
+from monai_fgbg._core.threads import work_alone
 
 from . import chains
 from .cases import KEYS, Case, ct, phantom, pos_neg_indexer
+from .host_time import META, batch_job, without_launches
 from .measure import ROUNDS, Job, Row, race, skipped
 from .recipe_steps import pos_neg, segresnet_mri
 from .regions import cells
@@ -61,6 +64,18 @@ def _batches(sizes: Sizes) -> Iterator[Row]:
                 yield Row(row.work, row.peer, row.theirs, row.ours / in_a_row)
 
 
+def _host_times(sizes: Sizes) -> Iterator[Row]:
+    """Each beside the time in which one thread makes that batch on the CPU."""
+    case = phantom(sizes.volume)
+    for name, steps in recipes(sizes).items():
+        chain = ours.accelerate(steps, fast_noise=True)
+        on_cpu = "a CPU thread making it", batch_job(case, chain, torch.device("cpu"), False)
+        for place in ("the GPU", "the host"):
+            with without_launches():
+                work = f"the host's time, {name}, {sizes.patches} patches, cases on {place}"
+                yield from race(work, batch_job(case, chain, META, place == "the GPU"), on_cpu, rounds=sizes.rounds)
+
+
 def _take(batches: Iterator[Any], count: int) -> None:
     for _ in range(count):
         next(batches)
@@ -100,8 +115,10 @@ def _regions(sizes: Sizes) -> Iterator[Row]:
 
 
 def run(sizes: Sizes = Sizes()) -> Iterator[Row]:  # noqa: B008 (it is immutable)
+    with ThreadPoolExecutor(1, initializer=work_alone) as thread:
+        yield from thread.submit(lambda: list(_host_times(sizes))).result()
     if not torch.cuda.is_available():
-        skipped("the GPU rows", "there is no CUDA device")
+        skipped("the other GPU rows", "there is no CUDA device")
         return
     print(f"| on {torch.cuda.get_device_name()} | | | | |")
     for rows in (_batches, _scans, _regions):

@@ -26,6 +26,8 @@ from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, affine_of, default_header, header_of
 from ..volumes.volume import Volume
 
+DEVICES = ("cpu", "cuda")  # for which there are kernels
+
 
 class Trail(NamedTuple):
     """What a patch takes from the metadata of its source, and what it adds."""
@@ -82,7 +84,7 @@ def why_not_a_patch(value: object) -> str | None:
         return "its input is empty"
     if isinstance(values, torch.Tensor) and (values.requires_grad or values.is_complex()):
         return "its input is complex or needs gradients"
-    if not isinstance(values, np.ndarray) and values.device.type not in ("cpu", "cuda"):
+    if not isinstance(values, np.ndarray) and values.device.type not in DEVICES:
         return f"its input is on {values.device}, and the kernels run only on the CPU and on CUDA"
     if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
         return f"its input has the dtype {values.dtype}"

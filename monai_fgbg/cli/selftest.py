@@ -13,9 +13,9 @@ import torch
 from .. import __version__
 from .._core.compiled import numba_module
 from .._core.tables import aligned
-from ..kernels.proving import WRONG_VALUES, verdicts
+from ..kernels.proving import WRONG_VALUES, is_proven, usual_variants, verdicts
 from ..loader.moving import checked_device
-from .trials import loader_differences, step_differences, timings
+from .trials import loader_differences, nnunet_differences, step_differences, timings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = _device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    checks = dict([*step_differences(device), *loader_differences(device)])
-    times = dict(timings(device))
+    checks = dict([*step_differences(device), *loader_differences(device), *nnunet_differences(device)])
+    for variant in usual_variants() if device.type == "cuda" else ():
+        is_proven(variant, device)
+    measured = dict(timings(device))
+    times = {name: own.milliseconds for name, own in measured.items()}
+    peaks = {name: own.gpu_megabytes for name, own in measured.items() if own.gpu_megabytes is not None}
     kernels = {"on the host": "Numba" if numba_module("on_numba") else "plain torch, since Numba is not installed"}
     for (variant, own), fault in verdicts.items():
         if own == device:
@@ -36,18 +40,22 @@ def run(arguments: argparse.Namespace) -> int:
     versions = _versions(device)
     if arguments.json:
         report = {"versions": versions, "kernels": kernels, "checks": len(checks), "differences": differences}
-        print(json.dumps(report | {"milliseconds": times}, indent=2))
+        print(json.dumps(report | {"milliseconds": times, "peak GPU megabytes": peaks}, indent=2))
     else:
-        rows = [(name, *(f"{own[who]:,.1f} ms" for who in ("ours", "MONAI"))) for name, own in times.items()]
+        columns = {"ours": "ours", "host": "the host's time", "MONAI": "MONAI"}
+        rows = [
+            (name, *(f"{own[who]:,.1f} ms" for who in columns), *([f"{peaks[name]:,.0f} MB"] if peaks else []))
+            for name, own in times.items()
+        ]
         for table in (
             [*versions.items()],
             [("kernel", "in use"), *kernels.items()],
-            [("batch", "ours", "MONAI"), *rows],
+            [("batch", *columns.values(), *["our peak of reserved GPU memory"] * bool(peaks)), *rows],
         ):
             print(*aligned(table), "", sep="\n")
         for name, difference in differences.items():
             print(f"DIFFERENT: {name}: {difference}")
-        print(f"{len(checks) - len(differences)} of {len(checks)} checks agree with MONAI on {device}.")
+        print(f"{len(checks) - len(differences)} of {len(checks)} checks pass on {device}.")
     return 1 if differences else 0
 
 

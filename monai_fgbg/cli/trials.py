@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import copy
+import gc
 import itertools
+import statistics
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import monai.transforms as mt
 import numpy as np
 import torch
 from monai.data import CacheDataset, MetaTensor, list_data_collate
 
+from .._core.compiled import on_plain_torch
 from .._core.naming import root_cause
 from ..chains.accelerate import accelerate
 from ..loader.loader import PatchLoader
 from ..loader.moving import on_device
+from ..nnunet.cases import Case
+from ..nnunet.cutting import Spatial
+from ..nnunet.patches import Amount
+from ..nnunet.targets import Mirror
 from .every_step import KEYS, each_op
 from .loading import one_line
 from .phantom import ct_phantom
@@ -72,6 +79,24 @@ def loader_differences(device: torch.device) -> Iterator[Outcome]:
         yield "the loader, with its cases on the host", _guarded(partial(difference, 0))
 
 
+def nnunet_differences(device: torch.device) -> Iterator[Outcome]:
+    """These kernels need no nnU-Net, and plain torch on the host gives the right values."""
+    image, label = (value.numpy() for value in _case(SHAPES[0]).values())
+    case, random = Case(image, [label.astype(np.int8)], SHAPES[0], {}), np.random.default_rng
+    spatial = Spatial((8, 8, 8), turn_prob=1, angles=Amount(-0.5, 0.5))
+
+    def patches(own: torch.device) -> dict[str, torch.Tensor]:
+        cut = spatial.cut([case] * 2, np.zeros((2, 3), int), SHAPES[0], spatial.draw(random(0), 2), own)
+        return dict(zip(KEYS, Mirror((0, 1, 2))(cut, random(0))[:2]))
+
+    def difference() -> str | None:
+        with on_plain_torch():
+            expected = patches(torch.device("cpu"))
+        return _difference(patches(device), expected, device)
+
+    yield "the kernels for nnU-Net", _guarded(difference)
+
+
 def _guarded(difference: Callable[[], str | None]) -> str | None:
     try:
         with warnings.catch_warnings():
@@ -94,8 +119,15 @@ def _difference(found: Any, expected: Any, device: torch.device) -> str | None:
     return None
 
 
-def timings(device: torch.device) -> Iterator[tuple[str, dict[str, float]]]:
-    """Milliseconds for a batch of four patches. MONAI has its volumes on `device`, and cached indices."""
+class Timing(NamedTuple):
+    """For a batch: the `milliseconds` of our loader, of its work on the host and of MONAI; and our peak on a GPU."""
+
+    milliseconds: dict[str, float]
+    gpu_megabytes: float | None
+
+
+def timings(device: torch.device) -> Iterator[tuple[str, Timing]]:
+    """For a batch of four patches. MONAI has its volumes on `device`, and cached indices."""
     case = dict(zip(KEYS, ct_phantom(TIMED_SHAPE)))
     indices: Any = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
     recipes: dict[str, list[Any]] = {
@@ -105,11 +137,20 @@ def timings(device: torch.device) -> Iterator[tuple[str, dict[str, float]]]:
     }
     for name, later in recipes.items():
         steps = [mt.FgBgToIndicesd("label"), mt.RandCropByPosNegLabeld(KEYS, "label", TIMED_PATCH, 1, 1, 4, **indices)]
+        if on_gpu := device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device) if on_gpu else 0
         mine = PatchLoader([case], [*steps, *later], device=device, steps=10**6, progress=False)
+        times = {"ours": _milliseconds(mine)}
+        peak = (torch.cuda.max_memory_reserved(device) - before) / 1e6 if on_gpu else None
+        times["host"] = 1000 * statistics.median(mine._latest_seconds)
         chain = mt.Compose([steps[0], mt.ToDeviced(KEYS, device), steps[1], *later])
         cached = CacheDataset([case], chain, copy_cache=False, progress=False)
         theirs = (list_data_collate([cached[0]]) for _ in itertools.count())
-        yield name, {"ours": _milliseconds(mine), "MONAI": _milliseconds(theirs)}
+        yield name, Timing(times | {"MONAI": _milliseconds(theirs)}, peak)
+        del mine, cached
 
 
 def _milliseconds(loader: Iterable[Any]) -> float:

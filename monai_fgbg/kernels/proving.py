@@ -15,7 +15,7 @@ from .._core.compiled import on_plain_torch
 from .._core.doubts import warn
 from . import noise, on_torch, tasks
 from .job import IS_CLASS, Bend, Job, Lattice, Point
-from .launching import BEND, LATTICE, MOVE, VOTE, Variant, launch, on_one_device
+from .launching import AFFINE, BEND, LATTICE, MOVE, VOTE, Variant, launch, on_one_device
 from .tasks import Combine, Measure, Mix, Task
 from .transfers import Download, uploaded
 
@@ -23,6 +23,17 @@ verdicts: dict[tuple[Variant, torch.device], str | None] = {}  # why the kernel 
 WRONG_VALUES = "its kernel gave wrong values on a test input"
 _lock = threading.Lock()  # the other threads wait for one, and do not all compile the same
 _HOST, _SIZE = torch.device("cpu"), (3, 14, 15)  # more voxels than a block has
+
+
+def usual_variants() -> list[Variant]:
+    """Each kernel, for each of its paths, at the dtypes that scans and labels most often have."""
+    floats, paths = torch.float32, (AFFINE, BEND, LATTICE)
+    return [
+        *(Variant(Job, dtype, floats) for dtype in (floats, torch.uint8, torch.int16)),
+        *(Variant(Job, floats, floats, path, linear) for path in paths for linear in (False, True)),
+        Variant(Job, torch.int8, torch.int16, VOTE, True),
+        *(Variant(Mix, floats, floats), Variant(Combine, floats, floats), Variant(Measure, floats, torch.float64)),
+    ]
 
 
 def is_proven(variant: Variant, device: torch.device) -> bool:

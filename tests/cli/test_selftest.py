@@ -3,7 +3,7 @@ import json
 import pytest
 
 from monai_fgbg.cli import main, trials
-from monai_fgbg.kernels import on_numba
+from monai_fgbg.kernels import numba_batches, on_numba
 from tests.helpers import IS_SIMULATED, needs_cuda
 
 
@@ -19,7 +19,7 @@ def brief(monkeypatch):
 def test_all_agrees_on_the_cpu(capsys):
     assert main(["selftest", "--device", "cpu"]) == 0
     said = capsys.readouterr().out
-    assert "105 of 105 checks agree with MONAI on cpu." in said and "Numba" in said and "rotated" in said
+    assert "106 of 106 checks pass on cpu." in said and "Numba" in said and "rotated" in said
 
 
 @needs_cuda
@@ -30,6 +30,8 @@ def test_all_agrees_on_a_gpu(capsys, request):
     report = json.loads(capsys.readouterr().out)
     assert report["versions"]["device"].startswith("cuda:0") and report["differences"] == {}
     assert report["kernels"]["filter of float32 to float32"] == "Triton"
+    assert report["kernels"]["linear warp of labels of int8 to int16"] == "Triton"
+    assert min(report["peak GPU megabytes"].values()) > 0
     assert all(min(own.values()) > 0 for own in report["milliseconds"].values())
 
 
@@ -39,6 +41,13 @@ def test_a_wrong_kernel_is_named(brief, monkeypatch, capsys):
     monkeypatch.setattr(on_numba, "run", lambda jobs: run([job._replace(linear=False) for job in jobs]))
     assert main(["selftest", "--device", "cpu", "--json"]) == 1
     assert list(json.loads(capsys.readouterr().out)["differences"]) == ["rotation, 3D", "rotation, 2D", "the loader"]
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_for_nnunet_is_named(brief, monkeypatch, capsys):
+    monkeypatch.setattr(numba_batches, "warp_label", lambda block, matrix, fill, out: out.fill(1))
+    assert main(["selftest", "--device", "cpu", "--json"]) == 1
+    assert list(json.loads(capsys.readouterr().out)["differences"]) == ["the kernels for nnU-Net"]
 
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99"])
