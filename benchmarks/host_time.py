@@ -18,10 +18,9 @@ import torch
 from monai.transforms import Compose
 
 import monai_fgbg as ours
-from monai_fgbg.chains import merging
-from monai_fgbg.kernels import launching, queue
-from monai_fgbg.loader.batching import BatchMaker
-from monai_fgbg.loader.residence import move_to_device
+from monai_fgbg.kernels.backends.triton import launch_table, queue
+from monai_fgbg.loader.gpu_cache import move_to_device
+from monai_fgbg.loader.worker import BatchMaker
 
 from .cases import Case
 from .measure import Job
@@ -36,11 +35,11 @@ def without_launches() -> Iterator[None]:
         return int(real(tensor) + (tensor.untyped_storage()._cdata % 2**28 << 32 if tensor.is_meta else 0))
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(launching, "_triton", lambda: SimpleNamespace(launch=lambda *_: None)))
+        stack.enter_context(patch.object(launch_table, "_triton", lambda: SimpleNamespace(launch=lambda *_: None)))
         stack.enter_context(patch.object(torch.Tensor, "data_ptr", address))
         stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
         stack.enter_context(patch.object(queue, "is_proven", lambda *_: True))
-        stack.enter_context(patch.object(merging, "DEVICES", ("cpu", "meta")))
+        stack.enter_context(patch("monai_fgbg.runtime.patch.DEVICES", ("cpu", "meta")))
         yield
 
 

@@ -1,9 +1,9 @@
 """Fast, compact and checked patch sampling for MONAI. Only the names here are public."""
 
 from ._core import bundles as _bundles
-from ._core.doubts import FgBgWarning
+from ._core.warnings import FgBgWarning
 from .cache.patch_cache import PatchCacheDataset
-from .chains.accelerate import accelerate
+from .compiler.accelerate import accelerate
 from .index.classes import map_classes_to_indices
 from .index.fgbg import map_binary_to_indices
 from .index.region_index import RegionIndex

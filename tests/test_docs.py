@@ -14,8 +14,8 @@ import monai_fgbg
 from benchmarks import chart
 from benchmarks.measure import Row
 from benchmarks.recipe_steps import RECIPES
-from monai_fgbg.chains.readers import TABLE
 from monai_fgbg.cli.phantom import ct_phantom
+from monai_fgbg.compiler.frontend import TABLE
 from tests.helpers import KEYS
 
 ROOT = Path(__file__).parents[1]

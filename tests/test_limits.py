@@ -15,7 +15,7 @@ from monai.transforms import Lambdad
 
 import monai_fgbg as ours
 from monai_fgbg._core import limits
-from monai_fgbg._core.naming import root_cause
+from monai_fgbg._core.names import root_cause
 from monai_fgbg.cli import main
 from tests.helpers import KEYS, raises_inside_compose, two_channel_case
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -95,3 +97,22 @@ def as_tensor_for_reading(data: Array) -> torch.Tensor:
         return data
     viewable = torch_can_view(data) and (data.dtype.kind != "u" or data.itemsize == 1)
     return tensor_for_reading(data) if viewable else copy_as_tensor(data, torch_dtype(data.dtype))
+
+
+def slabs_of(values: Array) -> Iterator[Array]:
+    """Parts of the channel-first `values` that are small enough for what is made of them to stay in the cache."""
+    if not isinstance(values, np.ndarray):
+        return iter([values])
+    values = in_memory_order(values)
+    planes = max((1 << 17) // math.prod(values.shape[2:]), 1)
+    return (values[:, at : at + planes] for at in range(0, values.shape[1], planes))
+
+
+def in_memory_order(values: np.ndarray) -> np.ndarray:
+    """The same values in the order of their memory, with the channels still first."""
+    if values.ndim == 4 and values.flags.c_contiguous and values.size < 1 << 22:  # as one row, whose loop is longer
+        return values.reshape(len(values), 1, 1, -1)
+    values = values[tuple(slice(None, None, -1 if step < 0 else 1) for step in values.strides)]
+    return values.transpose(
+        0, *sorted(range(1, values.ndim), key=lambda at: (values.shape[at] > 1, -values.strides[at]))
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .doubts import warn
+from .warnings import warn
 
 _plain_torch = ContextVar("monai_fgbg_plain_torch", default=False)
 is_on_plain_torch = _plain_torch.get
@@ -36,12 +36,6 @@ def is_numba_installed() -> bool:
 
 def has_numba() -> bool:
     return not _plain_torch.get() and sys.modules.get("numba", True) is not None and _numba_imports()
-
-
-def numba_module(name: str) -> Any:
-    """One of the modules of `kernels`, or None where Numba is not to be had."""
-    full = f"monai_fgbg.kernels.{name}"
-    return importlib.import_module(full) if has_numba() else None
 
 
 @cache

@@ -26,8 +26,7 @@ KERNEL_SOURCES = (
     "index/segments.py",
     "kernels/job.py",
     "kernels/tasks.py",
-    "kernels/noise.py",
-    "kernels/*numba*.py",
+    "kernels/backends/numba/*.py",
 )
 
 

@@ -22,8 +22,8 @@ from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
 from ..index.dense import GRID_ATTRIBUTE
 from ..index.packed import can_pack, packed_arrays
-from ..volumes.compacting import smallest_dtype
 from ..volumes.formats.blosc import compress
+from ..volumes.narrow_dtypes import smallest_dtype
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
 from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION, checksum_of, frame_checksum, record_dtype, stored_arrays

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .._core.doubts import warn_once
-from ..chains.front import Unstored
+from .._core.warnings import warn_once
+from ..compiler.front import Unstored
 from .entry_reader import Entry
 
 MAX_BYTES = 1 << 30

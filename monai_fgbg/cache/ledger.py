@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._core.doubts import warn
+from .._core.warnings import warn
 from .locks import locked
 
 

@@ -13,16 +13,16 @@ from monai.utils import ensure_tuple
 
 from .._core.checks import whole_number
 from .._core.copies import replicate
-from .._core.naming import root_cause
-from ..chains.per_thread import threads_for
+from .._core.names import root_cause
+from ..runtime.per_thread import threads_for
 from ..volumes.formats.blosc import blosc2_module
+from .access_plan import reads_of, why_slow
 from .cases import Case, Cases
-from .checking import CHECKS, Checker
 from .entry_reader import Entry
+from .freshness import CHECKS, Checker
 from .ledger import Ledger
-from .preparing import prepare_all
+from .preparation import prepare_all
 from .recipe import Recipe
-from .serving import reads_of, why_slow
 from .store import Store
 from .stored_front import StoredFront
 

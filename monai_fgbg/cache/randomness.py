@@ -9,8 +9,8 @@ from typing import Any
 
 from monai.transforms import Compose
 
-from ..chains.generators import generator_states
-from ..chains.splitting import leaves, step_name, with_steps
+from ..runtime.compose import leaves, step_name, with_steps
+from ..runtime.introspection import generator_states
 from .comparison import as_entry, entries_agree
 
 REPEATS_IF_DRAWING = 16  # a coin can land on one side a few times

@@ -11,13 +11,13 @@ from typing import Any
 from monai.data import get_track_meta
 from monai.transforms import Compose
 
-from ..chains.front import Indexing, Unstored
-from ..chains.per_thread import PerThread
-from ..chains.splitting import keys_of, leaves, split, with_steps
+from ..compiler.front import Indexing, Unstored
+from ..runtime.compose import keys_of, leaves, split, with_steps
+from ..runtime.per_thread import PerThread
+from .array_digest import digest_once
 from .cases import Case
 from .fingerprint import digest
 from .late_indices import LateIndices
-from .sketching import digest_once
 
 
 class Recipe:

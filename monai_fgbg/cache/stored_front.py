@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from .._core.doubts import warn
+from .._core.warnings import warn
 from ..volumes.formats.reader import file_at_fault, stamp_of
 from .cases import Case, Cases
-from .checking import Checker, facts_of
 from .entry_reader import Entry, close_idle_maps, open_entry, open_unpublished
 from .entry_writer import write_entry
+from .freshness import Checker, facts_of
 from .recipe import Recipe
 from .store import Store, record_use
 

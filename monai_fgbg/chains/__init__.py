@@ -1,1 +1,1 @@
-"""Reading a `Compose`: where it can be split, what each step needs, and how it runs on threads."""
+"""Only the stored name of `compiler.front`."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from .. import __version__
 from .._core.bundles import leave_bare_names_to_monai
 from . import cache, check, nnunet_train, sample, selftest
-from .loading import one_line
+from .scans import one_line
 
 leave_bare_names_to_monai()
 

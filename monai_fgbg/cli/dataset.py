@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._core.naming import composed
+from .._core.names import composed
 from ..volumes.formats.zarr import is_url
 
 _EXTENSION = re.compile(r"(\.(nii|hdr|img))?\.gz$|(\.ome)?\.[^.]+$", re.IGNORECASE)

@@ -6,7 +6,7 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from ..volumes.opening import check_options
+from ..volumes.openers import check_options
 
 Options = dict[str, Any]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.naming import digits
+from .._core.names import digits
 from ..index.blocks import flatten, map_blocks
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule
@@ -18,7 +18,7 @@ from ..volumes.volume import Volume
 from .dataset import Case, Dataset, name_of
 from .flags import Options
 from .grids import grid_mismatch
-from .loading import one_line, open_files
+from .scans import one_line, open_files
 
 
 @dataclass

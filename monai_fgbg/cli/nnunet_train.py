@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..loader.moving import checked_device
+from ..loader.devices import checked_device
 from ..nnunet.loader import Loader
 from ..nnunet.trainers import classes_with_a_loader, get_dataloaders, require_nnunet, require_preprocessed
 

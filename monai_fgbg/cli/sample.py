@@ -16,9 +16,9 @@ from ..transforms.region_indices import RegionsToIndicesd
 from ..volumes.volume import Volume
 from .flags import add_file_arguments, check_size, file_options
 from .grids import grid_mismatch, placed_alike
-from .loading import open_files
 from .outputs import earlier_outputs, write_outputs
 from .phantom import ct_phantom
+from .scans import open_files
 
 DEFAULT_SIZE = 64
 _OPTIONS_OF = {

@@ -11,10 +11,10 @@ from contextlib import suppress
 import torch
 
 from .. import __version__
-from .._core.compiled import numba_module
+from .._core.compiled import has_numba
 from .._core.tables import aligned
-from ..kernels.proving import WRONG_VALUES, is_proven, usual_variants, verdicts
-from ..loader.moving import checked_device
+from ..kernels.backends.triton.validation import WRONG_VALUES, is_proven, usual_variants, verdicts
+from ..loader.devices import checked_device
 from .trials import loader_differences, nnunet_differences, step_differences, timings
 
 
@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
     measured = dict(timings(device))
     times = {name: own.milliseconds for name, own in measured.items()}
     peaks = {name: own.gpu_megabytes for name, own in measured.items() if own.gpu_megabytes is not None}
-    kernels = {"on the host": "Numba" if numba_module("on_numba") else "plain torch, since Numba is not installed"}
+    kernels = {"on the host": "Numba" if has_numba() else "plain torch, since Numba is not installed"}
     for (variant, own), fault in verdicts.items():
         if own == device:
             kernels[str(variant)] = f"plain torch, because {fault}" if fault else "Triton"

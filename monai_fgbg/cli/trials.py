@@ -18,17 +18,17 @@ import torch
 from monai.data import CacheDataset, MetaTensor, list_data_collate
 
 from .._core.compiled import on_plain_torch
-from .._core.naming import root_cause
-from ..chains.accelerate import accelerate
+from .._core.names import root_cause
+from ..compiler.accelerate import accelerate
+from ..loader.devices import on_device
 from ..loader.loader import PatchLoader
-from ..loader.moving import on_device
 from ..nnunet.cases import Case
-from ..nnunet.cutting import Spatial
 from ..nnunet.patches import Amount
+from ..nnunet.spatial import Spatial
 from ..nnunet.targets import Mirror
 from .every_step import KEYS, each_op
-from .loading import one_line
 from .phantom import ct_phantom
+from .scans import one_line
 
 Outcome = tuple[str, str | None]  # a check, and how it differs
 SHAPES = (13, 11, 10), (15, 12)

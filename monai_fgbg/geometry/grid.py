@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from monai.utils import issequenceiterable
 
-from .._core.naming import describe
+from .._core.names import describe
 
 Shape = tuple[int, ...]
 Affine = tuple[float, ...]  # a matrix, row by row

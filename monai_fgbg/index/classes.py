@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from .._core.checks import whole_number
-from .._core.doubts import warn
 from .._core.limits import MAX_CLASSES, require_loadable
-from .._core.naming import describe, digits
+from .._core.names import describe, digits
 from .._core.threads import map_in_threads
+from .._core.warnings import warn
 from ..volumes.sources import Source
 from .blocks import beside, is_on_device, map_blocks, pack
 from .class_runs import class_runs, only_pieces, segments_by_class

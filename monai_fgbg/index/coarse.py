@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import to_numpy
-from .._core.doubts import warn
 from .._core.limits import require_loadable
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn
 from ..geometry.grid import Shape
-from ..volumes.enlarging import enlarged
+from ..volumes.enlarged import enlarged
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, grid_of, spatial_shape
 from .blocks import map_blocks, pack

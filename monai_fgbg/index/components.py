@@ -9,17 +9,17 @@ import numpy as np
 
 from .._core.arrays import to_numpy, torch_dtype
 from .._core.checks import whole_number
-from .._core.doubts import warn
 from .._core.limits import require_loadable
-from .._core.naming import describe, digits
+from .._core.names import describe, digits
 from .._core.optional import require
+from .._core.warnings import warn
 from ..geometry.grid import Shape
 from ..volumes.exactness import EXACT_UP_TO
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
 from .blocks import flatten, map_blocks
 from .masks import PLAIN_RULE, LabelRule, is_float
-from .reducing import converted
+from .reductions import converted
 from .runs import find_runs
 
 _NEIGHBORS = {2: (4, 8), 3: (6, 18, 26)}

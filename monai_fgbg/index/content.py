@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import to_numpy
-from .._core.doubts import warn
 from .._core.limits import require_loadable
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn
 from ..geometry.grid import Shape, resolve_size
 from ..volumes.sources import Source
 from .blocks import BLOCK_VOXELS, beside, flatten, map_blocks, pack

@@ -12,7 +12,7 @@ from monai.data import MetaTensor, get_track_meta
 
 from .._core.arrays import Array, numpy_if_on_host, to_numpy
 from .._core.copies import with_metadata_of
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Grid, Shape
 from ..volumes.sources import Source, affine_of, header_of
 from ..volumes.volume import Volume

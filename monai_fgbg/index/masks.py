@@ -17,7 +17,7 @@ from monai.transforms.utils import check_non_lazy_pending_ops
 from monai.utils import ensure_tuple
 
 from .._core.checks import whole_number
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Grid
 from ..volumes.agreement import require_shape
 from ..volumes.sources import Source, grid_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.doubts import warn_once, worth_a_look
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn_once, worth_a_look
 from ..volumes.formats.blosc import B2ndReader
 from ..volumes.sources import Source
 from ..volumes.volume import Volume

@@ -11,13 +11,13 @@ import torch
 from monai.utils import ensure_tuple
 
 from .._core.arrays import plain, to_numpy
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Shape
 from ..volumes.sources import Source
 from .blocks import BLOCK_VOXELS, beside, flatten, is_on_device, map_blocks
 from .components import check_connectivity, connected_components, id_runs, with_exact_ids
 from .masks import scan_grid
-from .reducing import MAX, MIN, SUM, Runs, by_row, converted, distinct, joined
+from .reductions import MAX, MIN, SUM, Runs, by_row, converted, distinct, joined
 
 Columns = dict[str, Any]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from .._core.naming import describe
+from .._core.names import describe
 from ..volumes.sources import Source
 from .components import connected_components, foreground_runs, with_exact_ids
 from .fgbg import compact_fgbg

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from .._core.arrays import plain, to_numpy
-from .._core.doubts import warn
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn
 from ..geometry.plan import Window
 from ..volumes.sources import Source
 from .blocks import compiled_scans, long_blocks, map_blocks, read_block, readable

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .._core.arrays import Array
+from ..geometry.grid import Shape
+from ..geometry.plan import Window
 from .job import Bend, Job, Lattice, Point
 
 Numbers = Any  # float64 with a row for each group of channels: a NumPy array, or a tensor on the device of the block
@@ -35,7 +38,7 @@ FILL = 3  # numbers[0]
 POWER = 4  # v ** numbers[0], for v from 0 to 1
 PIECEWISE = 5  # the broken line through the evenly spaced heights in tables[0], over the range of the two numbers
 BIAS = 6  # v * exp(tables[0] @ tables[1])
-NOISE = 7  # v plus counted noise; see `noise.counted`
+NOISE = 7  # v plus counted noise; see `counted`
 
 
 class Combine(NamedTuple):
@@ -108,3 +111,22 @@ def of_channel(number: Any, channel: int) -> Any:
     if getattr(number, "ndim", isinstance(number, (list, tuple))):
         number = number[channel if len(number) > 1 else 0]
     return number if isinstance(number, torch.Tensor) else float(number)
+
+
+MIXERS = (0x21F0AAAD, 0x735A2D97)  # odd multipliers that spread each bit of a word over all others
+
+
+def counted(window: Window, size: Shape, keys: np.ndarray, mean: float, std: float) -> list[float]:
+    """The numbers of normal noise for the `window` of a volume of `size`.
+
+    Two hashes of `keys` and a voxel's place give its radius and its angle in the method of Box and Muller. The place
+    is the number of its line, from the first and the steps of a channel and a plane, and its position in that.
+    """
+    (planes, lines, _), (x, y, z) = (1, *size)[-3:], [0, *(axis.start for axis in window)][-3:]
+    return list(map(float, (mean, std, *keys, x * lines + y, planes * lines, lines, z)))
+
+
+def line_numbers(shape: Shape, numbers: Sequence[float], arange: Any) -> Any:
+    """The number of each line of a block of `shape`, from the `numbers` of `counted`. It uses the given `arange`."""
+    (first, channel_step, plane_step), (channels, planes, lines) = map(int, numbers[4:7]), map(arange, shape[:3])
+    return (first + channels[:, None, None] * channel_step + planes[:, None] * plane_step + lines).reshape(-1)

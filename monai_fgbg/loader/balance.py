@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._core.checks import weights
-from .._core.doubts import warn
+from .._core.warnings import warn
 from ..index.region_index import RegionIndex
 from ..ops.crops import Crop
 from ..sampling.groups import choose_groups

@@ -20,8 +20,8 @@ from torch.utils.data import get_worker_info
 from .._core.arrays import plain, torch_can_view, torch_dtype
 from .._core.buffers import MIN_POOLED_BYTES, BufferPool
 from .._core.checks import whole_number
-from .._core.doubts import warn
 from .._core.interop import empty_shared, meta_state, meta_tensor_like
+from .._core.warnings import warn
 from ..patches.boxes import LISTED
 from ..volumes.sources import default_header
 from .collate_checks import name_of, require_alike, require_in_range, require_same_keys

@@ -11,7 +11,7 @@ from monai.data import MetaTensor
 from monai.utils import TraceKeys
 
 from .._core.arrays import to_numpy
-from .._core.naming import digits, file_name
+from .._core.names import digits, file_name
 
 
 def name_of(sample: Any, position: int) -> str:

@@ -11,11 +11,11 @@ from monai.data import CacheDataset, Dataset, PersistentDataset
 from monai.transforms import RandomizableTrait, Transform
 from torch.utils import data as torch_data
 
-from .._core.doubts import warn
+from .._core.warnings import warn
 from ..cache.patch_cache import PatchCacheDataset
-from ..chains.accelerate import Accelerated
-from ..chains.generators import is_users_code
-from ..chains.splitting import is_cacheable, leaves
+from ..compiler.accelerate import Accelerated
+from ..runtime.compose import is_cacheable, leaves
+from ..runtime.introspection import is_users_code
 
 _KNOWN = CacheDataset, PersistentDataset, PatchCacheDataset, Dataset, torch_data.Subset
 # A subclass that overrides one of these may give anything.

@@ -16,9 +16,9 @@ import torch
 
 from .._core.interop import edit_count
 from ..cache.fingerprint import digest
-from ..chains.accelerate import Accelerated
-from ..chains.generators import GENERATORS
-from ..chains.splitting import is_cacheable, leaves, split
+from ..compiler.accelerate import Accelerated
+from ..runtime.compose import is_cacheable, leaves, split
+from ..runtime.introspection import GENERATORS
 
 _BY_VALUE = (type(None), Number, str, bytes, slice, range, np.generic, np.dtype, torch.dtype, torch.device)
 _SHARED_BY_COPIES = (type, types.ModuleType, types.FunctionType, logging.Logger)

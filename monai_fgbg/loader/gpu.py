@@ -13,8 +13,8 @@ import torch
 
 from .._core.arrays import plain
 from .._core.compiled import on_plain_torch
-from .._core.doubts import warn
-from .._core.naming import root_cause
+from .._core.names import root_cause
+from .._core.warnings import warn
 from ..volumes.volume import Volume
 
 HOST = torch.device("cpu")

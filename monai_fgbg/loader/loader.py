@@ -16,36 +16,36 @@ import torch
 
 from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
-from .._core.doubts import warn, warn_once
 from .._core.interop import pinned
 from .._core.threads import thread_count
-from ..chains.accelerate import Accelerated, Options
-from ..chains.fused import Fused
-from ..chains.generators import is_users_code, keeping_global_generators
-from ..chains.per_thread import PerThread, threads_for
-from ..chains.reseeding import warn_of_unseeded_steps
-from ..chains.splitting import split, with_steps
-from ..chains.steps import leaves_of
-from ..chains.swapping import own_copy
-from ..kernels.queue import Doubt
+from .._core.warnings import warn, warn_once
+from ..compiler.accelerate import Accelerated, Options
+from ..compiler.frontend.copies import own_copy
+from ..kernels.backends.triton.queue import Doubt
 from ..ops.fields import Noise
+from ..runtime.compose import split, with_steps
+from ..runtime.fused import Fused
+from ..runtime.generators import warn_of_unseeded_steps
+from ..runtime.introspection import is_users_code, keeping_global_generators
+from ..runtime.per_thread import PerThread, threads_for
+from ..runtime.program import leaves_of
 from .balance import Balance
-from .batching import Batch, Makers, Setup, settle, trial_batch
 from .collate import PatchCollate
 from .cursor import Cursor
 from .datasets import Source, source_of, warn_of_opaque
+from .devices import checked_device, metadata_keys, on_device
 from .edits import front_digest, settings_of
 from .gpu import GpuWorker
+from .gpu_cache import naming_gpu_memory
 from .keywords import require_acceptable
-from .moving import checked_device, metadata_keys, on_device
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
 from .prepared import PartlyKept
 from .ranks import Meeting, Place, place_in_group
-from .residence import naming_gpu_memory
 from .schedule import OrderOptions, Schedule
 from .storage import Storage
 from .trial import warn_of_global_draws, with_drawing_steps_uncached
+from .worker import Batch, Makers, Setup, settle, trial_batch
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
 SCRATCH_BUFFERS = 12  # idle ones for each thread, for the passes below the last

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import plain
-from .._core.doubts import warn_once
+from .._core.warnings import warn_once
 from ..index.compact import CompactIndex
 from ..volumes.volume import Volume
 

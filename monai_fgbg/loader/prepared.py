@@ -16,13 +16,13 @@ from torch.utils.data import Subset
 from .._core.arrays import Array
 from .._core.copies import replicate, with_metadata_of
 from ..cache.patch_cache import PatchCacheDataset
-from ..cache.preparing import prepare_all
-from ..chains.front import Deferring, Protected
-from ..chains.generators import is_users_code
-from ..chains.per_thread import PerThread, threads_for
-from ..chains.splitting import leaves
-from ..chains.swapping import is_ours
-from ..chains.tracing import id_table, retrace, retraced, traceable_parts
+from ..cache.preparation import prepare_all
+from ..compiler.front import Deferring, Protected
+from ..compiler.frontend.copies import is_ours
+from ..runtime.compose import leaves
+from ..runtime.introspection import is_users_code
+from ..runtime.per_thread import PerThread, threads_for
+from ..runtime.trace_ids import id_table, retrace, retraced, traceable_parts
 from ..volumes.volume import Volume
 from .gpu import cuda_tensors
 from .memory import MemoryWatch, buffers_of

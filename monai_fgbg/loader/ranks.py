@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from torch import distributed
 
-from .._core.doubts import warn
 from .._core.interop import store_of_ranks
+from .._core.warnings import warn
+from ..cache.array_digest import replacing, sketch
 from ..cache.fingerprint import digest
-from ..cache.sketching import replacing, sketch
 
 PATIENCE_SECONDS = 20.0
 _SAMPLED_BYTES = 1 << 14

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..chains.accelerate import Accelerated
-from ..chains.splitting import split
+from ..compiler.accelerate import Accelerated
+from ..runtime.compose import split
 from .datasets import Source
+from .gpu_cache import move_to_device
 from .prepared import Front, InMemory, OnDisk, PartlyKept, Prepared
 from .ranks import Place
-from .residence import move_to_device
 from .trial import watching_for_draws
 
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from monai.transforms import Compose, Randomizable
 
-from .._core.doubts import warn
+from .._core.warnings import warn
 from ..cache.fingerprint import digest
 from ..cache.randomness import varies
-from ..chains.accelerate import Accelerated
-from ..chains.generators import Drawing, generator_states, is_users_code, keeping_global_generators
-from ..chains.splitting import leaves, split, step_name, with_steps
-from ..chains.swapping import is_ours, own_copy
+from ..compiler.accelerate import Accelerated
+from ..compiler.frontend.copies import is_ours, own_copy
+from ..runtime.compose import leaves, split, step_name, with_steps
+from ..runtime.introspection import Drawing, generator_states, is_users_code, keeping_global_generators
 
 _TRIALS = 4  # a step in a container is not chosen each time
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._core.doubts import warn_once
+from .._core.warnings import warn_once
 from .cases import Case
 from .patches import Random
 

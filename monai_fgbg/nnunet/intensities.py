@@ -10,18 +10,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import kernels
 from .._core.buffers import new_like
-from .._core.compiled import has_numba
 from ..geometry.maps import shift_map
-from ..kernels import filters, noise
+from ..kernels.backends.triton.queue import batched
 from ..kernels.job import MIRROR, MULTIPLY, Job, Point
-from ..kernels.queue import batched
-from ..kernels.tasks import NOISE
+from ..kernels.operations import as_volumes, combine, resize, run_jobs, smooth
+from ..kernels.tasks import NOISE, counted
 from ..ops.resizing import resampling
 from ..ops.statistics import scaled_about_mean, with_gamma
 from ..ops.warps import Mode
-from ..patches.rendering import with_points
+from ..patches.renderer import with_points
 from ..patches.views import whole
 from .patches import Amount, Patches, Random
 
@@ -67,16 +65,14 @@ class Intensity:
 
 
 def _channels(block: torch.Tensor) -> Any:
-    return block.numpy()[:, None] if block.is_cpu and has_numba() else block.split(1)
+    return block.numpy()[:, None] if block.is_cpu else block.split(1)
 
 
 def add_noise(block: torch.Tensor, numbers: np.ndarray) -> None:
     """nnU-Net calls the amount a variance, and uses it as the deviation."""
     size = tuple(block.shape[1:])
     for channel, own in zip(_channels(block), numbers):
-        filters.combine(
-            NOISE, channel, *noise.counted(whole(size), size, (own[3:] * 2**32).astype(np.uint32), 0, own[0])
-        )
+        combine(NOISE, channel, *counted(whole(size), size, (own[3:] * 2**32).astype(np.uint32), 0, own[0]))
 
 
 def brighten(block: torch.Tensor, numbers: np.ndarray) -> None:
@@ -99,11 +95,9 @@ def blur(block: torch.Tensor, numbers: np.ndarray) -> None:
     size = tuple(volumes.shape[1:])
     padded = new_like(block, (len(block), *np.add(size, 2 * np.array(reaches)).tolist()), torch.float32)
     matrix, smoothed = shift_map(np.negative(reaches).tolist())[:3], new_like(block, padded.shape, torch.float32)
-    kernels.run(
-        [Job(filters.as_volumes(volumes), (0, 0, 0), size, matrix, padded, False, MIRROR, np.zeros(len(block)))]
-    )
+    run_jobs([Job(as_volumes(volumes), (0, 0, 0), size, matrix, padded, False, MIRROR, np.zeros(len(block)))])
     for channel, out, sigmas in zip(_channels(padded), _channels(smoothed), numbers[:, :rank].tolist()):
-        filters.smooth(channel, [_gaussian(sigma) for sigma in [0.0] * (3 - rank) + sigmas], out)
+        smooth(channel, [_gaussian(sigma) for sigma in [0.0] * (3 - rank) + sigmas], out)
     with_points(smoothed[(slice(None), *[slice(own, own + n) for own, n in zip(reaches, size)])], (), volumes)
 
 
@@ -119,5 +113,5 @@ def lower_resolution(kept_axes: tuple[int, ...], block: torch.Tensor, numbers: n
     for channel, own in zip(_channels(block), factors.tolist()):
         coarse = tuple([max(round(length * factor), 1) for length, factor in zip(size, own)])
         down, up = resampling(size, coarse, Mode("nearest-exact")), resampling(coarse, size, Mode("linear"))
-        filters.resample(channel, down.taps, down.mode, small := new_like(block, (1, *coarse), torch.float32))
-        filters.resample(small, up.taps, up.mode, channel)
+        resize(channel, down.taps, down.mode, small := new_like(block, (1, *coarse), torch.float32))
+        resize(small, up.taps, up.mode, channel)

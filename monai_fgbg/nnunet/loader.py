@@ -12,15 +12,15 @@ import numpy as np
 import torch
 
 from .._core.buffers import BufferPool, own_pool
-from .._core.doubts import warn_once
+from .._core.warnings import warn_once
+from ..loader.devices import on_device
 from ..loader.gpu import HOST, GpuWorker
-from ..loader.moving import on_device
+from ..loader.gpu_cache import naming_gpu_memory
 from ..loader.prefetch import Prefetcher
-from ..loader.residence import naming_gpu_memory
 from .boxes import Boxes
 from .cases import Cases
+from .frontend import Chain
 from .patches import Patches
-from .reading import Chain
 
 Batch = dict[str, Any]
 _TRIAL_PATCHES, _TRIAL_LENGTH = 4, 32

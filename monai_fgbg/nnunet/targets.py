@@ -9,12 +9,9 @@ from functools import reduce
 import numpy as np
 import torch
 
-from .. import kernels
 from .._core.buffers import new_like
-from ..geometry.maps import flip_map
-from ..kernels.filters import kernels_for
-from ..kernels.job import BORDER, Job
-from ..kernels.queue import batched
+from ..kernels.backend import backend_for
+from ..kernels.backends.triton.queue import batched
 from ..kernels.transfers import uploaded
 from ..ops.resizing import resampling
 from ..ops.warps import Mode
@@ -39,13 +36,7 @@ def mirrored(batch: torch.Tensor, flips: np.ndarray) -> torch.Tensor:
     """`flips` has a row for each sample."""
     out, flips = new_like(batch, batch.shape, batch.dtype), np.pad(flips, [(0, 0), (3 - flips.shape[1], 0)])
     sources, outs = (each.view(*batch.shape[:2], *(1, *batch.shape[2:])[-3:]) for each in (batch, out))
-    if (compiled := kernels_for("numba_batches", sources)) is not None:
-        compiled.mirror(sources.numpy(), flips, outs.numpy())
-        return out
-    size, fill = tuple(sources.shape[2:]), np.zeros(batch.shape[1])
-    for source, own, flipped in zip(sources, outs, flips):
-        matrix = flip_map(size, tuple(np.flatnonzero(flipped).tolist()))
-        kernels.run([Job(source, (0, 0, 0), size, matrix[:3], own, False, BORDER, fill)])
+    backend_for(outs, sources).flip_each(sources, flips, outs)
     return out
 
 

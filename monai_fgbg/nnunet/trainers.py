@@ -17,13 +17,13 @@ from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
 from .._core.optional import require
 from .._core.tables import aligned
+from ..loader.devices import checked_device
 from ..loader.loader import DEFAULT_MAX_THREADS, SCRATCH_BUFFERS
 from ..loader.memory import available_bytes
-from ..loader.moving import checked_device
 from .boxes import Boxes
 from .cases import Budget, Cases
+from .frontend import read
 from .loader import Loader, Maker
-from .reading import read
 
 SUPPORTED = {"nnunetv2": ((2, 8), (2, 9)), "batchgeneratorsv2": ((0, 3, 6), (0, 4))}
 _MEMORY_IF_UNKNOWN = 4e9

@@ -12,8 +12,8 @@ from torch.nn.functional import interpolate
 from .._core.limits import within_patch_limit
 from ..geometry.grid import Shape
 from ..geometry.maps import about_centers, identity_map
-from ..kernels import noise
 from ..kernels.job import Bend
+from ..kernels.operations import normal, uniform
 from ..patches.views import Turn, plain_view
 from .filters import Blur, gaussian
 from .moves import middle
@@ -85,7 +85,7 @@ class SmoothedElastic(Elastic):
     sigmas: Range
 
     def bent(self, dice: Dice, forms: Forms, size: Shape, fires: bool) -> Effects:
-        offsets = noise.uniform(dice[1], -1.0, 1.0, (3, *size), keep=fires)
+        offsets = uniform(dice[1], -1.0, 1.0, (3, *size), keep=fires)
         magnitude, sigma = dice[1].uniform(*self.magnitudes), dice[1].uniform(*self.sigmas)
         draw_parameters(dice[2], self.ranges)  # MONAI drops the first
         if not fires:
@@ -104,7 +104,7 @@ class SplineElastic(Elastic):
     spacing: tuple[float, ...]
 
     def bent(self, dice: Dice, forms: Forms, size: Shape, fires: bool) -> Effects:
-        noise.normal(dice[3], 0.0, 1.0, (2, *size)), dice[3].random_sample()  # MONAI drops these
+        normal(dice[3], 0.0, 1.0, (2, *size)), dice[3].random_sample()  # MONAI drops these
         draw_parameters(dice[2], self.ranges)
         if not fires:
             return self.only_resized(forms, size)

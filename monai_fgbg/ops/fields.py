@@ -13,9 +13,8 @@ from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Window, all_channels
-from ..kernels import filters, noise
-from ..kernels.measuring import measured
-from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD
+from ..kernels.operations import combine, measured, normal, uniform
+from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD, counted
 from ..patches.views import Input, Pass, Pulled, Turn, whole
 from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range, first_of, for_all
 from .warps import Size
@@ -26,7 +25,7 @@ class AddField(Pass):
     field: np.ndarray
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        filters.combine(PLUS, out := given.floats(window, out), source=self.field[all_channels(window)])
+        combine(PLUS, out := given.floats(window, out), source=self.field[all_channels(window)])
         return Pulled(out)
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
@@ -41,8 +40,8 @@ class AddCountedNoise(Pass):
     deviation: float
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        numbers = noise.counted(window, given.size, self.keys, self.mean, self.deviation)
-        filters.combine(NOISE, out := given.floats(window, out), *numbers)
+        numbers = counted(window, given.size, self.keys, self.mean, self.deviation)
+        combine(NOISE, out := given.floats(window, out), *numbers)
         return Pulled(out)
 
 
@@ -65,7 +64,7 @@ class Noise(KeyedOp):
             return for_all(
                 forms, AddCountedNoise(dice[1].randint(2**32, size=2, dtype=np.uint32), self.mean, deviation)
             )
-        return for_all(forms, AddField(noise.normal(dice[1], self.mean, deviation, (first.channels, *first.size))))
+        return for_all(forms, AddField(normal(dice[1], self.mean, deviation, (first.channels, *first.size))))
 
     def obstacle(self, forms: Forms) -> str | None:
         return "its keys differ in shape" if len({(form.channels, form.size) for form in forms.values()}) > 1 else None
@@ -85,7 +84,7 @@ class MultiplyByBias(Pass):
             for length, axis in zip(given.size, window)
         )
         rows = np.einsum("xi,yj,ijk->xyk" if len(outer) == 2 else "xi,ik->xk", *outer, self.coefficients)
-        filters.combine(BIAS, out, tables=[np.ascontiguousarray(own, np.float32) for own in (rows, inner.T)])
+        combine(BIAS, out, tables=[np.ascontiguousarray(own, np.float32) for own in (rows, inner.T)])
         return Pulled(out)
 
 
@@ -126,13 +125,13 @@ class FillHoles(Pass):
         filled = [values[all_channels(hole)] for hole in ([window] if self.keeps_holes else self.holes)]
         if isinstance(self.value, (int, float)):
             for hole in filled:
-                filters.combine(FILL, hole, self.value)
+                combine(FILL, hole, self.value)
         else:
             ends = self.value or measured(block, moments=False).T[LOW:]
             for hole, shares in zip(filled, self.shares):
-                filters.combine(SPREAD, hole, *ends, source=shares)
+                combine(SPREAD, hole, *ends, source=shares)
         for kept in map(all_channels, self.holes if self.keeps_holes else ()):
-            filters.combine(SPREAD, values[kept], 0, 1, source=block[kept])
+            combine(SPREAD, values[kept], 0, 1, source=block[kept])
         return Pulled(out)
 
 
@@ -163,7 +162,7 @@ class Dropout(KeyedOp):
             drawn = [] if isinstance(self.value, (int, float)) else [whole(shape)] if self.keeps_holes else holes
             shapes = [(form.channels, *[axis.stop - axis.start for axis in hole]) for hole in drawn]
             ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
-            flat = noise.uniform(random, 0.0, 1.0, (ends[-1],))
+            flat = uniform(random, 0.0, 1.0, (ends[-1],))
             shares = [flat[low:high].reshape(own) for low, high, own in zip(ends, ends[1:], shapes)]
             effects[key] = Effect((FillHoles(holes, self.keeps_holes, self.value, shares),))
         return effects

@@ -13,7 +13,7 @@ from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
 from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
-from ..kernels import filters
+from ..kernels.operations import combine, smooth
 from ..kernels.tasks import SHARPEN
 from ..patches.views import Input, Pass, Pulled, Turn
 from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range
@@ -47,9 +47,9 @@ class Blur(Pass):
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
         block = given.floats(needed := self.needs(window, given.size))
         out = out if out is not None and needed == window else new_like(block, block.shape, torch.float32)
-        filters.smooth(block, self.weights, out)
+        smooth(block, self.weights, out)
         if self.sharpening is not None:
-            filters.combine(SHARPEN, out, self.sharpening, source=block)
+            combine(SHARPEN, out, self.sharpening, source=block)
         inner = (slice(axis.start - wider.start, axis.stop - wider.start) for axis, wider in zip(window, needed))
         return Pulled(out if needed == window else numpy_if_on_host(out)[all_channels(inner)])
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from .._core.naming import digits
+from .._core.names import digits
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
+from ..kernels.backends.triton.queue import require
 from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, Point
-from ..kernels.measuring import measured
-from ..kernels.queue import require
+from ..kernels.operations import measured
 from ..kernels.tasks import LOW
-from ..patches.deferring import Tone
+from ..patches.deferred import Tone
 from ..patches.views import Input, Pass, Pulled, Turn, View
 from .op import TO_FLOAT, Action, Dice, Effect, Effects, Forms, KeyedOp, Kind, Pointwise, Range, first_of, for_all
 

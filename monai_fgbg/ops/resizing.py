@@ -17,8 +17,8 @@ from .._core.limits import within_patch_limit
 from ..geometry.grid import Shape
 from ..geometry.maps import resize_map
 from ..geometry.plan import Window
-from ..kernels import filters
 from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
+from ..kernels.operations import resize
 from ..kernels.transfers import is_on_host
 from ..patches.views import Input, Pass, Pulled, Turn, View
 from .moves import cropping, fitting_info, middle, padding
@@ -65,7 +65,7 @@ class Resample(Pass):
         if out is None:
             dtype = torch_dtype(block.dtype) if self.mode == NEAREST and is_on_host(block) else torch.float32
             out = new_like(block, (len(block), *[len(own.low) for own in taps]), dtype)
-        filters.resample(block, taps, self.mode, out)
+        resize(block, taps, self.mode, out)
         return Pulled(out)
 
     def turned(self, turn: Turn, size: Shape) -> Pass:

@@ -12,13 +12,12 @@ import torch
 
 from .._core.arrays import Array, numpy_if_on_host, to_numpy
 from ..geometry.plan import Window
-from ..kernels.filters import combine
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, Point, Points
-from ..kernels.measuring import as_float32, derived, holds, measured
+from ..kernels.operations import as_float32, combine, derived, holds, measured
 from ..kernels.tasks import COUNT, HIGH, LOW, MEAN, PIECEWISE, POWER, VARIANCE, Numbers
 from ..kernels.transfers import FetchedOnUse
 from ..patches.records import Record
-from ..patches.rendering import with_points
+from ..patches.renderer import with_points
 from ..patches.views import Input, Pass, Pulled
 from .op import TO_FLOAT, Dice, Effect, Effects, Forms, KeyedOp, Kind, Range, first_of, for_all
 

@@ -16,7 +16,7 @@ from monai.utils import TraceKeys, ensure_tuple_rep
 
 from .._core.codec import dtype_name
 from .._core.limits import within_patch_limit
-from .._core.naming import file_name
+from .._core.names import file_name
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
 from ..kernels.job import MIRROR, Lattice

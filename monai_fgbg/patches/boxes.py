@@ -12,7 +12,7 @@ from monai.utils import ensure_tuple
 
 from .._core.arrays import plain, to_numpy
 from .._core.copies import replicate, with_metadata_of
-from .._core.naming import file_name
+from .._core.names import file_name
 from ..geometry.corners import clipped, mapped
 from ..geometry.grid import Shape
 from ..geometry.maps import with_rank

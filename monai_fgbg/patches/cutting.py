@@ -11,7 +11,7 @@ import torch
 
 from .._core.arrays import Array, copy_as_tensor, torch_can_view, torch_dtype
 from .._core.interop import as_plain_tensors
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.plan import Box, Plan, all_channels, is_inside, window_of
 from ..volumes.sources import Source
 from ..volumes.volume import Volume

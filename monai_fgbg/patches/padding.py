@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from .._core.limits import require_paddable
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, all_channels, is_inside, window_of
 from ..kernels.job import BORDER, CONSTANT, MIRROR, SYMMETRIC, folded

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Grid, Shape
 from ..index.compact import CompactIndex
 from ..index.dense import DensePositions, remembered_grid

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from .._core.checks import weights
-from .._core.doubts import warn
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn
 from ..geometry.plan import Plan
 from .candidates import Candidates
 from .controls import Request

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import to_numpy
-from .._core.naming import composed, describe, file_name
+from .._core.names import composed, describe, file_name
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, Plan, is_inside, numbered_plan
 from ..volumes.sources import Source, spatial_shape

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from .._core.doubts import warn_once
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn_once
 from ..geometry.grid import Shape
-from ..index.blending import warn_if_blended
+from ..index.blended_labels import warn_if_blended
 from ..index.nnunet_labels import warn_of_outside_marks
 from ..index.voxel_index import is_coarse
 from ..volumes.agreement import warn_if_misplaced

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, Plan
 from ..index.segments import FEW

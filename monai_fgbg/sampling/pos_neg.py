@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.doubts import warn
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn
 from ..geometry.plan import Plan
 from .alternating import alternating_draws
 from .candidates import Candidates

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._core.arrays import to_numpy
-from .._core.doubts import warn_once, worth_a_look
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn_once, worth_a_look
 from ..index.blocks import BLOCK_VOXELS, read_block, readable
 from ..volumes.sources import Source
 from ..volumes.volume import Volume

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.checks import number, whole_number
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.plan import Plan
 from ..index.region_index import RegionIndex
 from .candidates import Candidates

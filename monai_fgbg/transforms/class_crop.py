@@ -10,7 +10,7 @@ import torch
 from monai.config import KeysCollection
 
 from .._core.checks import weights
-from .._core.naming import Naming, describe
+from .._core.names import Naming, describe
 from ..geometry.plan import Plan
 from ..index.classes import check_class_options, compact_classes
 from ..index.compact import CompactIndex

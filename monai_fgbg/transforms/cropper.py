@@ -13,11 +13,11 @@ from monai.utils import TraceKeys, TransformBackends
 
 from .._core.arrays import plain
 from .._core.copies import replicate, with_metadata_of
-from .._core.doubts import warn_once
-from .._core.naming import Naming, file_name
+from .._core.names import Naming, file_name
+from .._core.warnings import warn_once
 from ..geometry.maps import shift_map
 from ..geometry.plan import Plan
-from ..index.blending import is_named_like_a_label, warn_if_blended
+from ..index.blended_labels import is_named_like_a_label, warn_if_blended
 from ..index.coarse import on_fine_grid
 from ..index.voxel_index import is_coarse
 from ..patches.boxes import LISTED, BoxKeys

@@ -10,8 +10,8 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform, MultiSampleTrait, Transform
 from monai.utils import TransformBackends
 
-from .._core.naming import Naming
-from ..index.blending import warn_if_blended
+from .._core.names import Naming
+from ..index.blended_labels import warn_if_blended
 from ..index.masks import LabelRule, checked_threshold
 from ..index.nnunet_labels import warn_of_outside_marks
 from ..volumes.agreement import warn_if_misplaced

@@ -10,7 +10,7 @@ import torch
 from monai.config import KeysCollection
 
 from .._core.checks import number
-from .._core.naming import Naming
+from .._core.names import Naming
 from ..geometry.plan import Plan
 from ..index.coarse import on_fine_grid
 from ..index.fgbg import compact_fgbg

@@ -11,7 +11,7 @@ from monai.config import KeysCollection
 from monai.data import MetaTensor
 from monai.transforms import MultiSampleTrait
 
-from .._core.naming import Naming, describe
+from .._core.names import Naming, describe
 from ..geometry.plan import Plan
 from ..sampling.controls import NO_ORDER, Order
 from ..sampling.given_boxes import as_corners, corners_by_name, path_parts, plan_given

@@ -12,7 +12,7 @@ import numpy as np
 from monai.transforms import Randomizable
 from torch.utils.data import get_worker_info
 
-from .._core.doubts import warn
+from .._core.warnings import warn
 from ..sampling.controls import NO_ORDER, Order
 
 Self = TypeVar("Self", bound="Seeded")

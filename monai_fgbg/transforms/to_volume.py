@@ -8,7 +8,7 @@ from typing import Any
 from monai.config import KeysCollection
 from monai.transforms import MapTransform, Transform
 
-from ..volumes.opening import check_options
+from ..volumes.openers import check_options
 from ..volumes.refusal import guard_monai_transforms
 from ..volumes.volume import Volume
 from .options import PerKey, Sample, per_key

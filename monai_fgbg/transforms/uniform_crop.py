@@ -13,7 +13,7 @@ from monai.utils import MAX_SEED
 
 from .._core.checks import patch_size, whole_number
 from .._core.limits import MAX_SAMPLES
-from .._core.naming import Naming
+from .._core.names import Naming
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Box, Plan, numbered_plan
 from ..patches.records import Record

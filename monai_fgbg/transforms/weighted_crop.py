@@ -9,7 +9,7 @@ import torch
 from monai.config import KeysCollection
 from monai.utils import ensure_tuple, issequenceiterable
 
-from .._core.naming import Naming
+from .._core.names import Naming
 from ..geometry.plan import Plan
 from ..sampling.controls import NO_ORDER, Order
 from ..sampling.reach import warn_of_unreachable_weight

@@ -11,8 +11,8 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
-from .._core.doubts import warn_once
-from .._core.naming import describe
+from .._core.names import describe
+from .._core.warnings import warn_once
 from ..geometry.grid import TOLERANCE_IN_VOXELS, Grid, Shape, as_matrix, displacement
 from .sources import Source, grid_of, header_of, spatial_shape
 from .volume import Volume

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.doubts import warn_once
-from .._core.naming import file_name
+from .._core.names import file_name
+from .._core.warnings import warn_once
 
 EXACT_UP_TO = {torch.float32: 2**24, torch.float64: 2**53}
 

@@ -10,7 +10,7 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
 from .._core.copies import with_metadata_of
-from .._core.naming import file_name
+from .._core.names import file_name
 from .axes import AxisOrder
 from .formats.calibration import Axis, placement
 from .formats.reader import Opened, errors_naming

@@ -10,8 +10,8 @@ import torch
 from monai.transforms import EnsureType, ToNumpy, ToTensor, TraceableTransform
 
 from .._core.arrays import torch_dtype
-from .._core.doubts import warn_once
 from .._core.interop import check_first_argument
+from .._core.warnings import warn_once
 
 _NOT_AN_ARRAY = (
     "A Volume is a handle with no voxels in memory, and only the indexers and croppers of monai_fgbg can read it. "

@@ -11,7 +11,7 @@ from monai.utils import MetaKeys
 
 from .._core.arrays import to_numpy
 from .._core.interop import shape_of
-from .._core.naming import describe
+from .._core.names import describe
 from ..geometry.grid import Grid, Shape
 from .header import no_voxels
 from .volume import Volume

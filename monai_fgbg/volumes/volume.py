@@ -18,7 +18,7 @@ from .._core.codec import Decoder, Encoder, dtype_name, named_dtype
 from .._core.copies import replicate, with_metadata_of
 from .._core.interop import meta_state, meta_tensor_like, with_meta_state
 from .._core.limits import require_loadable
-from .._core.naming import file_name
+from .._core.names import file_name
 from .._core.sample_object import SampleObject, stored_state
 from .._core.threads import can_use_torch_threads, map_in_threads
 from ..geometry.plan import Window, all_channels, hull_of, slabs_around
@@ -29,7 +29,7 @@ from .formats.mapped import MappedReader
 from .formats.memory import MemoryReader
 from .formats.reader import Reader, restore_reader
 from .header import make_header, no_voxels
-from .opening import check_options, open_source
+from .openers import check_options, open_source
 from .pending import with_pending_applied
 from .refusal import NotAnArray, guard_monai_transforms, is_guarding
 

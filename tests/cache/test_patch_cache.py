@@ -14,7 +14,7 @@ import torch
 
 import monai_fgbg as ours
 from monai_fgbg.cache.fingerprint import digest
-from monai_fgbg.volumes.compacting import smallest_dtype
+from monai_fgbg.volumes.narrow_dtypes import smallest_dtype
 from tests.helpers import (
     AFFINE,
     INDEX_KEYS,

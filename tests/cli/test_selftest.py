@@ -3,7 +3,7 @@ import json
 import pytest
 
 from monai_fgbg.cli import main, trials
-from monai_fgbg.kernels import numba_batches, on_numba
+from monai_fgbg.kernels.backends.numba import backend, batches
 from tests.helpers import IS_SIMULATED, needs_cuda
 
 
@@ -37,15 +37,15 @@ def test_all_agrees_on_a_gpu(capsys, request):
 
 @pytest.mark.slow
 def test_a_wrong_kernel_is_named(brief, monkeypatch, capsys):
-    run = on_numba.run
-    monkeypatch.setattr(on_numba, "run", lambda jobs: run([job._replace(linear=False) for job in jobs]))
+    run = backend.run
+    monkeypatch.setattr(backend, "run", lambda jobs: run([job._replace(linear=False) for job in jobs]))
     assert main(["selftest", "--device", "cpu", "--json"]) == 1
     assert list(json.loads(capsys.readouterr().out)["differences"]) == ["rotation, 3D", "rotation, 2D", "the loader"]
 
 
 @pytest.mark.slow
 def test_a_wrong_kernel_for_nnunet_is_named(brief, monkeypatch, capsys):
-    monkeypatch.setattr(numba_batches, "warp_label", lambda block, matrix, fill, out: out.fill(1))
+    monkeypatch.setattr(batches, "warp_label", lambda block, matrix, fill, out: out.fill(1))
     assert main(["selftest", "--device", "cpu", "--json"]) == 1
     assert list(json.loads(capsys.readouterr().out)["differences"]) == ["the kernels for nnU-Net"]
 

@@ -13,14 +13,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from monai_fgbg.kernels import on_triton
+from monai_fgbg.kernels.backends.triton import launcher
+from monai_fgbg.kernels.backends.triton.launch_table import AFFINE, BEND, DTYPES, LATTICE, MOVE, VOTE, Variant
 from monai_fgbg.kernels.job import Job
-from monai_fgbg.kernels.launching import AFFINE, BEND, DTYPES, LATTICE, MOVE, VOTE, Variant
 from monai_fgbg.kernels.tasks import Combine, Measure, Mix
 
 FLOAT = torch.float32
 MAX_STACK_BYTES = 64  # a kernel whose values spill from its registers is slow, and takes long to compile
-MAX_FLOAT64_PER_VOXEL, VOXELS_PER_THREAD = 36, on_triton.BLOCK // 128
+MAX_FLOAT64_PER_VOXEL, VOXELS_PER_THREAD = 36, launcher.BLOCK // 128
 
 
 def stack_bytes(kernel):
@@ -59,7 +59,7 @@ def main():
         )
         triton.runtime.driver.set_active(driver)
         for variant in variants(capability):
-            on_triton.launch(variant, torch.zeros(4, dtype=torch.int64), 0, 1, 1)
+            launcher.launch(variant, torch.zeros(4, dtype=torch.int64), 0, 1, 1)
             code = compiled[-1].asm["ptx"]
             assert f"sm_{capability}" in code and len(compiled[-1].asm["cubin"]) > 1000, variant
             for kernel in compiled[-2 if variant.task is Measure else -1 :]:

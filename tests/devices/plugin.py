@@ -8,7 +8,7 @@ from tests.devices import simulated
 
 simulated.install()
 
-from monai_fgbg.kernels import proving  # noqa: E402
+from monai_fgbg.kernels.backends.triton import validation  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -20,5 +20,5 @@ def the_device_is_used_rightly():
     problems = dict(simulated.problems)
     simulated.problems.clear()
     assert not problems
-    faults = [proving.verdicts.pop(key) for key, fault in list(proving.verdicts.items()) if fault]
+    faults = [validation.verdicts.pop(key) for key, fault in list(validation.verdicts.items()) if fault]
     assert not faults  # else torch has stood in for a kernel

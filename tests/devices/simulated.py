@@ -366,15 +366,15 @@ def moved(tensor, device, dtype=None, non_blocking=False, copy=False, layout=Non
 def interpret_kernels():
     from triton.runtime import interpreter
 
-    from monai_fgbg.kernels import on_triton
+    from monai_fgbg.kernels.backends.triton import launcher
 
-    start, builder, patch_language = on_triton._start, interpreter.interpreter_builder, interpreter._patch_lang
+    start, builder, patch_language = launcher._start, interpreter.interpreter_builder, interpreter._patch_lang
     load, store = builder.create_masked_load, builder.create_masked_store
     splat = builder.create_splat  # it would give the result of a comparison the type of what was compared
     builder.create_splat = lambda kind, value: splat(
         kind, interpreter.TensorHandle(value.data, interpreter.tl.int1) if value.data.dtype == bool else value
     )
-    on_triton.PARTS, on_triton.VOTE_BLOCK = 2, 2048  # each part or block is a program, and those take long here
+    launcher.PARTS, launcher.VOTE_BLOCK = 2, 2048  # each part or block is a program, and those take long here
 
     def checked(kernel, grid, *arguments, **constants):
         def check(pointers, mask, writes):
@@ -401,7 +401,7 @@ def interpret_kernels():
             with setting("off", True):
                 start(kernel, grid, *arguments, **constants)
 
-    on_triton._start = checked
+    launcher._start = checked
 
 
 def install():

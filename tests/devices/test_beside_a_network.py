@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.kernels import launching, queue
+from monai_fgbg.kernels.backends.triton import launch_table, queue
 from monai_fgbg.loader import gpu
 from tests.helpers import (
     CASES,
@@ -104,15 +104,15 @@ def test_a_tensor_that_a_step_holds_is_read_after_it_is_written(threads, is_copi
 
 def break_a_kernel(monkeypatch):
     """After it has passed its own check."""
-    from monai_fgbg.kernels import on_triton
+    from monai_fgbg.kernels.backends.triton import launcher
 
-    launch = on_triton.launch
-    monkeypatch.setattr(on_triton, "launch", lambda variant, *rest: launch(variant._replace(linear=False), *rest))
+    launch = launcher.launch
+    monkeypatch.setattr(launcher, "launch", lambda variant, *rest: launch(variant._replace(linear=False), *rest))
 
 
 def break_a_transfer(monkeypatch):
-    upload = launching.uploaded
-    monkeypatch.setattr(launching, "uploaded", lambda arrays, to: upload([x * (x.ndim < 4) for x in arrays], to))
+    upload = launch_table.uploaded
+    monkeypatch.setattr(launch_table, "uploaded", lambda arrays, to: upload([x * (x.ndim < 4) for x in arrays], to))
 
 
 def break_a_wait(monkeypatch):

@@ -7,7 +7,9 @@ import torch
 from scipy import ndimage
 
 import monai_fgbg as ours
-from monai_fgbg.kernels import on_torch, proving
+from monai_fgbg.kernels.backends.torch import TORCH
+from monai_fgbg.kernels.backends.triton import launch_table, validation
+from monai_fgbg.kernels.lowering import TaskBackend
 from tests.helpers import (
     CASES,
     KEYS,
@@ -137,16 +139,16 @@ def test_a_label_value_without_a_class_is_found_by_the_end_of_the_pass():
 
 @pytest.fixture
 def unproven(monkeypatch):
-    before = dict(proving.verdicts)
-    proving.verdicts.clear()
-    yield pytest.importorskip("monai_fgbg.kernels.on_triton")
-    proving.verdicts.clear()
-    proving.verdicts.update(before)
+    before = dict(validation.verdicts)
+    validation.verdicts.clear()
+    yield pytest.importorskip("monai_fgbg.kernels.backends.triton.launcher")
+    validation.verdicts.clear()
+    validation.verdicts.update(before)
 
 
 def test_one_thread_compiles_and_says_so(unproven, monkeypatch, capsys):
-    judged, agrees = [], proving._agrees
-    monkeypatch.setattr(proving, "_agrees", lambda *given: judged.append(given) or agrees(*given))
+    judged, agrees = [], validation._agrees
+    monkeypatch.setattr(validation, "_agrees", lambda *given: judged.append(given) or agrees(*given))
     list(loader(CASES, [crop(1)], 1, device="cuda", num_threads=8))
     assert len(judged) == len(set(judged)) == 2
     assert capsys.readouterr().err.count("is compiling") == 1
@@ -154,7 +156,7 @@ def test_one_thread_compiles_and_says_so(unproven, monkeypatch, capsys):
 
 @pytest.mark.parametrize("fault", ["wrong values", "Triton failed with OSError: no compiler"])
 def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unproven, monkeypatch, fault):
-    launch, by_torch, run = unproven.launch, set(), on_torch.run
+    launch, by_torch, run = unproven.launch, set(), TORCH.run
 
     def broken(variant, table, first, count, voxels):
         if variant.linear and fault != "wrong values":
@@ -166,7 +168,7 @@ def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unproven, mon
         run(tasks)
 
     monkeypatch.setattr(unproven, "launch", broken)
-    monkeypatch.setattr(on_torch, "run", noting)
+    monkeypatch.setattr(launch_table, "TORCH", TaskBackend(noting))
     with one_warning("with plain torch", fault):
         found = list(loader(CASES[:2], heavy_chain(1)[:2], device="cuda"))
     assert_equal_batches(found, loader(CASES[:2], heavy_chain(1)[:2]))

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg.kernels import proving, queue, transfers
-from monai_fgbg.loader import batching, gpu
+from monai_fgbg.kernels import transfers
+from monai_fgbg.kernels.backends.triton import queue, validation
+from monai_fgbg.loader import gpu, worker
 from tests.helpers import CASES, IS_SIMULATED, KEYS, found_problems, heavy_chain, loader, needs_cuda, start_measuring
 
 pytestmark = [needs_cuda, pytest.mark.skipif(not IS_SIMULATED, reason="it looks inside the simulated device")]
@@ -80,7 +81,7 @@ def train():
         (None, None, ""),
         (lambda: torch.cuda, "synchronize", "used before it is written"),
         (lambda: gpu, "keep_for_this_stream", "freed without record_stream"),
-        (lambda: batching, "keep_for_this_stream", "freed without record_stream"),
+        (lambda: worker, "keep_for_this_stream", "freed without record_stream"),
         (lambda: device.Stream, "wait_event", "used before it is written"),
     ],
     ids=["as it is", "after preparing", "the batch", "the cases", "at the hand-over"],
@@ -158,7 +159,9 @@ def test_a_deep_copy_is_work_on_the_current_stream():
 
 @pytest.mark.parametrize("warp", [heavy_chain()[1], mt.Rand3DElasticd(KEYS, (1, 2), (5, 9), prob=1, mode="nearest")])
 def test_without_triton_the_launches_of_a_warp_do_not_grow_with_the_batch(warp, monkeypatch):
-    monkeypatch.setattr(queue, "is_proven", lambda variant, own: not variant.path and proving.is_proven(variant, own))
+    monkeypatch.setattr(
+        queue, "is_proven", lambda variant, own: not variant.path and validation.is_proven(variant, own)
+    )
     shift = mt.RandShiftIntensityd("image", 1, prob=1)
     few, many = (counted(device.launches, one_batch([heavy_chain(count)[0], warp, shift])) for count in (2, 5))
     assert few == many and 20 < few.total() < 250

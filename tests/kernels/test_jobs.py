@@ -11,8 +11,10 @@ import pytest
 import torch
 from scipy import ndimage
 
-from monai_fgbg import kernels
-from monai_fgbg.kernels import filters
+from monai_fgbg.kernels.backend import host_backend
+from monai_fgbg.kernels.backends.torch import TORCH
+from monai_fgbg.kernels.backends.triton import TRITON
+from monai_fgbg.kernels.backends.triton.queue import batched
 from monai_fgbg.kernels.job import (
     ADD,
     AT_LEAST,
@@ -29,7 +31,7 @@ from monai_fgbg.kernels.job import (
     Job,
     Point,
 )
-from monai_fgbg.kernels.queue import batched
+from monai_fgbg.kernels.operations import run_jobs, smooth
 from tests.helpers import dress, needs_cuda
 
 PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "symmetric", EDGED: "edge"}
@@ -49,8 +51,7 @@ POINTS = {
 def run(request):
     """Runs a job on NumPy voxels, and returns the result."""
     on_gpu = request.param == "triton"
-    name = "" if on_gpu else f".on_{request.param}"
-    kernels = pytest.importorskip(f"monai_fgbg.kernels{name}", exc_type=ImportError)
+    backend = host_backend() if request.param == "numba" else TRITON if on_gpu else TORCH
 
     def run_job(source, matrix, size, linear, padding=BORDER, fill=0, tone=(), dtype=torch.float32, within=None):
         origin, shape = within or ((0, 0, 0), source.shape[1:])
@@ -58,7 +59,7 @@ def run(request):
             source = torch.from_numpy(source).cuda()
         out = torch.full((len(source), *size), 77, dtype=dtype, device="cuda" if on_gpu else "cpu")
         fill = np.full(len(source), fill, float)
-        kernels.run([Job(source, origin, shape, np.array(matrix, float), out, linear, padding, fill, tone)])
+        backend.run([Job(source, origin, shape, np.array(matrix, float), out, linear, padding, fill, tone)])
         return out.cpu()
 
     run_job.name = request.param
@@ -145,7 +146,7 @@ def test_filters_of_any_length_on_rows_of_any_length(shape, taps):
     weights = [random.random(count, np.float32) for count in taps]
     for axis, own in enumerate(weights, 1):
         expected = ndimage.correlate1d(expected, own, axis, mode="constant")
-    filters.smooth(torch.from_numpy(volume), weights, out := torch.full(volume.shape, np.nan))
+    smooth(torch.from_numpy(volume), weights, out := torch.full(volume.shape, np.nan))
     np.testing.assert_allclose(out, expected, rtol=1e-5)
 
 
@@ -208,7 +209,7 @@ def test_jobs_of_different_kinds_run_together():
         jobs.append(Job(source, (0, 0, 0), volume.shape[1:], matrix, out, bool(seed % 2), seed, np.zeros(2)))
         expected.append(reference(volume, matrix, size, seed % 2, seed))
     with batched():
-        kernels.run(jobs)
+        run_jobs(jobs)
     for job, values in zip(jobs, expected):
         np.testing.assert_allclose(job.out.cpu(), values, atol=1e-3)
 
@@ -235,7 +236,7 @@ for flips in ([], [mt.RandFlipd("a", 1, 1)]):
 def test_kernels_are_imported_on_use_and_need_no_writable_folder():
     code = """
 import sys, numpy as np, monai.transforms as mt, monai_fgbg
-print("numba" in sys.modules or "monai_fgbg.kernels.on_triton" in sys.modules)
+print("numba" in sys.modules or "monai_fgbg.kernels.backends.triton.launcher" in sys.modules)
 from numba.core import caching
 caching._CacheLocator.ensure_cache_path = lambda self: open("/", "w")
 print(monai_fgbg.accelerate([mt.RandFlipd("a", 1, 1)])({"a": np.eye(2, dtype="f4")[None]})["a"].tolist())

@@ -102,7 +102,7 @@ RELOADED = {"reload_dataloaders_every_n_epochs": 1}
     ids=str,
 )
 def test_lightning_resumes_from_every_checkpoint(tmp_path, end, data, options, monkeypatch):
-    monkeypatch.setattr("monai_fgbg.chains.self_check._first", lambda _: None)  # dozens of loaders have one chain
+    monkeypatch.setattr("monai_fgbg.compiler.verify._first", lambda _: None)  # dozens of loaders have one chain
     length = options.get("limit_train_batches", LENGTH)
     options = options | {end: EPOCHS * (length if end == "max_steps" else 1)}
     by_default = ModelCheckpoint(tmp_path / "default", save_top_k=-1)

@@ -20,7 +20,7 @@ from monai.data import MetaTensor
 from monai.utils import set_determinism
 
 import monai_fgbg as ours
-from monai_fgbg.cache import sketching
+from monai_fgbg.cache import array_digest
 from monai_fgbg.cache.entry_reader import Entry
 from monai_fgbg.loader import memory
 from tests.helpers import (
@@ -408,8 +408,8 @@ def test_a_fork_while_batches_are_made():
 
 
 def test_arrays_are_hashed_once(tmp_path, monkeypatch):
-    hashed, digest = [], sketching.digest
-    monkeypatch.setattr(sketching, "digest", lambda value: hashed.append(type(value)) or digest(value))
+    hashed, digest = [], array_digest.digest
+    monkeypatch.setattr(array_digest, "digest", lambda value: hashed.append(type(value)) or digest(value))
     case = dict(zip(KEYS, blobs((20, 20, 20))))
     list(loader([case] * 3, cache_dir=tmp_path, steps=5, num_threads=1))
     assert hashed.count(tuple) == 1  # the others are outlines, which are lists

@@ -10,7 +10,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from scipy import stats
 
 from benchmarks.nnunet_data import trainer_of
-from monai_fgbg.kernels import launching, queue
+from monai_fgbg.kernels.backends.triton import launch_table, queue
 from monai_fgbg.kernels.transfers import uploaded
 from monai_fgbg.loader.gpu import tensors_in
 from monai_fgbg.nnunet import get_dataloaders, trainers
@@ -254,7 +254,7 @@ def test_a_wrong_gpu_leaves_the_batches_to_the_host(monkeypatch):
     trainer = trainer_of(1, "3d_fullres", "nnUNetTrainerNoDA")
     expected, trainer.device = batches(trainer, 3), torch.device("cuda", 0)
     monkeypatch.setattr(
-        launching, "uploaded", lambda arrays, device: uploaded([own * (own.ndim < 4) for own in arrays], device)
+        launch_table, "uploaded", lambda arrays, device: uploaded([own * (own.ndim < 4) for own in arrays], device)
     )
     monkeypatch.setattr(queue, "is_proven", lambda *_: True)
     with pytest.warns(UserWarning, match="makes its batches on the host"):

@@ -25,8 +25,8 @@ from scipy import stats
 from monai_fgbg._core.compiled import on_plain_torch
 from monai_fgbg.nnunet import targets
 from monai_fgbg.nnunet.cases import Case
+from monai_fgbg.nnunet.frontend import read
 from monai_fgbg.nnunet.patches import Patches
-from monai_fgbg.nnunet.reading import read
 from tests.helpers import blobs, needs_cuda
 
 pytestmark = pytest.mark.slow

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from nibabel.fileslice import calc_slicedefs, read_segments, threshold_heuristic
 
-from ..._core.doubts import warn
 from ..._core.limits import require_loadable
+from ..._core.warnings import warn
 from ...geometry.plan import Window
 from .reader import Stamp, require_unchanged
 

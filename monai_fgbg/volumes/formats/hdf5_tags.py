@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.doubts import warn
+from ..._core.warnings import warn
 from .calibration import MICROMETER, Axis, require_sound
 from .reader import OTHER_AXIS, Opened
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._core.doubts import warn
 from ..._core.limits import require_loadable
 from ..._core.optional import require
+from ..._core.warnings import warn
 from ...geometry.plan import Window
 from .jpeg import shortened
 from .mapped import MappedReader

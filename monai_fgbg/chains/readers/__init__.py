@@ -1,9 +1,0 @@
-"""The table of MONAI's steps that have an op. A subclass is not in it, since it may do anything."""
-
-from .bookkeeping import BOOKKEEPING
-from .intensities import INTENSITIES
-from .moves import MOVES
-from .row import Row
-from .warps import WARPS
-
-TABLE: dict[type, Row] = {**MOVES, **WARPS, **INTENSITIES, **BOOKKEEPING}

@@ -1,0 +1,164 @@
+"""`accelerate`, which runs a user's own chain patch-first."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from monai.transforms import Compose
+
+from .._core.warnings import warn
+from ..kernels.backend import host_backend
+from ..runtime.compose import acts_as_flat, runs_in_order, split, step_name, with_steps
+from ..runtime.fused import Fused
+from ..runtime.introspection import Drawing
+from ..runtime.label_checks import warn_of_blended_labels, warn_of_separate_draws, with_labels_named
+from ..runtime.program import crops_in
+from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
+from .frontend.copies import own_copy
+from .frontend.reader import read
+from .frontend.rule import Reading
+from .passes.boxes import box_paths
+from .passes.groups import Policy
+from .passes.lazy import adopt_overrides, is_lazy, with_lazy_moves_folded
+from .passes.stages import Staging
+from .report import Report
+from .verify import why_not_swapped
+
+
+def accelerate(
+    chain: Any, *, resample_once: bool = False, strict: bool = False, fast_noise: bool = False
+) -> Accelerated:
+    """A faster `Compose` for `chain`, which is left as it is. Print its ``report`` to see what became of each step.
+
+    From one seed it gives the values, affines, keys and trace of `chain`. See :doc:`accelerate`.
+
+    Args:
+        chain: a `Compose` or a list, of any transforms.
+        resample_once: merge the warps around a crop, and changes of spacing, into one resampling of each patch. Their
+            parameters keep their meaning, but the values differ from MONAI's.
+        strict: raise a ValueError if a step passes over a whole volume at each fetch.
+        fast_noise: draw Gaussian noise from a faster generator, and only where a patch needs it. It has MONAI's
+            distribution, but other values.
+
+    Example:
+        >>> from monai.transforms import RandFlipd, RandSpatialCropd
+        >>> fast = accelerate([RandSpatialCropd("image", 4), RandFlipd("image", prob=1)])
+        >>> fast({"image": np.ones((1, 8, 8))})["image"].shape
+        torch.Size([1, 4, 4])
+    """
+    fast = Accelerated(chain, Options(resample_once, fast_noise))._warned(strict)
+    if any(isinstance(stage, Fused) for stage in fast.transforms):
+        host_backend()  # Numba is imported now, so that forked workers inherit it
+    return fast
+
+
+class Options(NamedTuple):
+    resample_once: bool = False
+    fast_noise: bool = False
+    drawing: tuple[Drawing, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
+
+
+class Accelerated(Compose):
+    """Its `transforms` are the stages. They hold copies of the user's steps, whose original nesting seeds them."""
+
+    _users_chain: Any
+
+    def __init__(self, chain: Any, options: Options) -> None:
+        self._seeded: Compose | None = None
+        self._users_chain, self._options = chain._users_chain if isinstance(chain, Accelerated) else chain, options
+        original, user_ids = _own_chain(self._users_chain, options.drawing)
+        in_order = runs_in_order(original)
+        names = ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
+        super().__init__((), **{name: getattr(original, name) for name in names} if in_order else {"lazy": None})
+        self._seeded, self.R = original, original.R
+        lazy = in_order and is_lazy(original)
+        if lazy and options.resample_once:
+            self.lazy = lazy = False
+            adopt_overrides(original)
+        reading = Reading(user_ids, options.fast_noise)
+        self._steps = with_labels_named(
+            [read(each, reading) for each in (_flat(original, self) if in_order else [original])]
+        )
+        steps = with_lazy_moves_folded(self._steps, self) if lazy else self._steps
+        obstacle = "the chain has unpack_items or no map_items" if self.unpack_items or not self.map_items else None
+        staging = Staging(steps, Policy(options.resample_once, obstacle, lazy, box_paths(steps)))
+        self.transforms = tuple(staging.stages)
+        self._lines, self._crops, self._unfolded = staging.lines, staging.crops, [] if lazy else staging.unfolded
+
+    def _warned(self, strict: bool = False) -> Accelerated:
+        """Say what is slow or suspect about it."""
+        slow = [line for line in self._lines if line.whole_volume]
+        problem = " ".join(f"{line.name}: {line.reason}." for line in slow)
+        if slow and strict:
+            raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
+        if self._crops and not all(line.is_unavoidable for line in slow):
+            warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=3)
+        if astray := [f"{line.name}: {line.reason}." for line in self._lines if line.leaves_boxes]:
+            warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=3)
+        warn_of_separate_draws(self._steps)
+        warn_of_blended_labels(self._unfolded, [crop.label_key for crop in crops_in(self._steps)])
+        return self
+
+    @property
+    def report(self) -> Report:
+        """What became of each step, and why. Call it with a case to time the steps."""
+        return Report(self._lines, self._as_compose())
+
+    def _as_compose(self) -> Compose:
+        plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
+        return with_steps(plain, self.transforms)
+
+    def _front_after(self, done: Sequence[Any]) -> Compose | None:
+        """What is left of the cached front for a case that the user's first steps, `done`, have been run on already.
+
+        It is None if the front does not begin with those steps.
+        """
+        front, _ = split(self._as_compose())
+        if all(map(operator.is_, done, front.transforms)) and len(done) <= len(front.transforms):
+            return with_steps(front, front.transforms[len(done) :])
+        lines = [line for line in self._lines if line.stage < len(front.transforms) and not line.is_added]
+        if [line.name for line in lines[: len(done)]] != list(map(step_name, done)):
+            return None
+        skipped = {line.stage for line in lines[: len(done)]}
+        return with_steps(front, [stage for at, stage in enumerate(front.transforms) if at not in skipped])
+
+    def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Accelerated:
+        if self._seeded is not None:
+            self.R = self._seeded.set_random_state(seed, state).R
+        return self
+
+    def flatten(self) -> Compose:
+        """`len` and `inverse` call this, and as a side effect it seeds the steps of a `Compose` again."""
+        if self._seeded is not None:
+            self._seeded.flatten()
+        return with_steps(self._as_compose(), [*_inlined(self.transforms)])
+
+    def inverse(self, data: Any) -> Any:
+        """It does not matter which thread, copy or cache has made `data`."""
+        own_ids = {
+            user: id(own) for step in self._steps for own, user in zip(traceable_parts(step.transform), step.user_ids)
+        }
+        return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
+
+
+def _own_chain(chain: Any, drawing: Sequence[Drawing]) -> tuple[Compose, dict[int, int]]:
+    """A `Compose` that can run without touching `chain`, and for each object in it the id of the user's."""
+    steps = chain if isinstance(chain, (list, tuple)) else [chain]
+    if strays := [step for step in steps if not callable(step)]:
+        raise TypeError(f"accelerate takes a Compose or a list of transforms, but it got {strays[0]!r:.100}.")
+    memo: dict[int, Any] = {id(each.step): each for each in drawing}
+    copies = [own_copy(step, memo, lambda cropper: not why_not_swapped(cropper)) for step in steps]
+    return copies[0] if isinstance(chain, Compose) else Compose(copies), {id(own): user for user, own in memo.items()}
+
+
+def _inlined(steps: Sequence[Any]) -> Iterator[Any]:
+    for step in steps:
+        yield from _inlined(step.transforms) if type(step) is Compose else [step]
+
+
+def _flat(chain: Compose, outer: Compose) -> Iterator[Any]:
+    for step in chain.transforms:
+        yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]

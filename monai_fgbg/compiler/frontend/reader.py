@@ -1,0 +1,138 @@
+"""From a transform to a `Step`. This and the `readers` are all that knows what MONAI's classes do."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import monai.transforms as mt
+from monai.utils import TraceKeys
+
+from ...ops.crops import Crop
+from ...ops.op import Op, Stamp
+from ...runtime.compose import is_cacheable, keys_of, step_name
+from ...runtime.fused import Fused
+from ...runtime.introspection import Drawing, is_users_code
+from ...runtime.program import Step
+from ...runtime.trace_ids import traceable_parts
+from ...transforms.class_crop import RandCropByLabelClassesd
+from ...transforms.cropper import Cropper, Cropperd
+from ...transforms.indexer import Indexer, Indexerd
+from ...transforms.latest import has_own_randomize
+from ...transforms.pos_neg_crop import RandCropByPosNegLabeld
+from . import TABLE
+from .copies import OURS, is_ours, parts
+from .limits import require_within_limits
+from .rule import Reading, UnsupportedError, require
+
+_CROPPERS = Cropper, Cropperd, mt.Crop, mt.Cropd, mt.MultiSampleTrait
+# These have MONAI's trait of a cropper too, and yet give whole volumes.
+_NO_CROPPERS = (
+    *(kind for kind in OURS if "Indices" in kind.__name__),
+    Indexer,
+    Indexerd,
+    mt.CropForeground,
+    mt.CropForegroundd,
+)
+_SPATIAL = (
+    mt.LazyTrait,
+    mt.Rand2DElasticd,
+    mt.Rand3DElasticd,
+    mt.GridDistortiond,
+    mt.RandGridDistortiond,
+    mt.RandSmoothDeformd,
+)
+
+
+def read(transform: Any, reading: Reading) -> Step:
+    is_container = isinstance(transform, mt.Compose)
+    children = tuple(read(each, reading) for each in transform.transforms) if is_container else ()
+    require_within_limits(transform)
+    row, op, why_opaque = TABLE.get(type(transform)), None, ""
+    try:
+        op = _op_of(transform, reading)
+    except UnsupportedError as reason:
+        why_opaque = str(reason)
+    inner = [attrgetter(path)(transform) for path in row.generators] if row and op else []
+    if any(getattr(part, "prob", 1) != 1 for part in inner):
+        op, why_opaque = None, "a step inside it has a prob of its own"
+    own_keys = keys_of(transform)
+    crops, scans, boxes = _cropping(transform, children)
+    return Step(
+        step_name(transform),
+        transform,
+        tuple(dict.fromkeys([*own_keys, *(key for child in children for key in child.keys)])),
+        op,
+        why_opaque,
+        children,
+        (transform, *inner) if isinstance(transform, mt.Randomizable) else (),
+        tuple(reading.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
+        joins=bool(row and row.joins),
+        is_fixed=is_cacheable(transform),
+        is_users_code=is_users_code(transform),
+        is_plain_function=not isinstance(transform, mt.Transform),
+        is_spatial=not is_container and (op.kind.moves_voxels if op else isinstance(transform, _SPATIAL)),
+        discretizes=isinstance(transform, mt.AsDiscreted) and (any(transform.argmax) or any(transform.rounding)),
+        can_be_lazy=isinstance(transform, mt.LazyTrait),
+        may_write=any(child.may_write for child in children)
+        if is_container
+        else not isinstance(transform, mt.LazyTrait),
+        crops=crops,
+        scans=scans,
+        boxes=boxes,
+    )
+
+
+def _op_of(transform: Any, reading: Reading) -> Op:
+    if isinstance(transform, Drawing):
+        raise UnsupportedError(f"it draws from {transform.generator}, so it is not cached")
+    if isinstance(transform, _CROPPERS) and not isinstance(transform, _NO_CROPPERS) and type(transform) not in TABLE:
+        require(is_ours(transform), "it is not a cropper of monai_fgbg")
+        return _crop(transform, reading)
+    bases = [known.__name__ for known in TABLE if isinstance(transform, known)]
+    require(
+        type(transform) in TABLE,
+        f"it is a subclass of {bases[0]}, which may do anything" if bases else "no op stands for it",
+    )
+    try:
+        return TABLE[type(transform)].read(transform, reading)
+    except (AttributeError, TypeError, ValueError) as error:  # MONAI says what is wrong when the step runs
+        raise UnsupportedError(f"its arguments are not as we know them ({error})") from error
+
+
+def _crop(cropper: Any, reading: Reading) -> Crop:
+    is_plain = isinstance(cropper, Cropperd) and all(map(is_ours, parts(cropper)))
+    is_plain = is_plain and not any(has_own_randomize(part) for part in parts(cropper) if hasattr(part, "randomize"))
+    require(
+        is_plain and not getattr(cropper.cropper, "_per_channel", False), "it is a crop that takes no other steps in"
+    )
+    infos = cropper.cropper._trace_steps()
+    stamps = [
+        Stamp(info[TraceKeys.CLASS_NAME], reading.user_ids.get(info[TraceKeys.ID], info[TraceKeys.ID]))
+        for info in infos
+    ]
+    is_uncapped = isinstance(cropper, RandCropByLabelClassesd) and cropper.cropper.max_samples_per_class is None
+    return Crop(
+        keys=cropper.keys,
+        stamps=tuple(stamps) if infos[0][TraceKeys.TRACING] else (),
+        cropper=cropper,
+        label_key=getattr(cropper, "label_key", None),
+        image_key=getattr(cropper, "image_key", None),
+        weights_key=getattr(cropper, "w_key", None),
+        turns_indices=is_uncapped or isinstance(cropper, RandCropByPosNegLabeld),
+    )
+
+
+def _cropping(transform: Any, children: tuple[Step, ...]) -> tuple[bool, bool, Any]:
+    """Whether it crops, whether it scans a whole volume for that, and the boxes that it keeps in line."""
+    if children or isinstance(transform, Fused):
+        steps = children or transform.steps
+        boxes = next((step.boxes for step in steps if step.boxes), None)
+        return any(step.crops for step in steps), any(step.scans for step in steps), boxes
+    if not isinstance(transform, _CROPPERS) or isinstance(transform, _NO_CROPPERS):
+        return False, False, None
+    names = ("fg_indices_key", "indices_key", "fg_indices", "indices")
+    given = [getattr(transform, name) for name in names if hasattr(transform, name)]
+    is_weighted = hasattr(transform, "w_key") or hasattr(transform, "weight_map")
+    scans = is_weighted or (bool(given) and all(each is None for each in given))
+    return True, scans, transform._boxes if isinstance(transform, Cropperd) else None

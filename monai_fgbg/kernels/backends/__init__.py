@@ -1,0 +1,1 @@
+"""One folder for each implementation of `kernels.backend.Backend`. Only `kernels.backend` chooses among them."""

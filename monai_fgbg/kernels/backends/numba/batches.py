@@ -1,0 +1,56 @@
+"""For batches of many small patches, where making a `Job` for each would take longer than its voxels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ...._core.compiled import kernel
+from ...job import CONSTANT
+from .jobs import _linear, new_scratch
+from .votes import vote
+
+
+@kernel()
+def warp_image(block: Any, matrix: Any, fill: int, out: Any) -> None:
+    """Linear, of a contiguous channel-first `block`, beyond which is `fill`."""
+    _, planes, lines, length = block.shape
+    layout = np.array([[lines * length, length, 1], [0, 0, 0], [planes, lines, length], [planes, lines, length]])
+    scratch = new_scratch()
+    for channel in range(len(out)):
+        flat, points = block[channel].reshape(-1), np.empty((0, 3), np.float32)
+        _linear(flat, 0, layout, matrix, CONSTANT, np.float32(fill), out[channel], points, scratch, 0, out.shape[1])
+
+
+@kernel()
+def warp_label(block: Any, matrix: Any, fill: int, out: Any) -> None:
+    _, planes, lines, length = block.shape
+    for channel in range(len(out)):
+        vote(
+            block[channel].reshape(-1),
+            0,
+            (lines * length, length, 1),
+            (planes, lines, length),
+            matrix,
+            fill,
+            out[channel],
+        )
+
+
+@kernel(_nrt=False)
+def mirror(batch: Any, flips: Any, out: Any) -> None:
+    """`flips` has a row of three for each sample."""
+    count, channels, planes, lines, length = batch.shape
+    for number in range(count * channels):
+        sample, channel = number // channels, number % channels
+        for plane in range(planes):
+            values = batch[sample, channel, planes - 1 - plane if flips[sample, 0] else plane]
+            for line in range(lines):
+                given, row = values[lines - 1 - line if flips[sample, 1] else line], out[sample, channel, plane, line]
+                if flips[sample, 2]:
+                    for at in range(length):
+                        row[at] = given[np.uint64(length - 1 - at)]
+                else:
+                    for at in range(length):
+                        row[at] = given[at]

@@ -1,0 +1,88 @@
+"""Tasks for a GPU are collected until all patches have asked for theirs, and then run in a few launches."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...tasks import Derive, Numbers, Task
+from ...transfers import Download
+from .launch_table import launch, on_one_device, variant_of
+from .scheduler import waves_of
+from .validation import is_proven
+
+Check = Callable[[np.ndarray], None]  # raises if the numbers show bad input
+
+
+class Doubt(NamedTuple):
+    """Checks that wait for their numbers."""
+
+    numbers: Download
+    checks: Sequence[tuple[int, Check]]  # each with its count of rows
+
+    def settle(self) -> None:
+        for rows, (_, check) in zip(self.numbers.result().split([count for count, _ in self.checks]), self.checks):
+            check(rows.numpy())
+
+
+class _Queue(NamedTuple):
+    tasks: list[Task]
+    checks: list[tuple[torch.Tensor, Check]]
+
+
+_queues: ContextVar[dict[torch.device, _Queue] | None] = ContextVar("monai_fgbg_queues", default=None)
+postponed: ContextVar[list[Doubt] | None] = ContextVar("monai_fgbg_doubts", default=None)  # if set, nobody waits
+
+
+@contextmanager
+def batched() -> Iterator[dict[torch.device, _Queue]]:
+    """What is submitted inside runs at the end. Until then, only other tasks may use its results."""
+    if (queues := _queues.get()) is not None:
+        yield queues
+        return
+    token = _queues.set(queues := defaultdict(lambda: _Queue([], [])))
+    try:
+        yield queues
+    finally:
+        _queues.reset(token)
+    for device, queue in queues.items():
+        with torch.cuda.device(device):
+            _run(queue, device)
+
+
+def submit(tasks: Sequence[Task]) -> None:
+    """Have `tasks` run at the end of the enclosing `batched`, or at once if there is none."""
+    with batched() as queues:
+        for task in tasks:
+            if task.out.numel():
+                queues[task.out.device].tasks.append(task)
+
+
+def require(numbers: Numbers, check: Check) -> None:
+    if isinstance(numbers, np.ndarray):
+        check(numbers)
+        return
+    with batched() as queues:
+        queues[numbers.device].checks.append((numbers, check))
+
+
+def _run(queue: _Queue, device: torch.device) -> None:
+    tasks = on_one_device(queue.tasks, device)
+    variants = list(map(variant_of, tasks))
+    kinds = [task.formula if isinstance(task, Derive) else variant for task, variant in zip(tasks, variants)]
+    proven = {variant for variant in set(variants) if variant and is_proven(variant, device)}
+    waves = [(variants[wave[0]], [tasks[at] for at in wave]) for wave in waves_of(tasks, kinds)]
+    launch([(variant if variant in proven else None, wave) for variant, wave in waves], device)
+    if queue.checks:
+        numbers = Download(torch.cat([own for own, _ in queue.checks]))
+        doubt = Doubt(numbers, [(len(own), check) for own, check in queue.checks])
+        if (doubts := postponed.get()) is None:
+            doubt.settle()
+        else:
+            doubts.append(doubt)

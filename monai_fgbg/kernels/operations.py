@@ -1,0 +1,110 @@
+"""What ops ask of the kernels. These take pictures and volumes, on any device, and hand them to their backend."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._core.arrays import Array, copy_into, numpy_if_on_host, slabs_of
+from .._core.compiled import has_numba, is_on_plain_torch
+from .._core.warnings import warn_once
+from ..geometry.grid import Shape
+from .backend import Backend, backend_for, host_backend
+from .backends.torch import TORCH
+from .backends.triton import TRITON
+from .job import Job, Taps, is_plain_picture
+from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Combine, Derive, Formula, Numbers
+
+_MANY_GROUPS = 16  # for more, a call of a kernel for each takes longer than NumPy
+
+
+def run_jobs(jobs: Sequence[Job]) -> None:
+    """Fill the results of `jobs`: those on the host now, and those on a GPU at the end of `batched`."""
+    by_backend: dict[Backend, list[Job]] = {}
+    for job in jobs:
+        if job.out.is_cpu and is_plain_picture(job):  # as fast as a kernel, and loading Numba takes 90 MB
+            copy_into(job.out, job.source)
+        else:
+            by_backend.setdefault(backend_for(job.out, job.source), []).append(job)
+    if any(job.linear for job in by_backend.get(TORCH, ())) and not (has_numba() or is_on_plain_torch()):
+        warn_once(run_jobs, "numba", "Warps run several times faster with Numba: install the extra monai_fgbg[numba].")
+    for backend, own in by_backend.items():
+        backend.run(own)
+
+
+def as_volumes(block: Array) -> Any:
+    """`block` with three spatial axes, as NumPy where it is on the host. A picture is a volume of one plane."""
+    block = numpy_if_on_host(block)
+    return block if block.ndim == 4 else block[:, None]
+
+
+def combine(kind: int, out: Array, *numbers: Any, source: Array | None = None, tables: Sequence[Array] = ()) -> None:
+    """Change `out` in place, as the `Combine` with these fields says."""
+    task = Combine(kind, as_volumes(out), None if source is None else as_volumes(source), numbers, tables)
+    backend_for(task.out).combine(task)
+
+
+def smooth(block: Array, weights: Sequence[np.ndarray], out: Array) -> None:
+    """Filter each axis of the contiguous float32 `block` with its `weights`. Outside there are zeros."""
+    block, out = as_volumes(block), as_volumes(out)
+    backend_for(out, block).smooth(block, weights, out)
+
+
+def resize(block: Array, taps: Sequence[Taps], mode: int, out: Array) -> None:
+    """Resample each axis of `block` by its `taps`."""
+    block, out = as_volumes(block), as_volumes(out)
+    backend_for(out, block).resize(block, taps, mode, out)
+
+
+def measured(
+    block: Array, by_channel: bool = False, nonzero: bool = False, moments: bool = True, extremes: bool = True
+) -> Numbers:
+    """The numbers of a `Measure` of `block`, on its device. Those that are not asked for may be zeros."""
+    values, groups = as_volumes(block), len(block) if by_channel else 1
+    if not math.prod(values.shape):
+        return np.zeros((groups, HIGH + 1))
+    if groups <= _MANY_GROUPS or nonzero or not isinstance(values, np.ndarray):
+        return backend_for(values).measure(values, groups, nonzero, moments, extremes)
+    found, rows = np.zeros((groups, HIGH + 1)), values.reshape(groups, -1)
+    found[:, COUNT], found[:, LOW], found[:, HIGH] = rows.shape[1], rows.min(1), rows.max(1)
+    if moments:
+        found[:, MEAN], found[:, VARIANCE] = rows.mean(1, np.float64), rows.var(1, np.float64)
+    return found
+
+
+def derived(formula: Formula, count: int, *inputs: Numbers) -> Any:
+    """The `count` results of `formula`, each with a number for each row of the `inputs`."""
+    if isinstance(inputs[0], np.ndarray):
+        with np.errstate(all="ignore"):
+            return formula(np, *[each.T for each in inputs])
+    TRITON.run([task := Derive(formula, inputs, inputs[0].new_empty((len(inputs[0]), count)))])
+    return task.out.T
+
+
+def as_float32(numbers: Any) -> Any:
+    """Rounded to float32, and still float64."""
+    return (
+        numbers.astype(np.float32).astype(np.float64) if isinstance(numbers, np.ndarray) else numbers.float().double()
+    )
+
+
+def holds(block: Array, value: float) -> bool:
+    """Whether some voxel is the float32 `value`."""
+    return any(bool(operator.eq(own, np.float32(value)).any()) for own in slabs_of(numpy_if_on_host(block)))
+
+
+_MIN_COMPILED = 1 << 14  # taking the state out of a generator costs as much as so many draws
+
+
+def normal(random: np.random.RandomState, mean: float, deviation: float, shape: Shape) -> np.ndarray:
+    """``random.normal`` as float32."""
+    return (host_backend() if math.prod(shape) >= _MIN_COMPILED else TORCH).normal(random, mean, deviation, shape)
+
+
+def uniform(random: np.random.RandomState, low: float, high: float, shape: Shape, keep: bool = True) -> np.ndarray:
+    """``random.uniform`` as float32. Without `keep`, the generator only moves on."""
+    return (host_backend() if math.prod(shape) >= _MIN_COMPILED else TORCH).uniform(random, low, high, shape, keep)

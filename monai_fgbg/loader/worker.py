@@ -1,0 +1,329 @@
+"""From prepared cases to one batch. Each thread has a `BatchMaker`, with copies of the steps that are not folded."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from monai.transforms import Compose, apply_transform
+from monai.transforms.lazy.functional import apply_pending_transforms
+
+from .._core.buffers import BufferPool, new_patch, own_pool
+from .._core.names import failed_step, file_name, root_cause
+from .._core.warnings import warn
+from ..cache.patch_cache import ATTEMPTS
+from ..compiler.frontend.copies import own_copy
+from ..kernels.backends.triton.queue import Doubt, postponed
+from ..ops.op import Dice
+from ..patches.renderer import device_of
+from ..patches.views import origin_of
+from ..runtime.compose import step_name, with_steps
+from ..runtime.fused import Fused
+from ..runtime.generators import Reseeder
+from ..runtime.patch import Patch
+from ..runtime.per_thread import PerThread
+from ..runtime.program import Step, Transform
+from ..runtime.samples import Data, make, samples_in
+from ..runtime.trace_ids import Retraced
+from ..sampling.controls import Order
+from ..transforms.cropper import Cropperd
+from .balance import Balance
+from .collate import PatchCollate
+from .devices import on_device
+from .gpu import HOST, cuda_tensors, keep_for_this_stream, tensors_in
+from .gpu_cache import on_the_host
+from .prepared import Prepared
+
+Task = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
+Aim = tuple[int, int] | None
+_FOLDED, _TRIAL_PATCHES = "making the patches", 2
+
+
+class _NeedsTheHost(Exception):
+    """A step that is not folded has failed on tensors of a GPU."""
+
+
+class Batch(NamedTuple):
+    values: object
+    seconds: Mapping[str, float]  # that each step took
+    doubts: Sequence[tuple[Doubt, str]]  # each with the cases that it is about
+
+
+def settle(doubts: deque[tuple[Doubt, str]], must_wait: bool) -> None:
+    """Raise for bad input that a GPU has found, in this batch or in an earlier one."""
+    while doubts and (must_wait or doubts[0][0].numbers.has_arrived()):
+        doubt, cases = doubts.popleft()
+        try:
+            doubt.settle()
+        except ValueError as error:
+            raise RuntimeError(f"{_FOLDED} failed on case {cases}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What all threads share."""
+
+    rest: Compose
+    cases: Sequence[object]
+    prepared: Prepared
+    balance: Balance | None
+    device: torch.device | None
+    collate: PatchCollate
+    collate_fn: Callable[[list[Data]], object] | None  # in place of `collate`, which then only lends its memory
+    scratch: BufferPool
+    metadata: Collection[Hashable]
+    on_host: dict[int, str]  # the stages that failed on the GPU, each with a line that says so
+    leaves_gpu: bool = False  # the loader is for a GPU, and these batches are made on the host in its place
+    is_trial: bool = False  # only the first patches of a case are made, and no case changes its place
+
+
+@dataclass
+class _Piece:
+    """The data of one case on its way through the chain."""
+
+    case: int
+    aim: Aim
+    data: Data
+
+
+class _OneGenerator:
+    """The hands of a thread. Every op draws from `random`, and the first crop has the `aim` of its piece."""
+
+    def __init__(self, random: np.random.RandomState) -> None:
+        self._random, self._dice = random, (random,) * 4
+        self._copies: dict[Step, Transform] = {}
+        self.aim: Aim = None
+
+    def dice(self, step: Step) -> Dice:
+        return self._dice
+
+    def order(self, step: Step) -> Order:
+        return Order(self._random, self.aim)
+
+    def live(self, step: Step) -> Transform:
+        if step not in self._copies:
+            self._copies[step] = copy.deepcopy(step.transform)
+            Reseeder(self._copies[step], self._random)
+        return self._copies[step]
+
+
+class BatchMaker:
+    def __init__(self, setup: Setup, opaque: Compose) -> None:
+        self._setup, self._reseeder, rest = setup, Reseeder(opaque), setup.rest
+        self._hands, own = _OneGenerator(self._reseeder.random), iter(opaque.transforms)
+        self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
+        self._runs = {id(stage): stage.runs(self._hands) for stage in self._stages if isinstance(stage, Fused)}
+        self._on_gpu = setup.device not in (None, HOST)
+        self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
+        self._only_read = only_read_by(rest)
+        self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
+        self._seconds: dict[str, float] = {}
+        self._on_host: dict[int, str] = {}
+
+    def make(self, entropy: Sequence[int], cases: Sequence[int]) -> Batch:
+        """Made again from the same seed if a step needs the host, or an entry of the patch cache was damaged."""
+        own_pool.set(self._setup.scratch)
+        self._on_host, attempts_left = dict(self._setup.on_host), ATTEMPTS
+        while True:
+            handles: list[object] = []
+            try:
+                batch = self._make(entropy, cases, handles)
+                break
+            except _NeedsTheHost:
+                continue
+            except Exception as error:
+                attempts_left -= 1
+                if not (
+                    attempts_left and any(self._setup.prepared.is_at_fault(each, root_cause(error)) for each in handles)
+                ):
+                    raise
+        for at, line in self._on_host.items():
+            if at not in self._setup.on_host and self._setup.on_host.setdefault(at, line) is line:
+                warn(
+                    f"{line} That is slower; write it in torch, for tensors on any device, or move it before the crop."
+                )
+        return batch
+
+    def _make(self, entropy: Sequence[int], cases: Sequence[int], handles: list[object]) -> Batch:
+        self._reseeder.seed(entropy)
+        postponed.set(doubts := list[Doubt]())
+        self._seconds, balance, pieces = defaultdict(float), self._setup.balance, []
+        draws = [
+            draw
+            for case in cases
+            for draw in (balance.draws(self._reseeder.random, case) if balance else [(case, None)])
+        ]
+        for case, aim in draws:
+            with self._timed("reading the prepared case", [case]):
+                sample, handle = self._setup.prepared.open(case, self._only_read)
+            handles.append(handle)
+            if self._on_gpu or self._setup.leaves_gpu:
+                keep_for_this_stream(sample)
+            if self._setup.leaves_gpu:
+                sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
+            pieces.append(_Piece(case, aim, sample))
+
+        filled: dict[Hashable, torch.Tensor] = {}
+        for together in [[piece] for piece in pieces] if self._is_case_by_case else [pieces]:
+            for stage in self._stages:
+                if isinstance(stage, Fused):
+                    self._draw(stage, together)
+                    if stage is not self._stages[-1]:
+                        self._make_patches(stage, together, None if self._is_case_by_case else filled)
+                else:
+                    self._run(stage, together)
+        if self._stages and isinstance(last := self._stages[-1], Fused):
+            self._make_patches(last, pieces, filled)
+        with self._timed("collation", cases):
+            values = on_device(self._collated(pieces, filled), self._setup.device, self._setup.metadata)
+        return Batch(values, self._seconds, [(doubt, self._all_named(cases)) for doubt in doubts])
+
+    def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
+        rest, at = self._setup.rest, self._stages.index(stage)
+        depth = 0 if isinstance(stage, Retraced) else rest.map_items  # MONAI 1.5 would make a list of a tuple
+        settings = {"lazy": rest.lazy, "overrides": rest.overrides}
+        for piece in pieces:
+            given = on_device(piece.data, HOST) if at in self._on_host else piece.data
+            try:
+                with self._timed(step_name(stage), [piece.case]):
+                    piece.data = apply_transform(stage, given, depth, rest.unpack_items, **settings)
+                    if stage is self._stages[-1]:
+                        piece.data = self._without_pending(piece.data)
+            except RuntimeError as error:
+                cause = root_cause(error)
+                if at in self._on_host or isinstance(cause, torch.cuda.OutOfMemoryError) or not [*cuda_tensors(given)]:
+                    raise
+                self._on_host[at] = (
+                    f'{step_name(stage)} runs on the host, because on the GPU it failed with "{cause!s:.200}".'
+                )
+                raise _NeedsTheHost from error
+
+    def _without_pending(self, data: Data) -> Data:
+        return apply_pending_transforms(data, None, self._setup.rest.overrides) if self._is_case_by_case else data
+
+    def _draw(self, stage: Fused, pieces: Sequence[_Piece]) -> None:
+        for piece in pieces:
+            with self._timed(stage.groups[0].name, [piece.case]):
+                piece.data = stage.entered(self._without_pending(piece.data))
+        for group, run in zip(stage.groups, self._runs[id(stage)]):
+            for turn in (run.begin, run.end):
+                for piece in pieces:
+                    self._hands.aim, piece.aim = piece.aim, None
+                    with self._timed(group.name, [piece.case]):
+                        piece.data = turn(piece.data)
+
+    def _make_patches(
+        self, stage: Fused, pieces: Sequence[_Piece], filled: dict[Hashable, torch.Tensor] | None
+    ) -> None:
+        with self._timed(_FOLDED, [piece.case for piece in pieces]):
+            for piece in pieces:
+                piece.data = stage.left(piece.data)
+                if self._setup.is_trial and isinstance(piece.data, list):
+                    piece.data = _listed(piece.data)[:_TRIAL_PATCHES]
+            samples = [sample for piece in pieces for sample in samples_in(piece.data)]
+            make(samples, memory=partial(self._rows, stage, filled))
+
+    def _rows(
+        self, stage: Fused, filled: dict[Hashable, torch.Tensor] | None, key: Hashable, patches: Sequence[Patch]
+    ) -> Sequence[torch.Tensor | None]:
+        """Patches go straight into the batch, unless a later stage copies them."""
+        if self._stages.index(stage) + 1 in self._on_host:
+            return [new_patch(each.view.shape, each.dtype, HOST) for each in patches]
+        given = self._setup.device if self._on_gpu else None
+        forms = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
+        if filled is not None and len(set(forms)) == 1 and self._last.get(key, stage) is stage:
+            shape, dtype, device = forms[0]
+            filled[key] = self._setup.collate._empty((len(patches), *shape), dtype, device)
+            return filled[key].unbind()
+        return [new_patch(*form) if self._on_gpu and stage.crops else None for form in forms]
+
+    def _collated(self, pieces: Sequence[_Piece], filled: Mapping[Hashable, torch.Tensor]) -> object:
+        setup = self._setup
+        cases = [piece.case for piece in pieces for _ in _listed(piece.data)]
+        samples = [sample for piece in pieces for sample in _listed(piece.data)]
+        if setup.collate_fn is None:
+            return setup.collate._batch(samples, filled, lambda at: f"case {self._named(cases[at])}")
+        if setup.balance is None:
+            return setup.collate_fn([piece.data for piece in pieces])
+        count = setup.balance.count  # the patches that stand for one case may come from several
+        return setup.collate_fn([samples[first : first + count] for first in range(0, len(samples), count)])
+
+    def _all_named(self, cases: Sequence[int]) -> str:
+        return " or ".join(map(self._named, dict.fromkeys(cases)))
+
+    def _named(self, case: int) -> str:
+        given = self._setup.cases[case]
+        values = list(given.values()) if isinstance(given, Mapping) else [given]
+        names = [str(value) for value in values if isinstance(value, (str, os.PathLike, list))]
+        return f"{case} ({', '.join(names) or file_name(*values) or 'in memory':.300})"
+
+    @contextmanager
+    def _timed(self, name: str, cases: Sequence[int]) -> Iterator[None]:
+        """Time a step, and have its error name it and the case."""
+        start = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            which = self._all_named(cases)
+            raise RuntimeError(f"{failed_step(error) or name} failed on case {which}: {root_cause(error)}") from error
+        self._seconds[name] += time.perf_counter() - start
+
+
+def _listed(data: Data) -> list[Data]:
+    return [sample for item in data for sample in _listed(item)] if isinstance(data, list) else [data]
+
+
+def only_read_by(rest: Compose) -> tuple[Hashable, ...]:
+    """The keys of a prepared case that need no copy, since its first stage crops them or takes them out."""
+    first = next(iter(rest.transforms), None)
+    if isinstance(first, Cropperd):  # its patches are copied before any step can write to them
+        return (*first.keys, *first._consumed_keys())
+    if not isinstance(first, Fused):
+        return ()
+    return (*(first.crops[0].keys if first.groups[0].crop_at == 0 else ()), *first.index_keys)
+
+
+class Makers:
+    """Lends each thread a `BatchMaker` with a copy of the `opaque` stages."""
+
+    def __init__(self, setup: Setup, opaque: PerThread) -> None:
+        self._setup, self._opaque = setup, opaque
+        self._by_chain: dict[tuple[int, bool], BatchMaker] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Setup, PerThread]]:
+        return Makers, (self._setup, self._opaque)
+
+    def make(self, task: Task, device: torch.device | None) -> Batch:
+        """If the setup is for a GPU, `device` is that or the host."""
+        with self._opaque.borrow() as opaque:
+            name = id(opaque), device == HOST
+            if name not in self._by_chain:
+                self._by_chain[name] = BatchMaker(_for_device(self._setup, device), opaque)
+            return self._by_chain[name].make(*task)
+
+
+def _for_device(setup: Setup, device: torch.device | None) -> Setup:
+    return replace(setup, device=HOST, leaves_gpu=True) if device == HOST else setup
+
+
+def trial_batch(setup: Setup, _: object, device: torch.device | None) -> object:
+    """The arrays of the first patches of the first case, from the stages up to the first that is folded."""
+    stages = list(setup.rest.transforms)
+    stages = stages[: next((at + 1 for at, stage in enumerate(stages) if isinstance(stage, Fused)), 0)]
+    opaque = own_copy(with_steps(setup.rest, [stage for stage in stages if not isinstance(stage, Fused)]), {})
+    small = replace(setup, rest=with_steps(setup.rest, stages), balance=None, collate_fn=_arrays_of, is_trial=True)
+    return copy_context().run(BatchMaker(_for_device(small, device), opaque).make, [0], [0]).values
+
+
+def _arrays_of(data: list[Data]) -> list[torch.Tensor]:
+    return list(tensors_in(data))

@@ -1,0 +1,141 @@
+"""From a trainer's transforms to ops, through one table. Only this module knows the classes of batchgeneratorsv2."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple
+
+from ..compiler.frontend.rule import UnsupportedError, require
+from ..compiler.report import AS_IT_IS, FOLDED
+from . import intensities, targets
+from .intensities import Change, Intensity
+from .opaque import AsTheyAre
+from .patches import Amount, Op
+from .spatial import Spatial
+
+_IN_PLANE = ["Convert3DTo2DTransform", "SpatialTransform", "Convert2DTo3DTransform"]
+_ON_THE_HOST = "It runs on the host, one patch at a time, and the seed does not reach it"
+
+
+class Stage(NamedTuple):
+    op: Op
+    original: AsTheyAre  # for a batch that a step before has given a form which `op` does not know
+    name: str
+
+
+class Chain(NamedTuple):
+    spatial: Spatial
+    stages: Sequence[Stage]
+    report: Sequence[tuple[str, str, str]]  # each step, what became of it, and why
+
+
+def read(transforms: Any, box: tuple[int, ...], rank: int) -> Chain:
+    """For boxes of three axes, of which the steps see the last `rank`."""
+    steps, spatial, report = list(_flat(transforms)), Spatial(box), []
+    names = list(map(_kind, steps))
+    leading = 3 if names[:3] == _IN_PLANE and rank == 3 else int(names[:1] == ["SpatialTransform"])
+    reasons = {"SpatialTransform": "it is not the first step"}
+    if leading:
+        try:
+            spatial = _spatial(steps[leading // 2], box, rank - leading // 2)
+            report = [(name, FOLDED, "only what the patch shows is read") for name in names[:leading]]
+            steps = steps[leading:]
+        except UnsupportedError as reason:
+            reasons = dict.fromkeys(_IN_PLANE, str(reason))
+    stages: list[Stage] = []
+    for step in steps:
+        inner, prob = (step.transform, step.apply_probability) if _kind(step) == "RandomTransform" else (step, None)
+        name = type(inner).__name__
+        try:
+            require(_kind(inner) in TABLE, reasons.get(_kind(inner), "there is no op for it"))
+            op = TABLE[_kind(inner)](inner)
+            if prob is not None:
+                require(isinstance(op, (Intensity, targets.Mirror)), "it is inside a RandomTransform")
+                op = replace(op, prob=prob)  # type: ignore[type-var]
+            stages.append(Stage(op, AsTheyAre([inner], prob), name))
+            report.append((name, FOLDED, "for the whole batch"))
+        except UnsupportedError as reason:
+            last = stages[-1].op if stages else None
+            earlier = stages.pop().original.steps if isinstance(last, AsTheyAre) and last.prob is None else []
+            opaque = AsTheyAre([*earlier, step]) if earlier else AsTheyAre([inner], prob)
+            stages.append(Stage(opaque, opaque, name))
+            report.append((name, AS_IT_IS, f"{reason}. {_ON_THE_HOST}"))
+    return Chain(spatial, stages, report)
+
+
+def _kind(step: Any) -> str:
+    """A subclass may do anything, so only the library's own classes count."""
+    return type(step).__name__ if type(step).__module__.startswith("batchgeneratorsv2.") else ""
+
+
+def _flat(step: Any) -> Iterator[Any]:
+    if _kind(step) == "ComposeTransforms":
+        for inner in step.transforms:
+            yield from _flat(inner)
+    elif step is not None:
+        yield step
+
+
+def _amount(step: Any, name: str) -> Amount:
+    given = getattr(step, name)
+    parts_at_one = _kind(given) == "BGContrast"
+    given = given.contrast_range if parts_at_one else given
+    require(not callable(given), f"its {name} is a function; give it a range")
+    low, high = (given, given) if isinstance(given, Real) else given
+    return Amount(float(low), float(high), parts_at_one)
+
+
+def _spatial(step: Any, box: tuple[int, ...], rank: int) -> Spatial:
+    size = (*box[: 3 - rank], *map(int, step.patch_size))
+    require(len(size) == 3 and all(own <= most for own, most in zip(size, box)), "its patch is larger than the box")
+    for name in ("p_elastic_deform", "random_crop", "align_corners"):
+        require(not getattr(step, name), f"it has {name}")
+    require({step.mode_image, step.mode_seg} <= {"bilinear", "nearest"}, "its mode is neither bilinear nor nearest")
+    require(step.seg_tiebreak == "nearest", "it has another seg_tiebreak")
+    paddings = step.padding_mode_image, step.padding_value_image, step.border_mode_seg, step.padding_value_seg
+    require(paddings in [(mode, 0, "constant", -1) for mode in ("zeros", "constant")], "it does not pad with 0 and -1")
+    turning = step.p_rotation, step.p_rot_per_axis, _amount(step, "rotation")
+    scaling = step.p_scaling, step.p_synchronize_scaling_across_axes, _amount(step, "scaling")
+    return Spatial(size, rank == 2, *turning, *scaling, step.mode_image == "bilinear", step.mode_seg == "bilinear")
+
+
+def _intensity(step: Any, change: Change, amount: str) -> Intensity:
+    channels = getattr(step, "allowed_channels", None)
+    settings = step.p_per_channel, step.synchronize_channels, getattr(step, "synchronize_axes", True)
+    return Intensity(change, _amount(step, amount), 1.0, *settings, None if channels is None else tuple(channels))
+
+
+def _gamma(step: Any) -> Op:
+    require(step.p_retain_stats in (0, 1), "its p_retain_stats is neither 0 nor 1")
+    return _intensity(step, partial(intensities.change_gamma, step.p_invert_image, bool(step.p_retain_stats)), "gamma")
+
+
+TABLE: dict[str, Callable[[Any], Op]] = {
+    "GaussianNoiseTransform": lambda step: _intensity(step, intensities.add_noise, "noise_variance"),
+    "GaussianBlurTransform": lambda step: _intensity(step, intensities.blur, "blur_sigma"),
+    "MultiplicativeBrightnessTransform": lambda step: _intensity(step, intensities.brighten, "multiplier_range"),
+    "ContrastTransform": lambda step: _intensity(
+        step, partial(intensities.change_contrast, step.preserve_range), "contrast_range"
+    ),
+    "SimulateLowResolutionTransform": lambda step: _intensity(
+        step, partial(intensities.lower_resolution, tuple(step.ignore_axes or ())), "scale"
+    ),
+    "GammaTransform": _gamma,
+    "MirrorTransform": lambda step: targets.Mirror(tuple(step.allowed_axes)),
+    "MaskImageTransform": lambda step: partial(
+        targets.mask, step.apply_to_channels, step.channel_idx_in_seg, step.set_outside_to
+    ),
+    "RemoveLabelTransform": lambda step: partial(
+        targets.relabel, step.label_value, step.set_to, step.segmentation_channels
+    ),
+    "MoveSegAsOneHotToDataTransform": lambda step: partial(
+        targets.move_to_image, step.source_channel_idx, step.all_labels, step.remove_channel_from_source
+    ),
+    "ConvertSegmentationToRegionsTransform": lambda step: partial(
+        targets.to_regions, [region.int().tolist() for region in step.regions], step.channel_in_seg
+    ),
+    "DownsampleSegForDSTransform": lambda step: partial(targets.downsample, step.ds_scales),
+}

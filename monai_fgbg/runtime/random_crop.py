@@ -1,0 +1,251 @@
+"""The random crop of inputs that are patches themselves, since the steps before it were folded."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from monai.utils import ImageMetaKey, MetaKeys
+
+from .._core.arrays import as_tensor_for_reading
+from .._core.interop import meta_state, meta_tensor_like
+from .._core.limits import require_paddable
+from .._core.names import describe
+from .._core.warnings import warn_once
+from ..geometry.maps import shift_map, turn_of, turned_map, with_rank
+from ..geometry.plan import Box, is_inside, translations
+from ..index.blended_labels import is_named_like_a_label
+from ..index.turned import turned_indices
+from ..kernels.job import BORDER, CONSTANT
+from ..ops.crops import Crop
+from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
+from ..patches.deferred import deferred_on, has_deferred_steps
+from ..patches.records import CropTrace
+from ..patches.renderer import device_of, render, values_of
+from ..patches.views import Result, Turn, View
+from ..sampling.controls import Order
+from ..sampling.placement import center_bounds, jitter_offsets
+from ..transforms.cropper import Cropperd, Planned
+from ..volumes.agreement import lie_apart
+from ..volumes.formats.reader import Reader
+from ..volumes.header import no_voxels
+from ..volumes.sources import Source, grid_of
+from ..volumes.volume import Volume, volume_from_reader
+from .patch import Patch, after, patch_of, shared, source_dtype
+from .program import Group, Step
+from .samples import Data, Sample, make
+
+Patches = dict[Hashable, Patch]
+
+
+@dataclass(frozen=True, eq=False)
+class _NoVoxels(Reader):
+    kind = "none"
+
+    @property
+    def seekable(self) -> bool:
+        return False  # which keeps the checks that read voxels away
+
+
+def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
+    """The samples that the crop of `step` makes of `sample`, which has patches at its keys, and is used up."""
+    op = step.op
+    assert isinstance(op, Crop)
+    patches = {key: sample[key] for key in op.keys if key in sample}
+    make([sample], sample.keys() - patches.keys())
+    if group.resample_once:
+        patches = _on_one_grid(op, patches)
+    reference = patches.get(op.label_key or op.weights_key)
+    carries = group.on_source and reference is not None
+    seen = sample | {key: stand_in(patch) for key, patch in patches.items()}
+    scanned = {key: _at_start(patch) if carries else patch for key, patch in patches.items() if key in op.scanned}
+    if carries and reference is not None and op.image_key in scanned:
+        scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(reference), op.image_key)
+    _warn_of_casts(step, op, scanned)
+    cropper, drawn_on = _ready_to_draw(op, seen, scanned)
+    if carries and reference is not None and reference.view.is_moved:
+        is_fixed = all(earlier.is_fixed for earlier in group.steps[: group.crop_at])
+        planned, moves = _carried(step, cropper, drawn_on, reference, order, is_fixed)
+    elif (drawn := cropper._plan(drawn_on, order)) is None or not patches:
+        rest = {key: sample[key] for key in drawn_on}
+        return cast(Data, cropper._assemble(rest, {}, len(drawn.plan.boxes) if drawn else 1))
+    else:
+        planned, moves = drawn, translations([box.start for box in drawn.plan.boxes], len(drawn.plan.shape))
+    cropper._for_each_key(seen, planned, lambda _: None)
+
+    plan, merging = planned.plan, group.resample_once
+    trace = op.stamps and CropTrace(plan, [record_of(stamp, (), {}) for stamp in op.stamps], step.is_lazy)
+    casts = (TO_FLOAT,) if step.is_lazy else ()
+    columns: dict[Hashable, list[Patch]] = {key: [] for key in patches}
+    for key, patch in patches.items():
+        records = trace and (trace.pending_records(len(plan.shape)) if step.is_lazy else trace.records())
+        for number, (box, note, matrix) in enumerate(zip(plan.boxes, plan.notes, moves)):
+            padding = cropper._padding_of(key)
+            if padding := None if padding is None or is_inside(box, plan.shape) else padding:
+                require_paddable(box.size)
+            effect = Effect((Move(matrix, box.size, padding), *casts), records[number] if records else None, matrix)
+            columns[key].append(after(shared(patch, note), effect, merging))
+    return cast(Data, cropper._assemble({key: sample[key] for key in drawn_on}, columns, len(plan.boxes)))
+
+
+def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, Sample]:
+    """A cropper, and a sample with the indices that it needs, or else with the voxels of what it `scanned`."""
+    sample, has_indices = dict(seen), bool(op.index_keys) and all(key in seen for key in op.index_keys)
+    if has_indices and op.indexed is None:
+        return op.cropper, sample | {key: stand_in(patch) for key, patch in scanned.items()}
+    indices = [sample.pop(key, None) for key in op.index_keys] if op.indexed else []
+    if has_indices and op.indexed is not None and None not in (turns := set(map(_turn_of, scanned.values()))):
+        is_moved = any(patch.view.is_moved for patch in scanned.values())
+        if not is_moved or (op.turns_indices and len(turns) == 1):
+            sample |= {key: stand_in(patch) for key, patch in scanned.items()}
+            if is_moved and (turn := turns.pop()):
+                grid = grid_of(sample[op.label_key], "label")
+                pair = turned_indices(indices if len(indices) == 2 else indices[0], *turn, grid)
+                indices = pair if len(indices) == 2 else [pair]
+            return op.indexed, sample | dict(zip(op.index_keys, indices))
+    return op.cropper, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
+
+
+def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
+    """The report cannot say this, since only the data shows whether a cast changes anything."""
+    for name, key, dtype in op.casts:
+        if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, Result):
+            continue
+        if not _has_harmless_dtype(view):
+            cost = f"{name} changes the dtype of {key!r}, so {step.name} scans the whole volume again at each fetch."
+            warn_once(step, "cast", f"{cost} Move {name} before the first random step, or after the crop.")
+
+
+def _shows_source_values(view: View) -> bool:
+    return not (isinstance(view.source, Result) or view.points or view.path is not None) and _has_harmless_dtype(view)
+
+
+def _has_harmless_dtype(view: View) -> bool:
+    kept = source_dtype(view)
+    return view.dtype is kept or (view.dtype is torch.float32 and kept.itemsize < 4)
+
+
+def _turn_of(patch: Patch) -> Turn | None:
+    """How the source was flipped and turned, if that is all that has happened to it."""
+    view = patch.view
+    if patch.trail.is_remade or not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
+        return None
+    matrix, size = turned_map(view.source_size, *turn)
+    return Turn(*turn) if view.size == size and np.array_equal(view.matrix.round(), matrix) else None
+
+
+def _at_start(patch: Patch) -> Patch:
+    """The input of the group, with the intensities that were deferred on it."""
+    view = patch.start
+    if has_deferred_steps(view.source) and (tone := deferred_on(view.source).tone):  # type: ignore[arg-type]
+        view = view._replace(points=tone.points(), dtype=torch.float32)
+    return patch._replace(view=view, matrix=np.eye(len(view.size) + 1), records=patch.records[: patch.start_records])
+
+
+def _with_grid_of(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
+    header = patch.trail.header
+    names = (ImageMetaKey.FILENAME_OR_OBJ, MetaKeys.ORIGINAL_AFFINE)
+    meta = {name: header.meta[name] for name in names if name in header.meta}
+    meta[MetaKeys.AFFINE] = torch.from_numpy(patch.affine)
+    return meta_tensor_like(meta_state(header), voxels, meta, [*header.applied_operations, *patch.records], [])
+
+
+def stand_in(patch: Patch) -> Source:
+    """What a cropper needs to know of `patch`: its grid, and its file for messages."""
+    view = patch.view
+    if not isinstance(view.source, Result) and not view.is_moved and not view.points:
+        return view.source
+    header = _with_grid_of(patch, no_voxels(len(view.shape)))
+    return volume_from_reader(_NoVoxels(view.shape), view.dtype, torch.device("cpu"), header)
+
+
+def voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
+    """The type of a weight map decides that of the centers. Anything else may come in a smaller dtype."""
+    view = patch.view
+    if _shows_source_values(view) and not view.is_moved and not (keeps_dtype and patch.records):
+        return stand_in(patch)
+    return _with_grid_of(patch, render([view])[0] if keeps_dtype else as_tensor_for_reading(values_of(view))[...])
+
+
+def on_grid_of(patch: Patch, reference: Patch, key: Hashable) -> Patch:
+    """`patch`, moved to the place of `reference` in the world if its source has another grid."""
+    starts = (stand_in(_at_start(each)) for each in (patch, reference))
+    if len(patch.size) != len(reference.size) or not lie_apart(*starts):
+        return patch
+    view = patch.view
+    matrix = np.linalg.solve(*(with_rank(each.affine, len(view.size)) for each in (patch, reference)))
+    linear = (view.dtype.is_floating_point and not is_named_like_a_label(key)) or bool(view.linear)
+    warp = Warp(matrix, reference.size, linear, CONSTANT if view.linear is None else view.padding, merges=True)
+    moved = after(patch, Effect((warp,), None, matrix), merging=True)
+    kept = (
+        {"fill": view.fill, "points_before_fill": view.points_before_fill} if moved.view.source is view.source else {}
+    )
+    return moved._replace(view=moved.view._replace(dtype=torch.float32 if moved.view.linear else view.dtype, **kept))
+
+
+def in_voxels_of(image: Source, label: Source, key: Hashable) -> Source:
+    """`image` on the grid of `label`, if the two lie apart. Their deferred steps are left out."""
+    own, reference = (
+        patch._replace(view=patch.start, matrix=np.eye(len(patch.size) + 1)) for patch in map(patch_of, (image, label))
+    )
+    return voxels_of(on_grid_of(own, reference, key), keeps_dtype=False)
+
+
+def _on_one_grid(op: Crop, patches: Patches) -> Patches:
+    reference = patches.get(op.label_key or op.weights_key) or next(iter(patches.values()), None)
+    if reference is None:
+        return patches
+    return {key: patch if patch is reference else on_grid_of(patch, reference, key) for key, patch in patches.items()}
+
+
+def _carried(
+    step: Step, cropper: Cropperd, sample: Sample, reference: Patch, order: Order, is_fixed: bool
+) -> tuple[Planned, np.ndarray]:
+    """Centers that are drawn in the input of the group, and carried through the steps before the crop."""
+    inner, view = cropper.cropper, reference.view
+    random, request = inner._random(order), inner._request(view.size, order)
+    planned = cropper._plan(sample, order._replace(single_voxels=True))
+    assert planned is not None
+    voxels = np.array([box.start for box in planned.plan.boxes])
+    try:
+        back = np.linalg.inv(reference.matrix)
+    except np.linalg.LinAlgError as error:
+        label = describe("label", reference.trail.header)
+        raise ValueError(f"A transform before {step.name} flattens the {label}.") from error
+    exact = voxels @ back[:-1, :-1].T + back[:-1, -1]
+    points = np.rint(exact).astype(np.int64)
+
+    # A warp can move a voxel out of its grid. The patch then follows it, and shows what the source has there.
+    lows, highs = center_bounds(request.size, view.size, request.allow_smaller, request.controls)
+    size = request.size if request.controls.padded else tuple(map(min, request.size, view.size))
+    halves = np.array(size) // 2
+    centers = np.clip(points + jitter_offsets(random, request, len(points)), lows, highs)
+    starts = np.clip(centers - halves, points - size + 1, points)
+    moves = translations(starts.tolist(), len(size))
+    for move, voxel, point, place in zip(moves, voxels, points, exact):
+        if not _shows(view, voxel, point, Box(tuple(move[:-1, -1]), size), look_around=is_fixed):
+            move[:-1, -1] += place - point  # by less than a voxel, so that no thin structure falls between two
+    plan = planned.plan._replace(shape=view.size, boxes=tuple(Box(tuple(start), size) for start in starts.tolist()))
+    return planned._replace(plan=plan.noting("crop_center", map(tuple, (starts + halves).tolist()))), moves
+
+
+def _shows(view: View, voxel: np.ndarray, point: np.ndarray, box: Box, look_around: bool) -> bool:
+    """Whether the patch at `box` shows the source's `voxel` at `point`, or its value next to that."""
+    if np.array_equal(np.rint(view.matrix[:-1] @ [*point, 1]), voxel):
+        return True
+    source = view.source
+    if not look_around or isinstance(source, Result) or device_of(source).type != "cpu":
+        return False
+    if isinstance(source, Volume) and not source._reader.seekable:
+        return False
+    low = np.maximum(point - 1, box.start)
+    size = tuple((np.minimum(point + 2, np.add(box.start, box.size)) - low).astype(int).tolist())
+    bare = view._replace(linear=None, points=(), padding=BORDER)
+    drawn = bare._replace(matrix=shift_map(voxel.tolist()), size=(1,) * len(size))
+    around, value = (
+        patch.reshape(view.channels, -1) for patch in render([bare.moved(shift_map(low.tolist()), size), drawn])
+    )
+    return bool((around == value).all(0).any())

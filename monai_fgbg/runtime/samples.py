@@ -1,0 +1,59 @@
+"""From samples that hold patches to samples that hold tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..patches.renderer import render
+from ..volumes.volume import Volume
+from .one_record import with_one_record
+from .patch import Patch, finished, patch_of, untouched_voxels
+
+Sample = dict[Hashable, Any]
+Data = Sample | list["Data"]  # a cropper makes a list of each sample
+Memory = Callable[[Hashable, Sequence[Patch]], Sequence[torch.Tensor | None]]  # where the patches of a key go
+
+
+def each(change: Callable[[Sample], Data], data: Data) -> Data:
+    return [each(change, item) for item in data] if isinstance(data, (list, tuple)) else change(data)
+
+
+def samples_in(data: Data) -> Iterator[Sample]:
+    if isinstance(data, (list, tuple)):
+        for item in data:
+            yield from samples_in(item)
+    else:
+        yield data
+
+
+def make(samples: Sequence[Sample], keys: Collection[Hashable] | None = None, memory: Memory | None = None) -> None:
+    """Put a tensor in the place of each patch of `samples`, or of each at `keys`. All are rendered together."""
+    columns: dict[Hashable, list[Sample]] = {}
+    for sample in samples:
+        for key, value in sample.items():
+            if type(value) is Patch and (keys is None or key in keys):
+                columns.setdefault(key, []).append(sample)
+    places, outs = [], []
+    for key, column in columns.items():
+        rows = memory(key, [sample[key] for sample in column]) if memory else [None] * len(column)
+        for sample, out in zip(column, rows):
+            if out is None and (voxels := untouched_voxels(sample[key])) is not None:
+                sample[key] = finished(sample[key], voxels)
+            else:
+                places.append((sample, key))
+                outs.append(out)
+    for (sample, key), voxels in zip(places, render([sample[key].view for sample, key in places], outs)):
+        sample[key] = finished(sample[key], voxels)
+
+
+def loaded(volume: Volume) -> torch.Tensor:
+    """All of `volume` in memory, with its deferred steps carried out."""
+    if volume.ndim not in (3, 4):
+        return volume.load()
+    patch = patch_of(volume)
+    if patch.view.linear is not None or (patch.view.is_moved and not patch.records):
+        patch = with_one_record(patch, keeps_markers=True)
+    return finished(patch, render([patch.view])[0])
