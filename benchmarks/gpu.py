@@ -12,7 +12,7 @@ import monai.transforms as mt
 import torch
 
 import monai_fgbg as ours
-from monai_fgbg._core.threads import work_alone
+from monai_fgbg._core.threads import disable_helper_threads
 
 from . import chains
 from .cases import KEYS, Case, ct, phantom, pos_neg_indexer
@@ -115,7 +115,7 @@ def _regions(sizes: Sizes) -> Iterator[Row]:
 
 
 def run(sizes: Sizes = Sizes()) -> Iterator[Row]:  # noqa: B008 (it is immutable)
-    with ThreadPoolExecutor(1, initializer=work_alone) as thread:
+    with ThreadPoolExecutor(1, initializer=disable_helper_threads) as thread:
         yield from thread.submit(lambda: list(_host_times(sizes))).result()
     if not torch.cuda.is_available():
         skipped("the other GPU rows", "there is no CUDA device")

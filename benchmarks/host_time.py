@@ -20,7 +20,7 @@ from monai.transforms import Compose
 import monai_fgbg as ours
 from monai_fgbg.kernels.backends.triton import launch_table, queue
 from monai_fgbg.loader.gpu_cache import move_to_device
-from monai_fgbg.loader.worker import BatchMaker
+from monai_fgbg.loader.worker import BatchWorker
 
 from .cases import Case
 from .measure import Job
@@ -38,7 +38,7 @@ def without_launches() -> Iterator[None]:
         stack.enter_context(patch.object(launch_table, "_triton", lambda: SimpleNamespace(launch=lambda *_: None)))
         stack.enter_context(patch.object(torch.Tensor, "data_ptr", address))
         stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
-        stack.enter_context(patch.object(queue, "is_proven", lambda *_: True))
+        stack.enter_context(patch.object(queue, "is_validated", lambda *_: True))
         stack.enter_context(patch("monai_fgbg.runtime.patch.DEVICES", ("cpu", "meta")))
         yield
 
@@ -49,5 +49,5 @@ def batch_job(case: Case, steps: Any, device: torch.device, is_resident: bool, s
     setup = replace(loader._setup, device=device)
     if device == META:
         move_to_device(setup.prepared, [0], setup.rest.transforms[0], META, 1e12 * is_resident)
-    make, seeds = BatchMaker(setup, Compose()).make, itertools.count()
+    make, seeds = BatchWorker(setup, Compose()).make, itertools.count()
     return lambda: make([next(seeds)], [0] * size)

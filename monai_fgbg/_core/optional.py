@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> Any:
     """Import `module`, or say which extra brings it."""
     try:
         return importlib.import_module(module)
@@ -23,7 +23,7 @@ def require(module: str, extra: str, purpose: str) -> Any:
 def progress_bar(items: Iterable[Item], total: int, title: str, extra: str) -> Iterable[Item]:
     """Show progress through `items` on stderr. The work goes on without tqdm."""
     try:
-        tqdm = require("tqdm", extra, "The progress bar").tqdm
+        tqdm = import_extra("tqdm", extra, "The progress bar").tqdm
     except ImportError as error:
         print(error, file=sys.stderr)
         return items

@@ -32,7 +32,7 @@ _alone = threading.local()
 _has_helpers = contextvars.ContextVar("monai_fgbg_has_helpers", default=False)
 
 
-def work_alone() -> None:
+def disable_helper_threads() -> None:
     """Have this thread use no helpers from now on, since it is one of several that share the cores."""
     _alone.value = True
 

@@ -7,11 +7,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 # Kept beside the transforms, since an attribute would change their cache keys.
-_looks: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
+_check_counts: WeakKeyDictionary[Any, dict[str, int]] = WeakKeyDictionary()
 
 _WARNED = -1
-FIRST_LOOKS = 16
-LOOK_EVERY = 61  # a prime, so that epochs of a fixed order do not keep showing the same cases
+FIRST_CHECKS = 16
+CHECK_EVERY = 61  # a prime, so that epochs of a fixed order do not keep showing the same cases
 
 
 class FgBgWarning(UserWarning):
@@ -31,17 +31,17 @@ def warn(message: str, stacklevel: int = 1) -> None:
 
 def warn_once(transform: Any, kind: str, message: str) -> None:
     """Each transform gives each kind once."""
-    looks = _looks.setdefault(transform, {})
-    if looks.get(kind) != _WARNED:
-        looks[kind] = _WARNED
+    counts = _check_counts.setdefault(transform, {})
+    if counts.get(kind) != _WARNED:
+        counts[kind] = _WARNED
         warn(message, stacklevel=3)
 
 
-def worth_a_look(transform: Any, kind: str, first: int = FIRST_LOOKS, every: int = LOOK_EVERY) -> bool:
+def is_check_due(transform: Any, kind: str, first: int = FIRST_CHECKS, every: int = CHECK_EVERY) -> bool:
     """Whether a check that reads voxels is due: at the first calls, then now and again, until it has warned."""
-    looks = _looks.get(transform) or _looks.setdefault(transform, {})
-    count = looks.get(kind, 0)
+    counts = _check_counts.get(transform) or _check_counts.setdefault(transform, {})
+    count = counts.get(kind, 0)
     if count == _WARNED:
         return False
-    looks[kind] = count + 1
+    counts[kind] = count + 1
     return count < first or count % every == 0

@@ -10,7 +10,7 @@ from monai.transforms import Compose, RandomizableTrait
 
 from .._core.arrays import Array, plain
 from ..compiler.frontend.reader import read
-from ..compiler.frontend.rule import Reading
+from ..compiler.frontend.rule import ReadContext
 from ..runtime.compose import leaves, runs_in_order, step_name
 from ..runtime.fused import Fused
 from ..transforms.cropper import LARGE_BYTES, Cropper, Cropperd
@@ -41,7 +41,8 @@ def reads_of(rest: Compose) -> Reads | None:
 def why_slow(rest: Compose, sample: Any) -> str | None:
     """What makes each fetch of `sample` read whole volumes although the chain only wants patches, and the way out."""
     stages = (
-        each.steps if isinstance(each, Fused) else [read(each, Reading({}))] for each in leaves(rest, any_order=True)
+        each.steps if isinstance(each, Fused) else [read(each, ReadContext({}))]
+        for each in leaves(rest, any_order=True)
     )
     crop = next((step for steps in stages for step in steps if step.crops), None)
     if crop is None:

@@ -20,7 +20,7 @@ Stamps = list[list[Any]]  # pairs of a name and a stamp, as JSON has them
 _COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 
 
-class Case(NamedTuple):
+class CacheItem(NamedTuple):
     item: Any  # what the front of the chain is given
     identity: Any  # what is hashed
     passed: dict[Any, Any]  # the fields that go around the cache
@@ -29,7 +29,7 @@ class Case(NamedTuple):
     spellings: list[str]  # the ways in which the paths below the data root may appear in the result
 
 
-class Cases:
+class CacheItems:
     """Looks at items. `read_keys` are the fields whose folders count as sources, or None for all."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Cases:
         self._cache_dir, self._read_keys, self._case_keys = cache_dir, read_keys, case_keys
         self._folder_stamps: dict[str, str] = {}
 
-    def case(self, item: Any) -> Case:
+    def case(self, item: Any) -> CacheItem:
         passed = {}
         if self._case_keys is not None:
             if not (isinstance(item, Mapping) and any(key in item for key in self._case_keys)):
@@ -58,7 +58,7 @@ class Cases:
         sources.sort(key=operator.itemgetter(0))
         spellings: list[str] = []
         identity = item if self.root is None else self._portable(item, spellings)
-        return Case(item, identity, passed, sources, files, spellings)
+        return CacheItem(item, identity, passed, sources, files, spellings)
 
     def _stamp(self, key: Hashable, path: str) -> Any:
         try:
@@ -99,7 +99,7 @@ class Cases:
         return value
 
 
-def contents(case: Case) -> dict[str, str]:
+def contents(case: CacheItem) -> dict[str, str]:
     """A hash of each source, by which a copy of it is known again."""
     return {name: _content_hash(case.files[name], json.dumps(stamp)) for name, stamp in case.sources}
 

@@ -7,21 +7,29 @@ generation as stale, so an interrupted rebuild cannot leave a part of it in use.
 
 from __future__ import annotations
 
+import copy
 import itertools
+import json
 import os
+import shutil
+import tempfile
 import uuid
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from monai.transforms import Compose
+
 from .._core.names import root_cause
-from ..runtime.compose import leaves, step_name
-from .cases import Case, contents
+from .._core.warnings import warn
+from ..runtime.compose import leaves, step_name, with_steps
+from ..runtime.introspection import generator_states
+from .cases import CacheItem, contents
 from .comparison import as_entry, entries_agree
 from .entry_reader import Entry
-from .ledger import Ledger
-from .randomness import random_step
+from .locks import locked
 from .recipe import Recipe
 from .store import Store
 
@@ -32,7 +40,7 @@ class Checker:
     def __init__(self, store: Store, ledger: Ledger, recipe: Recipe, mode: str) -> None:
         self._store, self._ledger, self._recipe, self._mode = store, ledger, recipe, mode
 
-    def accepts(self, key: str, entry: Entry, case: Case) -> bool:
+    def accepts(self, key: str, entry: Entry, case: CacheItem) -> bool:
         """Whether `entry` is what the chain would give now. It may raise DamagedEntryError."""
         facts = entry.header
         if "generation" not in facts or facts["sources"] != case.sources:
@@ -100,7 +108,7 @@ class Checker:
         work = self._store.folder / "work"
         return work if os.access(work, os.W_OK) else self._ledger.folder
 
-    def _agrees(self, entry: Entry, case: Case) -> bool | None:
+    def _agrees(self, entry: Entry, case: CacheItem) -> bool | None:
         """None if the chain cannot run here."""
         with ExitStack() as stack:
             try:
@@ -116,7 +124,7 @@ class Checker:
             entry.require_intact()
             return entries_agree(entry, fresh)
 
-    def _probe(self, entry: Entry, case: Case, generation: str) -> bool:
+    def _probe(self, entry: Entry, case: CacheItem, generation: str) -> bool:
         agrees = self._agrees(entry, case)
         if agrees is False:
             with self._recipe.borrow(case.item) as front:
@@ -137,7 +145,7 @@ class Checker:
         self.wrote(entry)
         return True
 
-    def _condemn(self, generation: str, case: Case) -> None:
+    def _condemn(self, generation: str, case: CacheItem) -> None:
         self._ledger.set(f"stale-{generation}")
         with suppress(OSError):  # the rebuild will say that the folder cannot be written
             self._store.write_note(f"{generation}.stale", {"chain": self._recipe.key})
@@ -147,7 +155,7 @@ class Checker:
             "something that it depends on has changed. All that it stored is stale and is built again.",
         )
 
-    def _accepts_format_1(self, key: str, entry: Entry, case: Case) -> bool:
+    def _accepts_format_1(self, key: str, entry: Entry, case: CacheItem) -> bool:
         """Threads could mix up the channels of these entries, so each is checked once."""
         if any(source not in case.sources for source in entry.header["sources"]):
             return False
@@ -178,8 +186,67 @@ class Checker:
             self._ledger.set(self._name("note", entry), entry.header | note)
 
 
-def facts_of(recipe: Recipe, case: Case, generation: str) -> dict[str, Any]:
+def facts_of(recipe: Recipe, case: CacheItem, generation: str) -> dict[str, Any]:
     """The fields of a header that say where an entry came from."""
     steps = [step_name(step) for step in leaves(recipe.front)]
     facts = {"chain": recipe.key, "steps": steps, "generation": generation, "cwd": os.getcwd()}
     return facts | {"contents": contents(case), "spellings": case.spellings} if case.spellings else facts
+
+
+class Ledger:
+    """Named values that are set once. The cache folder is no place for them, as it may be read-only."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="monai_fgbg-"))
+        self._known: dict[str, Any] = {}
+        weakref.finalize(self, _remove, self.folder, os.getpid())
+
+    def get(self, name: str) -> Any:
+        if name not in self._known:
+            with suppress(OSError, ValueError):  # not set, or being set just now
+                self._known[name] = json.loads((self.folder / name).read_bytes())
+        return self._known.get(name)
+
+    def set(self, name: str, value: Any = True) -> None:
+        self._known[name] = value
+        with suppress(OSError), open(self.folder / name, "w") as file:  # a pickled dataset can outlive the folder
+            json.dump(value, file)
+
+    def turn(self, name: str) -> Any:
+        """A context that only one thread of one worker is in at a time."""
+        return locked((self.folder if self.folder.is_dir() else Path(os.devnull)) / f"{name}.lock")
+
+    def warn_once(self, name: str, message: str) -> None:
+        if not self.get(f"said-{name}"):
+            self.set(f"said-{name}")
+            warn(message, stacklevel=2)
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+REPEATS_IF_DRAWING = 16  # a coin can land on one side a few times
+
+
+def random_step(front: Compose, item: Any, scratch: Path) -> str | None:
+    """The name of the first step of `front` whose result changes when it is run again on the same input."""
+    data = item
+    for step in leaves(front):
+        alone, before = with_steps(front, [step]), generator_states(step)
+        result = alone(copy.deepcopy(data))
+        if varies(alone, data, result, scratch, 1 if before == generator_states(step) else REPEATS_IF_DRAWING):
+            return step_name(step)
+        data = result
+    return None
+
+
+def varies(chain: Compose, data: Any, result: Any, scratch: Path, repeats: int = 1) -> bool:
+    """Whether `chain`, which has made `result` of `data`, makes something else of it in one of `repeats` runs."""
+    with suppress(TypeError), as_entry(result, scratch) as first:  # what lies between steps need not be storable
+        for _ in range(repeats):
+            with as_entry(chain(copy.deepcopy(data)), scratch) as again:
+                if not entries_agree(first, again):
+                    return True
+    return False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from .._core.optional import require
+from .._core.optional import import_extra
 
 
 @contextmanager
@@ -16,7 +16,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[bool]:
 
     The system drops a lock when its holder dies, so a killed process blocks nobody.
     """
-    filelock = require("filelock", "cache", "Filling the patch cache")
+    filelock = import_extra("filelock", "cache", "Filling the patch cache")
     if not _can_lock(path):
         yield True
         return

@@ -17,10 +17,9 @@ from .._core.names import root_cause
 from ..runtime.per_thread import threads_for
 from ..volumes.formats.blosc import blosc2_module
 from .access_plan import reads_of, why_slow
-from .cases import Case, Cases
+from .cases import CacheItem, CacheItems
 from .entry_reader import Entry
-from .freshness import CHECKS, Checker
-from .ledger import Ledger
+from .freshness import CHECKS, Checker, Ledger
 from .preparation import prepare_all
 from .recipe import Recipe
 from .store import Store
@@ -89,7 +88,7 @@ class PatchCacheDataset(Dataset):
         return {"cache_dir": self.cache_dir, "compression": self._front.recipe.compression, **options}
 
     def _stored_front(self, recipe: Recipe) -> StoredFront:
-        cases = Cases(self.cache_dir, recipe.read_keys(), self._data_root, self._case_keys)
+        cases = CacheItems(self.cache_dir, recipe.read_keys(), self._data_root, self._case_keys)
         return StoredFront(self._store, recipe, cases, Checker(self._store, self._ledger, recipe, self._check))
 
     def _follow_edits(self) -> bool:
@@ -139,7 +138,7 @@ class PatchCacheDataset(Dataset):
                 if not (attempts_left and self._front.is_at_fault(entry, root_cause(error))):
                     raise
 
-    def _entry(self, index: int) -> tuple[Entry, Case]:
+    def _entry(self, index: int) -> tuple[Entry, CacheItem]:
         item = self.data[index]
         for _ in range(ATTEMPTS):
             front = self._front
@@ -152,7 +151,7 @@ class PatchCacheDataset(Dataset):
                 return built.entry, case
         raise OSError(f"The files of {item!r:.200}, or its entry in {self.cache_dir}, keep changing while it is built.")
 
-    def _sample(self, entry: Entry, case: Case) -> Any:
+    def _sample(self, entry: Entry, case: CacheItem) -> Any:
         rest = self._front.recipe.rest
         reads = reads_of(rest)
         cropped, consumed = reads or ((), ())

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from monai.data import get_track_meta
 from monai.transforms import Compose
 
+from .._core.warnings import warn_once
 from ..compiler.front import Indexing, Unstored
 from ..runtime.compose import keys_of, leaves, split, with_steps
 from ..runtime.per_thread import PerThread
 from .array_digest import digest_once
-from .cases import Case
+from .cases import CacheItem
+from .entry_reader import Entry
 from .fingerprint import digest
-from .late_indices import LateIndices
 
 
 class Recipe:
@@ -52,7 +53,7 @@ class Recipe:
             return False
         return self._digest() != self._after_last_run and not self._running
 
-    def entry_key(self, case: Case) -> str:
+    def entry_key(self, case: CacheItem) -> str:
         return digest_once((case.identity, self.key, self.tracked))
 
     def read_keys(self) -> set[Hashable] | None:
@@ -84,3 +85,29 @@ class Recipe:
     def run(self, item: Any) -> Any:
         with self.borrow(item) as front:
             return front(copy.deepcopy(item)) if front.transforms else item
+
+
+MAX_BYTES = 1 << 30
+
+
+class LateIndices:
+    def __init__(self, indexers: Sequence[Unstored]) -> None:
+        self._indexers, self._bytes = indexers, 0
+        self._found: dict[tuple[str, str], dict[Hashable, Any]] = {}
+
+    def added_to(self, sample: Any, entry: Entry) -> Any:
+        if not self._indexers:
+            return sample
+        name = entry.path, entry.header["id"]
+        if name not in self._found and self._bytes > MAX_BYTES:
+            problem = (
+                f"The indices of the cases fill {MAX_BYTES >> 20:,} MiB, so further labels are scanned at each fetch."
+            )
+            warn_once(self, "full", f"{problem} Move the random steps after the crop, and the indices are stored.")
+        elif name not in self._found:
+            found = {key: value for step in self._indexers for key, value in step(sample).items() if key not in sample}
+            self._bytes += sum(
+                each.nbytes for own in found.values() for each in (own if isinstance(own, list) else [own])
+            )
+            self._found[name] = found
+        return sample | self._found.get(name, {})

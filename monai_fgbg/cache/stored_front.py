@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from .._core.warnings import warn
 from ..volumes.formats.reader import file_at_fault, stamp_of
-from .cases import Case, Cases
+from .cases import CacheItem, CacheItems
 from .entry_reader import Entry, close_idle_maps, open_entry, open_unpublished
 from .entry_writer import write_entry
 from .freshness import Checker, facts_of
@@ -32,10 +32,10 @@ class Built(NamedTuple):
 class StoredFront:
     store: Store
     recipe: Recipe
-    cases: Cases
+    cases: CacheItems
     checker: Checker
 
-    def find(self, case: Case, loud: bool = False) -> Entry | None:
+    def find(self, case: CacheItem, loud: bool = False) -> Entry | None:
         key = self.recipe.entry_key(case)
         path = self.store.path(key)
         try:
@@ -56,7 +56,7 @@ class StoredFront:
         record_use(path, status)
         return entry
 
-    def build(self, items: Sequence[Any], position: int, case: Case, wait: bool = True) -> Built | None:
+    def build(self, items: Sequence[Any], position: int, case: CacheItem, wait: bool = True) -> Built | None:
         """None if another is building the entry and not `wait`."""
         key = self.recipe.entry_key(case)
         with self.store.claim(key, wait) as claimed:
@@ -71,7 +71,7 @@ class StoredFront:
                 self.checker.wrote(entry)
         return Built(entry, is_new=True)
 
-    def _publish(self, key: str, sample: Any, case: Case, facts: dict[str, Any]) -> Entry | None:
+    def _publish(self, key: str, sample: Any, case: CacheItem, facts: dict[str, Any]) -> Entry | None:
         """The entry is opened before it has its name, so that it serves us even if it is pruned at once."""
         path, opened = self.store.path(key), []
 

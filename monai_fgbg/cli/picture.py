@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.optional import require
+from .._core.optional import import_extra
 
 MAX_PATCHES = 48
 MAX_OVERVIEW_VOXELS = {2: 1 << 22, 3: 1 << 27}
@@ -37,7 +37,7 @@ def draw_overview(
     title: str,
 ) -> Any:
     """A matplotlib figure. Arrays are 2D or 3D with no channel axis; `patches` pairs each image with its foreground."""
-    figure_type = require("matplotlib.figure", "cli", "The picture").Figure
+    figure_type = import_extra("matplotlib.figure", "cli", "The picture").Figure
     image, foreground, step = overview
     centers = centers // step
     shown = patches[:MAX_PATCHES]

@@ -13,7 +13,7 @@ import torch
 from .. import __version__
 from .._core.compiled import has_numba
 from .._core.tables import aligned
-from ..kernels.backends.triton.validation import WRONG_VALUES, is_proven, usual_variants, verdicts
+from ..kernels.backends.triton.validation import WRONG_VALUES, is_validated, usual_variants, verdicts
 from ..loader.devices import checked_device
 from .trials import loader_differences, nnunet_differences, step_differences, timings
 
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     device = _device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     checks = dict([*step_differences(device), *loader_differences(device), *nnunet_differences(device)])
     for variant in usual_variants() if device.type == "cuda" else ():
-        is_proven(variant, device)
+        is_validated(variant, device)
     measured = dict(timings(device))
     times = {name: own.milliseconds for name, own in measured.items()}
     peaks = {name: own.gpu_megabytes for name, own in measured.items() if own.gpu_megabytes is not None}

@@ -13,19 +13,19 @@ from .._core.warnings import warn
 from ..kernels.backend import host_backend
 from ..runtime.compose import acts_as_flat, runs_in_order, split, step_name, with_steps
 from ..runtime.fused import Fused
-from ..runtime.introspection import Drawing
+from ..runtime.introspection import Uncached
 from ..runtime.label_checks import warn_of_blended_labels, warn_of_separate_draws, with_labels_named
 from ..runtime.program import crops_in
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from .frontend.copies import own_copy
 from .frontend.reader import read
-from .frontend.rule import Reading
+from .frontend.rule import ReadContext
 from .passes.boxes import box_paths
 from .passes.groups import Policy
 from .passes.lazy import adopt_overrides, is_lazy, with_lazy_moves_folded
 from .passes.stages import Staging
 from .report import Report
-from .verify import why_not_swapped
+from .verify import why_cropper_differs
 
 
 def accelerate(
@@ -58,7 +58,7 @@ def accelerate(
 class Options(NamedTuple):
     resample_once: bool = False
     fast_noise: bool = False
-    drawing: tuple[Drawing, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
+    drawing: tuple[Uncached, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
 
 
 class Accelerated(Compose):
@@ -78,9 +78,9 @@ class Accelerated(Compose):
         if lazy and options.resample_once:
             self.lazy = lazy = False
             adopt_overrides(original)
-        reading = Reading(user_ids, options.fast_noise)
+        context = ReadContext(user_ids, options.fast_noise)
         self._steps = with_labels_named(
-            [read(each, reading) for each in (_flat(original, self) if in_order else [original])]
+            [read(each, context) for each in (_flat(original, self) if in_order else [original])]
         )
         steps = with_lazy_moves_folded(self._steps, self) if lazy else self._steps
         obstacle = "the chain has unpack_items or no map_items" if self.unpack_items or not self.map_items else None
@@ -144,13 +144,13 @@ class Accelerated(Compose):
         return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
 
 
-def _own_chain(chain: Any, drawing: Sequence[Drawing]) -> tuple[Compose, dict[int, int]]:
+def _own_chain(chain: Any, drawing: Sequence[Uncached]) -> tuple[Compose, dict[int, int]]:
     """A `Compose` that can run without touching `chain`, and for each object in it the id of the user's."""
     steps = chain if isinstance(chain, (list, tuple)) else [chain]
     if strays := [step for step in steps if not callable(step)]:
         raise TypeError(f"accelerate takes a Compose or a list of transforms, but it got {strays[0]!r:.100}.")
     memo: dict[int, Any] = {id(each.step): each for each in drawing}
-    copies = [own_copy(step, memo, lambda cropper: not why_not_swapped(cropper)) for step in steps]
+    copies = [own_copy(step, memo, lambda cropper: not why_cropper_differs(cropper)) for step in steps]
     return copies[0] if isinstance(chain, Compose) else Compose(copies), {id(own): user for user, own in memo.items()}
 
 

@@ -18,10 +18,10 @@ from monai.transforms import InvertibleTransform, MapTransform, Transform
 
 from .._core.copies import with_metadata_of
 from .._core.warnings import warn_once
+from ..ops.intensities import IntensityMapOp
 from ..ops.op import KeyedOp
-from ..ops.points import ToneOp
 from ..ops.warps import WarpOp
-from ..patches.deferred import Deferred, Tone, deferred_on, has_deferred_steps, is_deferred
+from ..patches.deferred import Deferred, IntensityMap, deferred_on, has_deferred_steps, is_deferred
 from ..runtime.compose import step_name
 from ..runtime.inversion import inverse_of
 from ..runtime.patch import merged, patch_of, why_not_a_patch
@@ -31,7 +31,7 @@ from ..transforms.options import Sample
 from ..volumes.narrow_dtypes import compacted
 from ..volumes.volume import Volume, volume_of_array
 from .frontend import TABLE
-from .frontend.rule import Reading
+from .frontend.rule import ReadContext
 
 
 class Unstored(Transform):
@@ -81,7 +81,7 @@ class Deferring(MapTransform, InvertibleTransform):
             return self.step({**data, **{key: volume.load() for key, volume in volumes.items()}})
         reason = next(filter(None, map(why_not_a_patch, sources.values())), None)
         if reason is None:
-            op = TABLE[type(self.step)].read(self.step, Reading({}))
+            op = TABLE[type(self.step)].read(self.step, ReadContext({}))
             assert isinstance(op, KeyedOp)
             wrapped = {key: volumes.get(key) or volume_of_array(source) for key, source in sources.items()}
             if (reason := op.obstacle({key: patch_of(volume) for key, volume in wrapped.items()})) is None:
@@ -99,14 +99,14 @@ class Deferring(MapTransform, InvertibleTransform):
 
 def _deferring(op: KeyedOp, volumes: Mapping[Hashable, Volume]) -> dict[Hashable, Deferred]:
     deferred = {key: deferred_on(volume) for key, volume in volumes.items()}
-    if isinstance(op, ToneOp):
-        return {key: earlier.toned(op.tone) for key, earlier in deferred.items()}
+    if isinstance(op, IntensityMapOp):
+        return {key: earlier.with_intensity_map(op.intensity_map) for key, earlier in deferred.items()}
     op = replace(op, merges=True) if isinstance(op, WarpOp) else op
     for key, effect in op.draw((), {key: patch_of(volume) for key, volume in volumes.items()}).items():
-        view, tone, records = deferred[key]
+        view, intensity_map, records = deferred[key]
         for action in effect.actions:
             view = merged(view, action, merging=True)
-        deferred[key] = Deferred(view, tone, (*records, *filter(None, [effect.record])))
+        deferred[key] = Deferred(view, intensity_map, (*records, *filter(None, [effect.record])))
     return deferred
 
 
@@ -140,21 +140,21 @@ class Indexing(MapTransform):
         for key in self.key_iterator(data):
             if not has_deferred_steps(data[key]):
                 continue
-            view, tone, _ = deferred_on(data[key])
+            view, intensity_map, _ = deferred_on(data[key])
             if not self.on_source and view.size != data[key].shape[1:]:
                 inputs[key] = voxels_of(patch_of(data[key]), keeps_dtype=False)  # smaller than the patch on some axis
-            elif tone is not None and key == indexer.image_key:
+            elif intensity_map is not None and key == indexer.image_key:
                 indexer.converter = copy.copy(indexer.converter)
-                indexer.converter.image_threshold = _threshold_before(tone, indexer.converter.image_threshold)
+                indexer.converter.image_threshold = _threshold_before(intensity_map, indexer.converter.image_threshold)
         image, label = inputs.get(indexer.image_key), inputs.get(indexer.keys[0])
         if not (why_not_a_patch(image) or why_not_a_patch(label)) and image.shape[1:] != label.shape[1:]:  # type: ignore[union-attr]
             inputs[indexer.image_key] = in_voxels_of(image, label, indexer.image_key)  # type: ignore[arg-type]
         return {**indexer(inputs), **{key: data[key] for key in self.key_iterator(data)}}
 
 
-def _threshold_before(tone: Tone, threshold: float) -> float:
+def _threshold_before(intensity_map: IntensityMap, threshold: float) -> float:
     """Deferred steps treat all channels alike, and one that reverses the intensities is not deferred."""
-    scale, shift, low, high = (float(each[0]) for each in tone)
+    scale, shift, low, high = (float(each[0]) for each in intensity_map)
     return -math.inf if threshold < low else math.inf if threshold >= high else (threshold - shift) / scale
 
 

@@ -18,9 +18,9 @@ from monai.utils import TraceKeys, ensure_tuple
 from .._core.compiled import on_plain_torch
 from .._core.warnings import warn_once
 from ..ops.bookkeeping import Choice, Convert, Rearrange
+from ..ops.intensities import Discretize, IntensityWindow
 from ..ops.moves import Squeeze
 from ..ops.op import Kind
-from ..ops.points import Discretize, IntensityWindow
 from ..ops.statistics import Normalize
 from ..runtime.compose import step_name
 from ..runtime.fused import Fused
@@ -29,7 +29,7 @@ from ..runtime.program import Group, Step
 from ..runtime.samples import samples_in
 from .frontend.copies import parts, swapped
 from .frontend.reader import read
-from .frontend.rule import Reading
+from .frontend.rule import ReadContext
 
 _SHAPES = (23, 6, 5), (21, 4)  # on the first axis, a zoom by a twentieth shows
 _LONGEST = 8  # so that a crop cuts one axis of the phantom, and a pad widens the others
@@ -40,12 +40,12 @@ _FOR_CROPPERS |= {"num_samples": 2, "num_classes": 3, "allow_smaller": True, "_l
 _AFFINE = [[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]]
 
 
-def why_not_trusted(step: Step) -> str | None:
+def why_op_differs(step: Step) -> str | None:
     """How the op of `step` differs from the installed transform, if it does. That also gives a warning."""
     return _reported(step.transform, _first(_op_differences(step)))
 
 
-def why_not_swapped(transform: Any) -> str | None:
+def why_cropper_differs(transform: Any) -> str | None:
     """The same for our cropper in the place of MONAI's dictionary `transform`."""
     return _reported(transform, _first(_cropper_differences(transform)))
 
@@ -72,7 +72,7 @@ def _op_differences(step: Step) -> Iterator[str | None]:
         if step.op.prob is not None:
             small.prob = prob
         theirs, mine = _twins(small)
-        own = replace(read(mine, Reading({})), is_lazy=step.is_lazy and len(shape) == 3)
+        own = replace(read(mine, ReadContext({})), is_lazy=step.is_lazy and len(shape) == 3)
         sample = _phantom(own, shape)
         data = [sample, copy.deepcopy(sample)] if isinstance(step.op, Choice) and len(shape) == 2 else sample
         chain = mt.Compose(lazy=own.is_lazy)
@@ -80,7 +80,7 @@ def _op_differences(step: Step) -> Iterator[str | None]:
         earlier = [mt.Flipd(step.keys)] if isinstance(step.op, Convert) else []
         chain.transforms = (*earlier, theirs)
         ours = copy.copy(chain)
-        ours.transforms = (Fused([Group((*(read(each, Reading({})) for each in earlier), own))]),)
+        ours.transforms = (Fused([Group((*(read(each, ReadContext({})) for each in earlier), own))]),)
         ties = _TIES if step.op.kind in (Kind.WARP, Kind.FILTER) else 0
         yield _difference(chain, ours, data, ties, _randomizables(theirs), _randomizables(mine))
 

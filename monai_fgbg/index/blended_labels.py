@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from .._core.names import describe
-from .._core.warnings import warn_once, worth_a_look
+from .._core.warnings import is_check_due, warn_once
 from ..volumes.pending import lazy_nearest_step
 from ..volumes.sources import Source, header_of
 from .blocks import map_blocks
@@ -17,7 +17,7 @@ _LABEL_NAME = re.compile("label|seg|mask", re.IGNORECASE)
 
 def warn_if_blended(transform: Any, label: Source, role: str) -> None:
     step = lazy_nearest_step(header_of(label))
-    if step is None or not worth_a_look(transform, f"blended {role}", first=4):
+    if step is None or not is_check_due(transform, f"blended {role}", first=4):
         return
 
     def has_fractions(_: int, block: Any) -> bool:

@@ -11,7 +11,7 @@ from .._core.arrays import to_numpy, torch_dtype
 from .._core.checks import whole_number
 from .._core.limits import require_loadable
 from .._core.names import describe, digits
-from .._core.optional import require
+from .._core.optional import import_extra
 from .._core.warnings import warn
 from ..geometry.grid import Shape
 from ..volumes.exactness import EXACT_UP_TO
@@ -81,7 +81,7 @@ def connected_components(
             "If it lacks its channel axis, apply EnsureChannelFirstd."
         )
     require_loadable(shape, f"the {describe('label', label)}")
-    cc3d = require("cc3d", "regions", "Finding connected components")
+    cc3d = import_extra("cc3d", "regions", "Finding connected components")
 
     def narrow_ids(_: int, block: Any) -> np.ndarray:
         lengths, ids = map(to_numpy, id_runs(block[channel], label, rule)[1:])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .._core.names import describe
-from .._core.warnings import warn_once, worth_a_look
+from .._core.warnings import is_check_due, warn_once
 from ..volumes.formats.blosc import B2ndReader
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
@@ -16,7 +16,7 @@ from .masks import LabelRule
 def warn_of_outside_marks(transform: Any, label: Source, rule: LabelRule) -> None:
     if not (isinstance(label, Volume) and isinstance(label._reader, B2ndReader)) or -1 in rule.ignored:
         return
-    if worth_a_look(transform, "outside", first=4) and any(map_blocks(lambda _, block: (block == -1).any(), (label,))):
+    if is_check_due(transform, "outside", first=4) and any(map_blocks(lambda _, block: (block == -1).any(), (label,))):
         warn_once(
             transform,
             "outside",

@@ -15,7 +15,7 @@ from .._core.compiled import has_numba, is_compilable
 from ..geometry.grid import Shape
 from .backends.torch import TORCH
 from .backends.triton import TRITON
-from .job import Job, Points, Taps
+from .job import Job, PointOps, Taps
 from .tasks import Combine, Numbers
 from .transfers import is_on_host
 
@@ -40,10 +40,10 @@ class Backend(Protocol):
         """Change the result of `task` in place, voxel by voxel."""
 
     def measure(self, block: Array, groups: int, nonzero: bool, moments: bool, extremes: bool) -> Numbers:
-        """The numbers of a `Measure`, for 1 group or one for each channel. Those not asked for may be zeros."""
+        """The numbers of a `Reduction`, for 1 group or one for each channel. Those not asked for may be zeros."""
 
-    def apply_points(self, block: Array, points: Points, out: torch.Tensor) -> None:
-        """Write the contiguous float32 `block`, after `points`, to `out`, which may be `block` itself."""
+    def apply_point_ops(self, block: Array, point_ops: PointOps, out: torch.Tensor) -> None:
+        """Write the contiguous float32 `block`, after `point_ops`, to `out`, which may be `block` itself."""
 
     def flip_each(self, batch: torch.Tensor, flips: np.ndarray, out: torch.Tensor) -> None:
         """Mirror each block of the contiguous `batch` on the axes that are True in its row of `flips`."""

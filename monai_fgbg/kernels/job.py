@@ -19,7 +19,7 @@ FARTHEST = 1e15  # coordinates are kept within this, where float64 still holds w
 ADD, MULTIPLY, DIVIDE, CLIP, STANDARDIZE_NONZERO, AT_LEAST, IS_CLASS = range(7)
 
 
-class Point(NamedTuple):
+class PointOp(NamedTuple):
     """One float32 operation on each voxel. Its numbers are one for all channels, or one for each.
 
     For a job on a GPU they may be a float64 tensor there, so that nobody waits for what was measured.
@@ -30,18 +30,18 @@ class Point(NamedTuple):
     second: Any = 0.0
 
 
-Points = tuple[Point, ...]
+PointOps = tuple[PointOp, ...]
 
 
-def point_table(points: Points, channels: int) -> np.ndarray:
-    """For each channel, a row for each of `points`."""
-    table = np.empty((channels, len(points), 3), np.float32)
-    for at, point in enumerate(points):
+def point_table(point_ops: PointOps, channels: int) -> np.ndarray:
+    """For each channel, a row for each of `point_ops`."""
+    table = np.empty((channels, len(point_ops), 3), np.float32)
+    for at, point in enumerate(point_ops):
         table[:, at, 0], table[:, at, 1], table[:, at, 2] = point
     return table
 
 
-class Bend(NamedTuple):
+class Displacement(NamedTuple):
     """Adds ``pull @ field`` to the coordinates of a job. A field of two channels takes the last two columns."""
 
     matrix: np.ndarray  # from a voxel of the result to one of the field
@@ -50,7 +50,7 @@ class Bend(NamedTuple):
     largest: float  # no value of the field is further from zero
 
 
-class Lattice(NamedTuple):
+class SamplingGrid(NamedTuple):
     """Coordinates with the rounding of a float32 grid for torch's `grid_sample`, which decides ties.
 
     On each axis of the source, that grid is the sum over `order` of `weights` times `ticks`, plus the last weight.
@@ -75,7 +75,7 @@ class Job(NamedTuple):
     """Fill `out` from a volume of `shape`, of which `source` is the part that begins at `origin`.
 
     Both are channel-first with three spatial axes, and `out` is contiguous. It is float32 unless there is neither
-    `linear` nor any of `points`, which do not apply to `fill`. Nearest neighbor rounds halves to even. A coordinate
+    `linear` nor any of `point_ops`, which do not apply to `fill`. Nearest neighbor rounds halves to even. A coordinate
     outside `source` reads its nearest voxel. A plain copy may have `out` as source.
     """
 
@@ -87,8 +87,8 @@ class Job(NamedTuple):
     linear: bool
     padding: int
     fill: np.ndarray
-    points: Points = ()
-    path: Bend | Lattice | None = None  # the field of a Bend is an array on the grid of `out`
+    point_ops: PointOps = ()
+    path: Displacement | SamplingGrid | None = None  # the field of a Bend is an array on the grid of `out`
     votes: bool = False  # see `VOTE_STEPS`
 
 
@@ -123,7 +123,7 @@ def linear_taps(places: np.ndarray, length: int) -> Taps:
 
 def is_plain_picture(job: Job) -> bool:
     """Whether `out` is a single plane that shows all of `source`, as it is."""
-    if job.shape[0] > 1 or job.points or job.path or job.source.shape != job.out.shape:
+    if job.shape[0] > 1 or job.point_ops or job.path or job.source.shape != job.out.shape:
         return False
     x, y, z = job.origin
     return job.matrix.tolist() == [[1, 0, 0, x], [0, 1, 0, y], [0, 0, 1, z]]

@@ -12,8 +12,8 @@ import torch
 from .._core.arrays import Array, numpy_if_on_host
 from ..geometry.grid import Shape
 from ..geometry.maps import flip_map
-from .job import AREA, BORDER, CONSTANT, LINEAR, Job, Points, Taps
-from .tasks import HIGH, Combine, Measure, Mix, Numbers
+from .job import AREA, BORDER, CONSTANT, LINEAR, Job, PointOps, Taps
+from .tasks import HIGH, AxisFilter, Combine, Numbers, Reduction
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class TaskBackend:
         out = torch.as_tensor(out)
         for axis, (weights, starts) in enumerate(filters, 3 - len(filters)):
             shape = (*out.shape[: axis + 2], *block.shape[axis + 2 :])
-            task = Mix(block, out if axis == 2 else out.new_empty(shape, dtype=torch.float32), axis, weights, starts)
+            task = AxisFilter(
+                block, out if axis == 2 else out.new_empty(shape, dtype=torch.float32), axis, weights, starts
+            )
             self.run([task])
             block = task.out
 
@@ -41,11 +43,11 @@ class TaskBackend:
 
     def measure(self, block: Array, groups: int, nonzero: bool, moments: bool, extremes: bool) -> Numbers:
         device = "cpu" if isinstance(block, np.ndarray) else block.device
-        self.run([task := Measure(block, torch.empty(groups, HIGH + 1, dtype=torch.float64, device=device), nonzero)])
+        self.run([task := Reduction(block, torch.empty(groups, HIGH + 1, dtype=torch.float64, device=device), nonzero)])
         return numpy_if_on_host(task.out)
 
-    def apply_points(self, block: Array, points: Points, out: torch.Tensor) -> None:
-        self.run([_whole(block, np.eye(3, 4), out)._replace(points=points)])
+    def apply_point_ops(self, block: Array, point_ops: PointOps, out: torch.Tensor) -> None:
+        self.run([_whole(block, np.eye(3, 4), out)._replace(point_ops=point_ops)])
 
     def flip_each(self, batch: torch.Tensor, flips: np.ndarray, out: torch.Tensor) -> None:
         matrices = [flip_map(tuple(batch.shape[2:]), tuple(np.flatnonzero(row).tolist()))[:3] for row in flips]

@@ -63,7 +63,7 @@ def resize(block: Array, taps: Sequence[Taps], mode: int, out: Array) -> None:
 def measured(
     block: Array, by_channel: bool = False, nonzero: bool = False, moments: bool = True, extremes: bool = True
 ) -> Numbers:
-    """The numbers of a `Measure` of `block`, on its device. Those that are not asked for may be zeros."""
+    """The numbers of a `Reduction` of `block`, on its device. Those that are not asked for may be zeros."""
     values, groups = as_volumes(block), len(block) if by_channel else 1
     if not math.prod(values.shape):
         return np.zeros((groups, HIGH + 1))

@@ -11,12 +11,12 @@ import torch
 from .._core.arrays import Array
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
-from .job import Bend, Job, Lattice, Point
+from .job import Displacement, Job, PointOp, SamplingGrid
 
 Numbers = Any  # float64 with a row for each group of channels: a NumPy array, or a tensor on the device of the block
 
 
-class Mix(NamedTuple):
+class AxisFilter(NamedTuple):
     """Each voxel of the float32 `out` from a run of voxels along one `axis` of `source`.
 
     Without `starts`, the run lies around the voxel, has zeros beyond the block, and the `weights` are those of a
@@ -54,7 +54,7 @@ class Combine(NamedTuple):
 COUNT, MEAN, VARIANCE, LOW, HIGH = range(5)
 
 
-class Measure(NamedTuple):
+class Reduction(NamedTuple):
     """Those five numbers, for each channel or for all. With `nonzero`, the first three leave out the zeros."""
 
     source: Array
@@ -71,7 +71,7 @@ class Derive(NamedTuple):
     out: torch.Tensor
 
 
-Task = Job | Mix | Combine | Measure | Derive
+Task = Job | AxisFilter | Combine | Reduction | Derive
 
 
 def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
@@ -85,13 +85,13 @@ def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
     source: Any = None if task.source is None else change(task.source)
     if isinstance(task, Job):
         path = task.path
-        if isinstance(path, Bend):
+        if isinstance(path, Displacement):
             path = path._replace(field=change(path.field))
-        elif isinstance(path, Lattice):
+        elif isinstance(path, SamplingGrid):
             path = path._replace(ticks=tuple(map(change, path.ticks)))
-        points = tuple([Point(code, number(first), number(second)) for code, first, second in task.points])
-        return task._replace(source=source, path=path, points=points)
-    if isinstance(task, Mix):
+        point_ops = tuple([PointOp(code, number(first), number(second)) for code, first, second in task.point_ops])
+        return task._replace(source=source, path=path, point_ops=point_ops)
+    if isinstance(task, AxisFilter):
         starts = None if task.starts is None else change(task.starts)
         return task._replace(source=source, weights=change(task.weights), starts=starts)
     if isinstance(task, Combine):

@@ -11,7 +11,7 @@ import numpy as np
 from .._core.checks import weights
 from .._core.warnings import warn
 from ..index.region_index import RegionIndex
-from ..ops.crops import Crop
+from ..ops.moves import Crop
 from ..sampling.groups import choose_groups
 from ..sampling.placement import ANYWHERE
 from ..transforms.pos_neg_crop import RandCropByPosNegLabel

@@ -21,7 +21,7 @@ from .._core.threads import thread_count
 from .._core.warnings import warn, warn_once
 from ..compiler.accelerate import Accelerated, Options
 from ..compiler.frontend.copies import own_copy
-from ..kernels.backends.triton.queue import Doubt
+from ..kernels.backends.triton.queue import DeferredCheck
 from ..ops.fields import Noise
 from ..runtime.compose import split, with_steps
 from ..runtime.fused import Fused
@@ -31,21 +31,19 @@ from ..runtime.per_thread import PerThread, threads_for
 from ..runtime.program import leaves_of
 from .balance import Balance
 from .collate import PatchCollate
-from .cursor import Cursor
-from .datasets import Source, source_of, warn_of_opaque
+from .datasets import Source, require_acceptable, source_of, warn_of_opaque
 from .devices import checked_device, metadata_keys, on_device
 from .edits import front_digest, settings_of
 from .gpu import GpuWorker
 from .gpu_cache import naming_gpu_memory
-from .keywords import require_acceptable
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
 from .prepared import PartlyKept
-from .ranks import Meeting, Place, place_in_group
-from .schedule import OrderOptions, Schedule
+from .ranks import RankInfo, Rendezvous, rank_info
+from .schedule import Cursor, OrderOptions, Schedule
 from .storage import Storage
 from .trial import warn_of_global_draws, with_drawing_steps_uncached
-from .worker import Batch, Makers, Setup, settle, trial_batch
+from .worker import Batch, BatchWorkers, Setup, settle, trial_batch
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
 SCRATCH_BUFFERS = 12  # idle ones for each thread, for the passes below the last
@@ -95,7 +93,7 @@ class PatchLoader:
     """
 
     batch_sampler = None  # Lightning looks at it in any loader that has a sampler
-    _meeting: Meeting | None  # the latest check between the ranks, unless a state was loaded since
+    _rendezvous: Rendezvous | None  # the latest check between the ranks, unless a state was loaded since
 
     def __init__(
         self,
@@ -180,7 +178,7 @@ class PatchLoader:
     def _open(self, source: Source) -> None:
         """Prepare the cases of `source`, and make batches of them from now on."""
         self._source, self._schedule = source, self._order.schedule(len(source.cases))
-        self._meeting, self._whole_passes = None, 0
+        self._rendezvous, self._whole_passes = None, 0
         place = self._place()
         self._schedule.length(place.ranks)
         # With a cache on disk, one rank may well make its loader before the others.
@@ -236,7 +234,7 @@ class PatchLoader:
         if self._gpu is not None:
             fault = None if self._gpu_worker is None else self._gpu_worker.fault
             self._gpu_worker = GpuWorker(self._gpu, partial(_sent, self._gpu, self._metadata), fault)
-        self._setup, self._prefetcher = setup, Prefetcher(Makers(setup, copies).make, threads, self._gpu_worker)
+        self._setup, self._prefetcher = setup, Prefetcher(BatchWorkers(setup, copies).make, threads, self._gpu_worker)
         self._chain, self._settings = chain, settings_of(chain._users_chain)
         # A user's code may read values that change between two epochs, and that no copy of it holds.
         rerun = chain._as_compose() if isinstance(self._prepared, PartlyKept) else opaque
@@ -296,10 +294,10 @@ class PatchLoader:
 
         return EpochSampler(set_epoch, cases, schedule.cases_per_rank(self._place().ranks))
 
-    def _place(self) -> Place:
-        return place_in_group(self._shard)
+    def _place(self) -> RankInfo:
+        return rank_info(self._shard)
 
-    def _meet(self, place: Place, must_meet: bool) -> None:
+    def _meet(self, place: RankInfo, must_meet: bool) -> None:
         """Check that the ranks agree. They take the seed of rank 0, unless different ones were given and do no harm."""
         schedule = self._schedule
         assert isinstance(schedule, Schedule)
@@ -308,11 +306,11 @@ class PatchLoader:
             "the order": "weighted" if schedule.weights is not None else "shuffled" if schedule.shuffle else "as given",
             "the epoch and the position": ["fixed" if self._fixed else self._at.epoch, self._at.position],
         }
-        meeting = Meeting.next(place)
-        seed = meeting.agree(self._source.names, settings, self._seed, must_meet)
+        rendezvous = Rendezvous.next(place)
+        seed = rendezvous.agree(self._source.names, settings, self._seed, must_meet)
         if seed is not None and (schedule.permutes or not self._seed_is_given):
             self._seed = seed
-        self._meeting, self._whole_passes, self._seed_is_given = meeting, 0, True
+        self._rendezvous, self._whole_passes, self._seed_is_given = rendezvous, 0, True
 
     def __len__(self) -> int:
         return self._schedule.length(self._place().ranks)
@@ -339,7 +337,7 @@ class PatchLoader:
                 "Use set_epoch to start that epoch again."
             )
         self._at = Cursor(epoch, position, whole_number(state.get("lead", 0), "lead", 0), is_loaded=True)
-        self._seed, self._seed_is_given, self._meeting = seed, True, None
+        self._seed, self._seed_is_given, self._rendezvous = seed, True, None
 
     def _layout(self) -> dict[str, int]:
         return {
@@ -356,20 +354,20 @@ class PatchLoader:
             self.set_epoch(self._at.epoch + 1)
         self._follow_edits()
         place = self._place()
-        if place.ranks > 1 and self._meeting is None:
+        if place.ranks > 1 and self._rendezvous is None:
             self._meet(place, must_meet=not self._seed_is_given)
         epoch, first, length = self._at.epoch, self._at.position, self._at.end or len(self)
         self._at.has_begun = True
         batches = self._prefetcher.results(self._tasks(epoch, first, place), length - first)
         with closing(batches), naming_gpu_memory():
-            asked, doubts = time.perf_counter(), deque[tuple[Doubt, str]]()
+            asked, checks = time.perf_counter(), deque[tuple[DeferredCheck, str]]()
             for position, batch in enumerate(batches, first + 1):
                 self._account(batch, arrived := time.perf_counter(), asked)
                 self._at.epoch, self._at.position, self._at.has_begun = epoch, position, True
                 if position == length:
                     self._end_pass(place)
-                doubts += batch.doubts
-                settle(doubts, must_wait=position == length)
+                checks += batch.checks
+                settle(checks, must_wait=position == length)
                 yield self._handed_over(batch)
                 self._elapsed += (asked := time.perf_counter()) - arrived
 
@@ -378,16 +376,16 @@ class PatchLoader:
             return on_device(batch.values, self._device, self._metadata)
         return batch.values
 
-    def _end_pass(self, place: Place) -> None:
+    def _end_pass(self, place: RankInfo) -> None:
         epoch = 0 if self._fixed else self._at.epoch
         self.set_epoch(self._at.epoch + 1)
-        if place.ranks > 1 and self._meeting is not None and self._schedule.permutes:
+        if place.ranks > 1 and self._rendezvous is not None and self._schedule.permutes:
             self._whole_passes += 1
-            self._meeting.compare_pass(self._whole_passes, f"epoch {epoch} of seed {self._seed}")
+            self._rendezvous.compare_pass(self._whole_passes, f"epoch {epoch} of seed {self._seed}")
 
-    def _tasks(self, first_epoch: int, first: int, place: Place) -> Iterator[Any]:
+    def _tasks(self, first_epoch: int, first: int, place: RankInfo) -> Iterator[Any]:
         """The seed and the cases of each batch from here on, also of later epochs if they may be made ahead."""
-        rank = place_in_group(self._shard or self._order.sampler is not None).rank
+        rank = rank_info(self._shard or self._order.sampler is not None).rank
         for epoch in itertools.count(first_epoch) if self._works_ahead else [first_epoch]:
             seeded, start = 0 if self._fixed else epoch, first if epoch == first_epoch else 0
             for position, cases in enumerate(self._schedule.batches(self._seed, seeded, *place, start), start + 1):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .._core.forks import holding_off_forks
-from .._core.threads import on_this_gpu, work_alone
+from .._core.threads import disable_helper_threads, on_this_gpu
 from .gpu import MAX_AHEAD, GpuWorker, Made, Make
 
 
@@ -62,5 +62,5 @@ class Prefetcher:
 
 
 def _begin(choose_gpu: Callable[[], None]) -> None:
-    work_alone()
+    disable_helper_threads()
     choose_gpu()

@@ -21,25 +21,25 @@ _SAMPLED_BYTES = 1 << 14
 _ALONE = "Every rank must make this loader and go through it. Pass shard=False if only some do."
 
 
-class Place(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     ranks: int
 
 
-def place_in_group(shard: bool) -> Place:
+def rank_info(shard: bool) -> RankInfo:
     if shard and distributed.is_available() and distributed.is_initialized():
-        return Place(distributed.get_rank(), distributed.get_world_size())
-    return Place(0, 1)
+        return RankInfo(distributed.get_rank(), distributed.get_world_size())
+    return RankInfo(0, 1)
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """One check between the ranks. As with a collective, the n-th of one rank meets the n-th of each other."""
 
-    place: Place
+    place: RankInfo
     name: str
 
     @classmethod
-    def next(cls, place: Place) -> Meeting:
+    def next(cls, place: RankInfo) -> Rendezvous:
         return cls(place, f"monai_fgbg/{store_of_ranks().add(f'monai_fgbg/meetings of {place.rank}', 1)}")
 
     def agree(self, cases: Sequence[Any], settings: Mapping[str, Any], seed: int, must_meet: bool) -> int | None:

@@ -1,15 +1,16 @@
-"""Which cases each batch of an epoch takes."""
+"""Which cases each batch of an epoch takes, and where in an epoch a loader stands."""
 
 from __future__ import annotations
 
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Sized
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.checks import weights
+from .._core.checks import weights, whole_number
 
 _DRAWN_AT_ONCE = 4096
 
@@ -114,3 +115,38 @@ class SampledSchedule:
             raise ValueError(f"The sampler gave the position {strays[0]}, but there are {self.cases} cases.")
         starts = range(first * self.batch_size, self.length(1) * self.batch_size, self.batch_size)
         return (tuple(self._order[start : start + self.batch_size]) for start in starts)
+
+
+@dataclass
+class Cursor:
+    epoch: int = 0
+    position: int = 0  # the batches of this epoch that were handed over
+    lead: int = 0  # how far the trainer's count of epochs is ahead of ours
+    is_loaded: bool = False  # from a state, with no word from the trainer since
+    has_begun: bool = False  # whether a pass over this epoch has
+    end: int | None = None  # where the trainer would leave this epoch, if we must stop there for it
+    _reentered: tuple[int, int] | None = None  # the first epoch after a state that lay at an end, and that end
+
+    def set_epoch(self, epoch: int) -> None:
+        epoch = whole_number(epoch, "epoch", 0)
+        if epoch != self.epoch or self.has_begun:
+            self.epoch, self.position, self.has_begun, self.end = epoch, 0, False, None
+
+    def follow(self, announced: int, length: int) -> None:
+        """`set_epoch` by the count of a trainer.
+
+        Resumed at an epoch's end under `max_steps`, Lightning 2.6 enters the finished epoch again, takes at most one
+        batch, and counts it as a further epoch. Its next epoch is then the rest of that one.
+        """
+        self.lead = min(self.lead, whole_number(announced, "epoch", 0))
+        epoch = announced - self.lead
+        if self.is_loaded:
+            self.is_loaded = False
+            if epoch == self.epoch + bool(self.position):
+                self._reentered = epoch, self.position or length
+        elif self._reentered is not None and epoch != self._reentered[0]:
+            (first, end), self._reentered = self._reentered, None
+            if epoch - 1 == first == self.epoch and self.position < min(2, end):
+                self.lead, self.has_begun, self.end = self.lead + 1, False, end
+                return
+        self.set_epoch(epoch)

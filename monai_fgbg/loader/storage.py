@@ -13,7 +13,7 @@ from ..runtime.compose import split
 from .datasets import Source
 from .gpu_cache import move_to_device
 from .prepared import Front, InMemory, OnDisk, PartlyKept, Prepared
-from .ranks import Place
+from .ranks import RankInfo
 from .trial import watching_for_draws
 
 
@@ -38,7 +38,7 @@ class Storage(NamedTuple):
         return range(len(source.cases)) if source.kept is None or self.cache_dir is not None else sorted(source.kept)
 
     def prepare(
-        self, source: Source, chain: Accelerated, threads: int, place: Place, gpu: torch.device | None
+        self, source: Source, chain: Accelerated, threads: int, place: RankInfo, gpu: torch.device | None
     ) -> tuple[Prepared, list[str]]:
         """The prepared cases, and a line for each GPU that holds some."""
         steps, rest = split(chain._as_compose())
@@ -51,7 +51,7 @@ class Storage(NamedTuple):
             if kept and (arguments := self.patch_cache(source)):
                 prepared = OnDisk(source.cases, kept, chain, arguments, threads, progress)
             elif kept:  # what another rank sent would be a second copy of what the dataset has cached
-                prepared = InMemory(front, kept, threads, progress, *(Place(0, 1) if source.cached else place))
+                prepared = InMemory(front, kept, threads, progress, *(RankInfo(0, 1) if source.cached else place))
         if prepared is None or len(kept) < len(source.cases):
             prepared = PartlyKept(front, kept, prepared)
         if gpu is None or source.is_opaque:

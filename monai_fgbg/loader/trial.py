@@ -14,11 +14,11 @@ from monai.transforms import Compose, Randomizable
 
 from .._core.warnings import warn
 from ..cache.fingerprint import digest
-from ..cache.randomness import varies
+from ..cache.freshness import varies
 from ..compiler.accelerate import Accelerated
 from ..compiler.frontend.copies import is_ours, own_copy
 from ..runtime.compose import leaves, split, step_name, with_steps
-from ..runtime.introspection import Drawing, generator_states, is_users_code, keeping_global_generators
+from ..runtime.introspection import Uncached, generator_states, is_users_code, keeping_global_generators
 
 _TRIALS = 4  # a step in a container is not chosen each time
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
@@ -40,7 +40,7 @@ def with_drawing_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Acc
             return chain
         if is_users_code(step):
             if drawn := [name for name, state in generator_states(step).items() if state != before[name]]:
-                options = chain._options._replace(drawing=(*chain._options.drawing, Drawing(original, drawn[0])))
+                options = chain._options._replace(drawing=(*chain._options.drawing, Uncached(original, drawn[0])))
                 return Accelerated(chain, options)._warned()
             if _is_unrepeatable(alone, data, result):
                 problem = "gives another result each time, but it is cached, so each case keeps one outcome."

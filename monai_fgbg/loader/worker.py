@@ -1,4 +1,4 @@
-"""From prepared cases to one batch. Each thread has a `BatchMaker`, with copies of the steps that are not folded."""
+"""From prepared cases to one batch. Each thread has a `BatchWorker`, with copies of the steps that are not folded."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ from .._core.names import failed_step, file_name, root_cause
 from .._core.warnings import warn
 from ..cache.patch_cache import ATTEMPTS
 from ..compiler.frontend.copies import own_copy
-from ..kernels.backends.triton.queue import Doubt, postponed
-from ..ops.op import Dice
+from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
+from ..ops.op import Generators
 from ..patches.renderer import device_of
 from ..patches.views import origin_of
 from ..runtime.compose import step_name, with_steps
@@ -35,7 +35,7 @@ from ..runtime.per_thread import PerThread
 from ..runtime.program import Step, Transform
 from ..runtime.samples import Data, make, samples_in
 from ..runtime.trace_ids import Retraced
-from ..sampling.controls import Order
+from ..sampling.controls import DrawOptions
 from ..transforms.cropper import Cropperd
 from .balance import Balance
 from .collate import PatchCollate
@@ -44,7 +44,7 @@ from .gpu import HOST, cuda_tensors, keep_for_this_stream, tensors_in
 from .gpu_cache import on_the_host
 from .prepared import Prepared
 
-Task = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
+BatchRequest = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
 Aim = tuple[int, int] | None
 _FOLDED, _TRIAL_PATCHES = "making the patches", 2
 
@@ -56,15 +56,15 @@ class _NeedsTheHost(Exception):
 class Batch(NamedTuple):
     values: object
     seconds: Mapping[str, float]  # that each step took
-    doubts: Sequence[tuple[Doubt, str]]  # each with the cases that it is about
+    checks: Sequence[tuple[DeferredCheck, str]]  # each with the cases that it is about
 
 
-def settle(doubts: deque[tuple[Doubt, str]], must_wait: bool) -> None:
+def settle(checks: deque[tuple[DeferredCheck, str]], must_wait: bool) -> None:
     """Raise for bad input that a GPU has found, in this batch or in an earlier one."""
-    while doubts and (must_wait or doubts[0][0].numbers.has_arrived()):
-        doubt, cases = doubts.popleft()
+    while checks and (must_wait or checks[0][0].numbers.has_arrived()):
+        check, cases = checks.popleft()
         try:
-            doubt.settle()
+            check.settle()
         except ValueError as error:
             raise RuntimeError(f"{_FOLDED} failed on case {cases}: {error}") from error
 
@@ -96,19 +96,19 @@ class _Piece:
     data: Data
 
 
-class _OneGenerator:
+class SharedGenerator:
     """The hands of a thread. Every op draws from `random`, and the first crop has the `aim` of its piece."""
 
     def __init__(self, random: np.random.RandomState) -> None:
-        self._random, self._dice = random, (random,) * 4
+        self._random, self._generators = random, (random,) * 4
         self._copies: dict[Step, Transform] = {}
         self.aim: Aim = None
 
-    def dice(self, step: Step) -> Dice:
-        return self._dice
+    def generators(self, step: Step) -> Generators:
+        return self._generators
 
-    def order(self, step: Step) -> Order:
-        return Order(self._random, self.aim)
+    def order(self, step: Step) -> DrawOptions:
+        return DrawOptions(self._random, self.aim)
 
     def live(self, step: Step) -> Transform:
         if step not in self._copies:
@@ -117,12 +117,14 @@ class _OneGenerator:
         return self._copies[step]
 
 
-class BatchMaker:
+class BatchWorker:
     def __init__(self, setup: Setup, opaque: Compose) -> None:
         self._setup, self._reseeder, rest = setup, Reseeder(opaque), setup.rest
-        self._hands, own = _OneGenerator(self._reseeder.random), iter(opaque.transforms)
+        self._generator_source, own = SharedGenerator(self._reseeder.random), iter(opaque.transforms)
         self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
-        self._runs = {id(stage): stage.runs(self._hands) for stage in self._stages if isinstance(stage, Fused)}
+        self._runs = {
+            id(stage): stage.runs(self._generator_source) for stage in self._stages if isinstance(stage, Fused)
+        }
         self._on_gpu = setup.device not in (None, HOST)
         self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
         self._only_read = only_read_by(rest)
@@ -156,7 +158,7 @@ class BatchMaker:
 
     def _make(self, entropy: Sequence[int], cases: Sequence[int], handles: list[object]) -> Batch:
         self._reseeder.seed(entropy)
-        postponed.set(doubts := list[Doubt]())
+        deferred_checks.set(checks := list[DeferredCheck]())
         self._seconds, balance, pieces = defaultdict(float), self._setup.balance, []
         draws = [
             draw
@@ -186,7 +188,7 @@ class BatchMaker:
             self._make_patches(last, pieces, filled)
         with self._timed("collation", cases):
             values = on_device(self._collated(pieces, filled), self._setup.device, self._setup.metadata)
-        return Batch(values, self._seconds, [(doubt, self._all_named(cases)) for doubt in doubts])
+        return Batch(values, self._seconds, [(check, self._all_named(cases)) for check in checks])
 
     def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
         rest, at = self._setup.rest, self._stages.index(stage)
@@ -218,7 +220,7 @@ class BatchMaker:
         for group, run in zip(stage.groups, self._runs[id(stage)]):
             for turn in (run.begin, run.end):
                 for piece in pieces:
-                    self._hands.aim, piece.aim = piece.aim, None
+                    self._generator_source.aim, piece.aim = piece.aim, None
                     with self._timed(group.name, [piece.case]):
                         piece.data = turn(piece.data)
 
@@ -240,12 +242,12 @@ class BatchMaker:
         if self._stages.index(stage) + 1 in self._on_host:
             return [new_patch(each.view.shape, each.dtype, HOST) for each in patches]
         given = self._setup.device if self._on_gpu else None
-        forms = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
-        if filled is not None and len(set(forms)) == 1 and self._last.get(key, stage) is stage:
-            shape, dtype, device = forms[0]
+        specs = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
+        if filled is not None and len(set(specs)) == 1 and self._last.get(key, stage) is stage:
+            shape, dtype, device = specs[0]
             filled[key] = self._setup.collate._empty((len(patches), *shape), dtype, device)
             return filled[key].unbind()
-        return [new_patch(*form) if self._on_gpu and stage.crops else None for form in forms]
+        return [new_patch(*form) if self._on_gpu and stage.crops else None for form in specs]
 
     def _collated(self, pieces: Sequence[_Piece], filled: Mapping[Hashable, torch.Tensor]) -> object:
         setup = self._setup
@@ -293,22 +295,22 @@ def only_read_by(rest: Compose) -> tuple[Hashable, ...]:
     return (*(first.crops[0].keys if first.groups[0].crop_at == 0 else ()), *first.index_keys)
 
 
-class Makers:
-    """Lends each thread a `BatchMaker` with a copy of the `opaque` stages."""
+class BatchWorkers:
+    """Lends each thread a `BatchWorker` with a copy of the `opaque` stages."""
 
     def __init__(self, setup: Setup, opaque: PerThread) -> None:
         self._setup, self._opaque = setup, opaque
-        self._by_chain: dict[tuple[int, bool], BatchMaker] = {}
+        self._by_chain: dict[tuple[int, bool], BatchWorker] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Setup, PerThread]]:
-        return Makers, (self._setup, self._opaque)
+        return BatchWorkers, (self._setup, self._opaque)
 
-    def make(self, task: Task, device: torch.device | None) -> Batch:
+    def make(self, task: BatchRequest, device: torch.device | None) -> Batch:
         """If the setup is for a GPU, `device` is that or the host."""
         with self._opaque.borrow() as opaque:
             name = id(opaque), device == HOST
             if name not in self._by_chain:
-                self._by_chain[name] = BatchMaker(_for_device(self._setup, device), opaque)
+                self._by_chain[name] = BatchWorker(_for_device(self._setup, device), opaque)
             return self._by_chain[name].make(*task)
 
 
@@ -322,7 +324,7 @@ def trial_batch(setup: Setup, _: object, device: torch.device | None) -> object:
     stages = stages[: next((at + 1 for at, stage in enumerate(stages) if isinstance(stage, Fused)), 0)]
     opaque = own_copy(with_steps(setup.rest, [stage for stage in stages if not isinstance(stage, Fused)]), {})
     small = replace(setup, rest=with_steps(setup.rest, stages), balance=None, collate_fn=_arrays_of, is_trial=True)
-    return copy_context().run(BatchMaker(_for_device(small, device), opaque).make, [0], [0]).values
+    return copy_context().run(BatchWorker(_for_device(small, device), opaque).make, [0], [0]).values
 
 
 def _arrays_of(data: list[Data]) -> list[torch.Tensor]:

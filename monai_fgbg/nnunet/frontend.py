@@ -13,7 +13,7 @@ from ..compiler.report import AS_IT_IS, FOLDED
 from . import intensities, targets
 from .intensities import Change, Intensity
 from .opaque import AsTheyAre
-from .patches import Amount, Op
+from .patches import Amount, BatchStep
 from .spatial import Spatial
 
 _IN_PLANE = ["Convert3DTo2DTransform", "SpatialTransform", "Convert2DTo3DTransform"]
@@ -21,7 +21,7 @@ _ON_THE_HOST = "It runs on the host, one patch at a time, and the seed does not 
 
 
 class Stage(NamedTuple):
-    op: Op
+    op: BatchStep
     original: AsTheyAre  # for a batch that a step before has given a form which `op` does not know
     name: str
 
@@ -108,12 +108,12 @@ def _intensity(step: Any, change: Change, amount: str) -> Intensity:
     return Intensity(change, _amount(step, amount), 1.0, *settings, None if channels is None else tuple(channels))
 
 
-def _gamma(step: Any) -> Op:
+def _gamma(step: Any) -> BatchStep:
     require(step.p_retain_stats in (0, 1), "its p_retain_stats is neither 0 nor 1")
     return _intensity(step, partial(intensities.change_gamma, step.p_invert_image, bool(step.p_retain_stats)), "gamma")
 
 
-TABLE: dict[str, Callable[[Any], Op]] = {
+TABLE: dict[str, Callable[[Any], BatchStep]] = {
     "GaussianNoiseTransform": lambda step: _intensity(step, intensities.add_noise, "noise_variance"),
     "GaussianBlurTransform": lambda step: _intensity(step, intensities.blur, "blur_sigma"),
     "MultiplicativeBrightnessTransform": lambda step: _intensity(step, intensities.brighten, "multiplier_range"),

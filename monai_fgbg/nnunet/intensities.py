@@ -13,13 +13,13 @@ import torch
 from .._core.buffers import new_like
 from ..geometry.maps import shift_map
 from ..kernels.backends.triton.queue import batched
-from ..kernels.job import MIRROR, MULTIPLY, Job, Point
+from ..kernels.job import MIRROR, MULTIPLY, Job, PointOp
 from ..kernels.operations import as_volumes, combine, resize, run_jobs, smooth
 from ..kernels.tasks import NOISE, counted
 from ..ops.resizing import resampling
 from ..ops.statistics import scaled_about_mean, with_gamma
 from ..ops.warps import Mode
-from ..patches.renderer import with_points
+from ..patches.renderer import with_point_ops
 from ..patches.views import whole
 from .patches import Amount, Patches, Random
 
@@ -76,16 +76,16 @@ def add_noise(block: torch.Tensor, numbers: np.ndarray) -> None:
 
 
 def brighten(block: torch.Tensor, numbers: np.ndarray) -> None:
-    with_points(block, (Point(MULTIPLY, numbers[:, 0]),), block)
+    with_point_ops(block, (PointOp(MULTIPLY, numbers[:, 0]),), block)
 
 
 def change_contrast(keeps_range: bool, block: torch.Tensor, numbers: np.ndarray) -> None:
-    with_points(*scaled_about_mean(numbers[:, 0], True, keeps_range, block), block)
+    with_point_ops(*scaled_about_mean(numbers[:, 0], True, keeps_range, block), block)
 
 
 def change_gamma(invert_prob: float, keeps_moments: bool, block: torch.Tensor, numbers: np.ndarray) -> None:
     signs = np.where(numbers[:, 3:4] < invert_prob, -1.0, 1.0)
-    with_points(*with_gamma(numbers[:, 0], signs, keeps_moments, block), block)
+    with_point_ops(*with_gamma(numbers[:, 0], signs, keeps_moments, block), block)
 
 
 def blur(block: torch.Tensor, numbers: np.ndarray) -> None:
@@ -98,7 +98,7 @@ def blur(block: torch.Tensor, numbers: np.ndarray) -> None:
     run_jobs([Job(as_volumes(volumes), (0, 0, 0), size, matrix, padded, False, MIRROR, np.zeros(len(block)))])
     for channel, out, sigmas in zip(_channels(padded), _channels(smoothed), numbers[:, :rank].tolist()):
         smooth(channel, [_gaussian(sigma) for sigma in [0.0] * (3 - rank) + sigmas], out)
-    with_points(smoothed[(slice(None), *[slice(own, own + n) for own, n in zip(reaches, size)])], (), volumes)
+    with_point_ops(smoothed[(slice(None), *[slice(own, own + n) for own, n in zip(reaches, size)])], (), volumes)
 
 
 def _gaussian(sigma: float) -> np.ndarray:

@@ -27,7 +27,7 @@ _TRIAL_PATCHES, _TRIAL_LENGTH = 4, 32
 
 
 @dataclass(frozen=True, eq=False)
-class Maker:
+class BatchWorker:
     cases: Cases
     boxes: Boxes
     chain: Chain
@@ -76,13 +76,13 @@ class Maker:
 class Loader:
     """A batch is a function of `entropy`, its epoch and its position. Each epoch has so many `steps`."""
 
-    def __init__(self, maker: Maker, entropy: tuple[int, ...], epoch: int, steps: int, threads: int) -> None:
-        gpu = None if maker.gpu is None else GpuWorker(maker.gpu, partial(on_device, device=maker.gpu))
+    def __init__(self, worker: BatchWorker, entropy: tuple[int, ...], epoch: int, steps: int, threads: int) -> None:
+        gpu = None if worker.gpu is None else GpuWorker(worker.gpu, partial(on_device, device=worker.gpu))
         if gpu is not None:
             with torch.cuda.device(gpu.device), naming_gpu_memory():
-                gpu.check(maker.trial_batch)
-        self._batches = _batches(Prefetcher(maker, threads, gpu), entropy, epoch, max(steps, 1))
-        self.report = maker.chain.report
+                gpu.check(worker.trial_batch)
+        self._batches = _batches(Prefetcher(worker, threads, gpu), entropy, epoch, max(steps, 1))
+        self.report = worker.chain.report
 
     def __iter__(self) -> Loader:
         return self

@@ -19,7 +19,7 @@ class Patches(NamedTuple):
     extras: Sequence[dict[str, Any]] = ()  # for each sample, the further keys that a step of the trainer has added
 
 
-class Op(Protocol):
+class BatchStep(Protocol):
     def __call__(self, patches: Patches, random: Random) -> Patches: ...
 
 

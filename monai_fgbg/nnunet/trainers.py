@@ -15,7 +15,7 @@ from torch import distributed
 
 from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
-from .._core.optional import require
+from .._core.optional import import_extra
 from .._core.tables import aligned
 from ..loader.devices import checked_device
 from ..loader.loader import DEFAULT_MAX_THREADS, SCRATCH_BUFFERS
@@ -23,7 +23,7 @@ from ..loader.memory import available_bytes
 from .boxes import Boxes
 from .cases import Budget, Cases
 from .frontend import read
-from .loader import Loader, Maker
+from .loader import BatchWorker, Loader
 
 SUPPORTED = {"nnunetv2": ((2, 8), (2, 9)), "batchgeneratorsv2": ((0, 3, 6), (0, 4))}
 _MEMORY_IF_UNKNOWN = 4e9
@@ -32,7 +32,7 @@ _depth = ContextVar("monai_fgbg_nnunet_depth", default=1)  # so many of the trai
 
 def require_nnunet() -> None:
     for name, (lowest, too_new) in SUPPORTED.items():
-        require(name, "nnunet", "Training nnU-Net")
+        import_extra(name, "nnunet", "Training nnU-Net")
         found = importlib.metadata.version(name)
         if not lowest <= tuple(map(int, re.findall(r"\d+", found))) < too_new:
             wanted = f"{name}>={'.'.join(map(str, lowest))},<{'.'.join(map(str, too_new))}"
@@ -96,12 +96,12 @@ def get_dataloaders(
     budget = Budget(number(memory, "memory"), number(gpu_memory, "gpu_memory"))
     loaders = []
     epochs = trainer.num_iterations_per_epoch, trainer.num_val_iterations_per_epoch
-    for part, (maker, steps) in enumerate(
-        zip(_makers(trainer, budget, BufferPool(SCRATCH_BUFFERS * threads, True)), epochs)
+    for part, (worker, steps) in enumerate(
+        zip(_workers(trainer, budget, BufferPool(SCRATCH_BUFFERS * threads, True)), epochs)
     ):
-        loaders.append(Loader(maker, (seed, rank, part), trainer.current_epoch, steps, threads))
-        title = f"monai_fgbg makes the {('training', 'validation')[part]} batches on {maker.gpu or 'the CPU'}:"
-        trainer.print_to_log_file("\n".join([title, *aligned(maker.chain.report)]), add_timestamp=False)
+        loaders.append(Loader(worker, (seed, rank, part), trainer.current_epoch, steps, threads))
+        title = f"monai_fgbg makes the {('training', 'validation')[part]} batches on {worker.gpu or 'the CPU'}:"
+        trainer.print_to_log_file("\n".join([title, *aligned(worker.chain.report)]), add_timestamp=False)
     return loaders[0], loaders[1]
 
 
@@ -110,7 +110,7 @@ def _has_tiny_patches(trainer: Any) -> bool:
     return bool(trainer.batch_size > 64 and math.prod(trainer.configuration_manager.patch_size) <= 1 << 14)
 
 
-def _makers(trainer: Any, budget: Budget, pool: BufferPool) -> list[Maker]:
+def _workers(trainer: Any, budget: Budget, pool: BufferPool) -> list[BatchWorker]:
     """It asks the trainer as nnU-Net does, so that each override keeps its meaning."""
     datasets = importlib.import_module("nnunetv2.training.dataloading.nnunet_dataset")
     trainer.dataset_class = trainer.dataset_class or datasets.infer_dataset_class(trainer.preprocessed_dataset_folder)
@@ -131,12 +131,12 @@ def _makers(trainer: Any, budget: Budget, pool: BufferPool) -> list[Maker]:
     gpu, rank = checked_device(trainer.device) if on_gpu else None, len(plans.patch_size)
     sizes = [(1,) * (3 - rank) + tuple(map(int, own)) for own in (larger, plans.patch_size)]
     forcing = trainer.oversample_foreground_percent, trainer.probabilistic_oversampling
-    makers: list[Maker] = []
+    workers: list[BatchWorker] = []
     for dataset, steps, box in zip(trainer.get_tr_and_val_datasets(), transforms, sizes):
         if not dataset.identifiers:
-            raise ValueError(f"The fold {trainer.fold} has no {('training', 'validation')[len(makers)]} cases.")
+            raise ValueError(f"The fold {trainer.fold} has no {('training', 'validation')[len(workers)]} cases.")
         # A dataset of the user's may give something else at each call.
         cases = Cases(dataset, budget if type(dataset).__module__ == datasets.__name__ else Budget(0, 0), gpu)
         boxes = Boxes(box, sizes[1], *forcing, (-1, *labels.all_labels) if labels.has_ignore_label else None)
-        makers.append(Maker(cases, boxes, read(steps, box, rank), trainer.batch_size, rank, gpu, pool))
-    return makers
+        workers.append(BatchWorker(cases, boxes, read(steps, box, rank), trainer.batch_size, rank, gpu, pool))
+    return workers

@@ -9,7 +9,7 @@ import torch
 from monai.data import get_track_meta
 
 from ..patches.records import Record
-from .op import Action, Cast, Dice, Effect, Effects, Forms, KeyedOp, Kind, Op, Retype
+from .op import Action, ArraySpecs, Cast, Effect, Effects, Generators, KeyedOp, Kind, Op, Retype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,16 +20,16 @@ class Convert(KeyedOp):
     retype: Retype | None = None
     kind = Kind.BOOKKEEPING
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         effects = {}
-        for key, form in forms.items():
-            dtype, record = self.dtypes[key], self.record(form.size, {})
+        for key, spec in specs.items():
+            dtype, record = self.dtypes[key], self.record(spec.size, {})
             actions: list[Action | None] = [None if dtype is None else Cast(dtype), self.retype]
             record = record and {name: value for name, value in record.items() if value != {}}
             effects[key] = Effect(tuple(filter(None, actions)), record)
         return effects
 
-    def obstacle(self, forms: Forms) -> str | None:
+    def obstacle(self, specs: ArraySpecs) -> str | None:
         is_odd = self.retype is not None and self.retype.has_metadata and not get_track_meta()
         return "it was made before set_track_meta(False); pass it track_meta=False" if is_odd else None
 
@@ -64,7 +64,7 @@ class Choice(Op):
     takes_lists: bool  # one choice serves all the patches of a case, and leaves no record
     kind = Kind.BOOKKEEPING
 
-    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
+    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
         return range(self.count), {}
 
 
@@ -72,8 +72,8 @@ class Choice(Op):
 class ChooseOne(Choice):
     weights: tuple[float, ...]
 
-    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
-        chosen = dice[0].multinomial(1, self.weights).argmax()
+    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
+        chosen = generators[0].multinomial(1, self.weights).argmax()
         return [int(chosen)], {"index": chosen}
 
 
@@ -83,14 +83,14 @@ class ChooseSome(Choice):
     repeats: bool
     weights: tuple[float, ...] | None
 
-    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
-        size = dice[0].randint(self.bounds[0], self.bounds[1] + 1)
-        chosen = dice[0].choice(self.count, size, self.repeats, self.weights).tolist()
+    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
+        size = generators[0].randint(self.bounds[0], self.bounds[1] + 1)
+        chosen = generators[0].choice(self.count, size, self.repeats, self.weights).tolist()
         return chosen, {"applied_order": chosen}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shuffle(Choice):
-    def choose(self, dice: Dice) -> tuple[Sequence[int], Record]:
-        order = dice[0].permutation(self.count)
+    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
+        order = generators[0].permutation(self.count)
         return order.tolist(), {"applied_order": order}

@@ -15,8 +15,8 @@ from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Window, all_channels
 from ..kernels.operations import combine, measured, normal, uniform
 from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD, counted
-from ..patches.views import Input, Pass, Pulled, Turn, whole
-from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range, first_of, for_all
+from ..patches.views import Block, Input, Pass, Turn, whole
+from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, first_of, for_all
 from .warps import Size
 
 
@@ -24,9 +24,9 @@ from .warps import Size
 class AddField(Pass):
     field: np.ndarray
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         combine(PLUS, out := given.floats(window, out), source=self.field[all_channels(window)])
-        return Pulled(out)
+        return Block(out)
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
         field = self.field.transpose(0, *[axis + 1 for axis in turn.axes])
@@ -39,10 +39,10 @@ class AddCountedNoise(Pass):
     mean: float
     deviation: float
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         numbers = counted(window, given.size, self.keys, self.mean, self.deviation)
         combine(NOISE, out := given.floats(window, out), *numbers)
-        return Pulled(out)
+        return Block(out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,21 +53,21 @@ class Noise(KeyedOp):
     is_counted: bool = False  # a function of the voxel, and not NumPy's stream
     kind = Kind.POINT
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice, bool(forms)):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators, bool(specs)):
             return {}
         deviation, first = (
-            dice[1].uniform(0, self.deviation) if self.draws_deviation else self.deviation,
-            first_of(forms),
+            generators[1].uniform(0, self.deviation) if self.draws_deviation else self.deviation,
+            first_of(specs),
         )
         if self.is_counted:
             return for_all(
-                forms, AddCountedNoise(dice[1].randint(2**32, size=2, dtype=np.uint32), self.mean, deviation)
+                specs, AddCountedNoise(generators[1].randint(2**32, size=2, dtype=np.uint32), self.mean, deviation)
             )
-        return for_all(forms, AddField(normal(dice[1], self.mean, deviation, (first.channels, *first.size))))
+        return for_all(specs, AddField(normal(generators[1], self.mean, deviation, (first.channels, *first.size))))
 
-    def obstacle(self, forms: Forms) -> str | None:
-        return "its keys differ in shape" if len({(form.channels, form.size) for form in forms.values()}) > 1 else None
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        return "its keys differ in shape" if len({(spec.channels, spec.size) for spec in specs.values()}) > 1 else None
 
     def whole_volume_work(self) -> str | None:
         return None if self.is_counted else "without fast_noise=True, it draws a number for each voxel of its input"
@@ -77,7 +77,7 @@ class Noise(KeyedOp):
 class MultiplyByBias(Pass):
     coefficients: np.ndarray  # of a Legendre series on each axis, whose sum is the logarithm of the bias
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         out, degree = given.floats(window, out), len(self.coefficients) - 1
         *outer, inner = (
             np.polynomial.legendre.legvander(np.linspace(-1, 1, length)[axis], degree)
@@ -85,7 +85,7 @@ class MultiplyByBias(Pass):
         )
         rows = np.einsum("xi,yj,ijk->xyk" if len(outer) == 2 else "xi,ik->xk", *outer, self.coefficients)
         combine(BIAS, out, tables=[np.ascontiguousarray(own, np.float32) for own in (rows, inner.T)])
-        return Pulled(out)
+        return Block(out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,15 +94,15 @@ class BiasField(KeyedOp):
     coefficients: Range
     kind = Kind.POINT
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice, bool(forms)):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators, bool(specs)):
             return {}
-        rank = len(first_of(forms).size)
+        rank = len(first_of(specs).size)
         degrees = np.indices((self.degree + 1,) * rank)
         used = degrees[0] >= degrees[1] if rank == 2 else degrees.sum(axis=0) <= self.degree
         coefficients = np.zeros(used.shape)
-        coefficients[used] = dice[1].uniform(*self.coefficients, used.sum())
-        return for_all(forms, MultiplyByBias(coefficients))
+        coefficients[used] = generators[1].uniform(*self.coefficients, used.sum())
+        return for_all(specs, MultiplyByBias(coefficients))
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class FillHoles(Pass):
     shares: Sequence[np.ndarray]
     needs_whole_input = True
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         if self.keeps_holes:
             block = numpy_if_on_host(given.values(window))
             out = new_like(block, block.shape, torch.float32) if out is None else out
@@ -132,7 +132,7 @@ class FillHoles(Pass):
                 combine(SPREAD, hole, *ends, source=shares)
         for kept in map(all_channels, self.holes if self.keeps_holes else ()):
             combine(SPREAD, values[kept], 0, 1, source=block[kept])
-        return Pulled(out)
+        return Block(out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,10 +144,10 @@ class Dropout(KeyedOp):
     kind = Kind.STATISTIC
     needs_float32 = True
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice, bool(forms)):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators, bool(specs)):
             return {}
-        random, shape, holes = dice[1], first_of(forms).size, []
+        random, shape, holes = generators[1], first_of(specs).size, []
         size = resolve_size(self.sizes[0], shape, "input")
         most = None if self.sizes[1] is None else resolve_size(self.sizes[1], shape, "input")
         for _ in range(
@@ -158,16 +158,16 @@ class Dropout(KeyedOp):
             starts = [random.randint(0, length - own + 1) if length > own else 0 for length, own in zip(shape, size)]
             holes.append(tuple(slice(at, min(at + own, length)) for at, own, length in zip(starts, size, shape)))
         effects = {}
-        for key, form in forms.items():
+        for key, spec in specs.items():
             drawn = [] if isinstance(self.value, (int, float)) else [whole(shape)] if self.keeps_holes else holes
-            shapes = [(form.channels, *[axis.stop - axis.start for axis in hole]) for hole in drawn]
+            shapes = [(spec.channels, *[axis.stop - axis.start for axis in hole]) for hole in drawn]
             ends = np.cumsum([0, *map(math.prod, shapes)]).tolist()
             flat = uniform(random, 0.0, 1.0, (ends[-1],))
             shares = [flat[low:high].reshape(own) for low, high, own in zip(ends, ends[1:], shapes)]
             effects[key] = Effect((FillHoles(holes, self.keeps_holes, self.value, shares),))
         return effects
 
-    def obstacle(self, forms: Forms) -> str | None:
+    def obstacle(self, specs: ArraySpecs) -> str | None:
         return (
-            "its keys differ in shape" if len({form.size for form in forms.values()}) > 1 else super().obstacle(forms)
+            "its keys differ in shape" if len({spec.size for spec in specs.values()}) > 1 else super().obstacle(specs)
         )

@@ -15,8 +15,8 @@ from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
 from ..kernels.operations import combine, smooth
 from ..kernels.tasks import SHARPEN
-from ..patches.views import Input, Pass, Pulled, Turn
-from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Range
+from ..patches.views import Block, Input, Pass, Turn
+from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range
 
 
 def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:
@@ -44,14 +44,14 @@ class Blur(Pass):
             for axis, own, length in zip(window, self.weights, size)
         )
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         block = given.floats(needed := self.needs(window, given.size))
         out = out if out is not None and needed == window else new_like(block, block.shape, torch.float32)
         smooth(block, self.weights, out)
         if self.sharpening is not None:
             combine(SHARPEN, out, self.sharpening, source=block)
         inner = (slice(axis.start - wider.start, axis.stop - wider.start) for axis, wider in zip(window, needed))
-        return Pulled(out if needed == window else numpy_if_on_host(out)[all_channels(inner)])
+        return Block(out if needed == window else numpy_if_on_host(out)[all_channels(inner)])
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
         return Blur([self.weights[axis] for axis in turn.axes], self.sharpening)
@@ -67,16 +67,17 @@ class Smooth(KeyedOp):
     sharpenings: Range = (0, 0)
     kind = Kind.FILTER
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators):
             return {}
-        first = [dice[1].uniform(*own) for own in self.sigmas]
+        first = [generators[1].uniform(*own) for own in self.sigmas]
         second = [
-            dice[1].uniform(low, own if high is None else high) for (low, high), own in zip(self.second_sigmas, first)
+            generators[1].uniform(low, own if high is None else high)
+            for (low, high), own in zip(self.second_sigmas, first)
         ]
-        blurs = [(first, None), *([(second, dice[1].uniform(*self.sharpenings))] if second else [])]
+        blurs = [(first, None), *([(second, generators[1].uniform(*self.sharpenings))] if second else [])]
         weighted = [([gaussian(sigma, 4.0, self.approximation) for sigma in sigmas], more) for sigmas, more in blurs]
         return {
-            key: Effect(tuple(Blur(weights[: len(form.size)], more) for weights, more in weighted))
-            for key, form in forms.items()
+            key: Effect(tuple(Blur(weights[: len(spec.size)], more) for weights, more in weighted))
+            for key, spec in specs.items()
         }

@@ -1,9 +1,9 @@
-"""Flips, quarter turns, pads and fixed crops. They only move voxels, so folding them is exact."""
+"""Flips, quarter turns, pads and crops. They only move voxels, so folding them is exact."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,8 +16,9 @@ from ..geometry.maps import flip_map, shift_map, turn_map
 from ..geometry.plan import Window
 from ..patches.padding import PADDINGS, Padding
 from ..patches.records import Record
-from ..patches.views import Input, Pass, Pulled, View
-from .op import Dice, Effect, Effects, Forms, KeyedOp, Kind, Move, Stamp, first_of, record_of
+from ..patches.views import Block, Input, Pass, View
+from ..transforms.cropper import Cropperd
+from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Move, Op, TraceId, first_of, record_of
 
 Widths = Sequence[tuple[int, int]]  # before and after each axis, that of the channels first
 
@@ -34,9 +35,9 @@ def _moving(op: KeyedOp, before: Shape, matrix: np.ndarray, size: Shape, extra_i
     return Effect((Move(matrix, size),), op.record(before, extra_info), matrix)
 
 
-def _flipping(op: KeyedOp, forms: Forms, axes: int | Sequence[int] | None) -> Effects:
+def _flipping(op: KeyedOp, specs: ArraySpecs, axes: int | Sequence[int] | None) -> Effects:
     given = None if axes is None else tuple(axes) if isinstance(axes, Sequence) else (axes,)
-    sizes = {key: form.size for key, form in forms.items()}
+    sizes = {key: spec.size for key, spec in specs.items()}
     return {
         key: _moving(op, size, flip_map(size, _axes(given, len(size))), size, {"axes": copy.copy(axes)})
         for key, size in sizes.items()
@@ -48,19 +49,23 @@ class Flip(KeyedOp):
     axes: int | Sequence[int] | None
     kind = Kind.MOVE
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        return _flipping(self, forms, self.axes) if self.fires(dice) else self.skipped(forms)
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        return _flipping(self, specs, self.axes) if self.fires(generators) else self.skipped(specs)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FlipAnyAxis(KeyedOp):
     kind = Kind.MOVE
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not forms:
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not specs:
             return {}
-        fires, _, axis = self.fires(dice), dice[1].random_sample(), dice[1].randint(len(first_of(forms).size))
-        return _flipping(self, forms, axis) if fires else self.skipped(forms)
+        fires, _, axis = (
+            self.fires(generators),
+            generators[1].random_sample(),
+            generators[1].randint(len(first_of(specs).size)),
+        )
+        return _flipping(self, specs, axis) if fires else self.skipped(specs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,15 +74,15 @@ class QuarterTurns(KeyedOp):
     turns: int  # the most, if it is random
     kind = Kind.MOVE
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        turns = (self.turns if self.prob is None else dice[0].randint(self.turns) + 1) % 4
-        if not self.fires(dice):
-            return self.skipped(forms)
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        turns = (self.turns if self.prob is None else generators[0].randint(self.turns) + 1) % 4
+        if not self.fires(generators):
+            return self.skipped(specs)
         effects = {}
-        for key, form in forms.items():
-            one, other = _axes(self.plane, len(form.size))
-            matrix, size = turn_map(form.size, (one, other), turns)
-            effects[key] = _moving(self, form.size, matrix, size, {"axes": [one, other], "k": turns})
+        for key, spec in specs.items():
+            one, other = _axes(self.plane, len(spec.size))
+            matrix, size = turn_map(spec.size, (one, other), turns)
+            effects[key] = _moving(self, spec.size, matrix, size, {"axes": [one, other], "k": turns})
         return effects
 
 
@@ -99,9 +104,14 @@ def middle(target: Shape, size: Shape) -> list[slice]:
     return [slice(start, start + wanted) for start, wanted in zip(starts, target)]
 
 
-def fitting_info(stamps: Sequence[Stamp], size: Shape, crop: tuple[Move, Record], pad: tuple[Move, Record]) -> Record:
-    """What a crop and then a pad note, which have these two `stamps`."""
-    return {"pad_info": record_of(stamps[1], crop[0].size, pad[1]), "crop_info": record_of(stamps[0], size, crop[1])}
+def fitting_info(
+    trace_ids: Sequence[TraceId], size: Shape, crop: tuple[Move, Record], pad: tuple[Move, Record]
+) -> Record:
+    """What a crop and then a pad note, which have these two `trace_ids`."""
+    return {
+        "pad_info": record_of(trace_ids[1], crop[0].size, pad[1]),
+        "crop_info": record_of(trace_ids[0], size, crop[1]),
+    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,12 +119,12 @@ class FixedCrop(KeyedOp):
     slices: Callable[[Shape], Sequence[slice]]
     kind = Kind.MOVE
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        crops = {key: cropping(form.size, self.slices(form.size)) for key, form in forms.items()}
-        return {key: _moving(self, forms[key].size, *move[:2], info) for key, (move, info) in crops.items()}
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        crops = {key: cropping(spec.size, self.slices(spec.size)) for key, spec in specs.items()}
+        return {key: _moving(self, specs[key].size, *move[:2], info) for key, (move, info) in crops.items()}
 
-    def obstacle(self, forms: Forms) -> str | None:
-        is_empty = any(0 in cropping(form.size, self.slices(form.size))[0].size for form in forms.values())
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        is_empty = any(0 in cropping(spec.size, self.slices(spec.size))[0].size for spec in specs.values())
         return "it leaves nothing of its input" if is_empty else None
 
 
@@ -127,11 +137,11 @@ class Pad(KeyedOp):
     value: float
     name: str
     slices: Callable[[Shape], Sequence[slice]] | None = None
-    part_stamps: tuple[Stamp, ...] = ()  # of that crop and of the pad
+    part_trace_ids: tuple[TraceId, ...] = ()  # of that crop and of the pad
     kind = Kind.PAD
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        return {key: self._effect(forms[key].size, mode) for key, mode in zip(self.keys, self.modes) if key in forms}
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        return {key: self._effect(specs[key].size, mode) for key, mode in zip(self.keys, self.modes) if key in specs}
 
     def _effect(self, size: Shape, mode: str) -> Effect:
         crop = None if self.slices is None else cropping(size, self.slices(size))
@@ -141,7 +151,7 @@ class Pad(KeyedOp):
         if crop is None:
             return Effect((move,) if move.padding else (), self.record(size, info), move.matrix)
         moves = (crop[0], move) if move.padding else (crop[0],)
-        record = self.record(size, fitting_info(self.part_stamps, size, crop, pad)) if self.stamps else None
+        record = self.record(size, fitting_info(self.part_trace_ids, size, crop, pad)) if self.trace_ids else None
         return Effect(moves, record, crop[0].matrix @ move.matrix)
 
 
@@ -150,14 +160,14 @@ class DropAxis(Pass):
     axis: int
     from_affine: bool
 
-    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, (*given.size[: self.axis], *given.size[self.axis + 1 :]), given.dtype
 
     def needs(self, window: Window, size: Shape) -> Window:
         return (*window[: self.axis], slice(0, 1), *window[self.axis :])
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        return Pulled(given.values(self.needs(window, given.size)).squeeze(1 + self.axis))
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        return Block(given.values(self.needs(window, given.size)).squeeze(1 + self.axis))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,9 +176,39 @@ class Squeeze(KeyedOp):
     updates_affine: bool
     kind = Kind.MOVE
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        return dict.fromkeys(forms, Effect((DropAxis(self.dimension % 4 - 1, self.updates_affine),)))
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        return dict.fromkeys(specs, Effect((DropAxis(self.dimension % 4 - 1, self.updates_affine),)))
 
-    def obstacle(self, forms: Forms) -> str | None:
-        fits = all(len(form.size) == 3 and form.size[self.dimension % 4 - 1] == 1 for form in forms.values())
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        fits = all(len(spec.size) == 3 and spec.size[self.dimension % 4 - 1] == 1 for spec in specs.values())
         return None if fits else "its input is not a volume of one plane"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Crop(Op):
+    """The `cropper` is given a generator for each draw and is never changed, so all threads share it."""
+
+    cropper: Cropperd
+    label_key: Hashable | None = None
+    image_key: Hashable | None = None
+    weights_key: Hashable | None = None
+    indexed: Cropperd | None = None  # the same with cached indices, for as long as no step has changed what it scans
+    turns_indices: bool = False  # whether those list all their voxels, so that they also serve after a flip or a turn
+    casts: tuple[tuple[str, Hashable, torch.dtype], ...] = ()  # since those were made: a step's name, a key, a dtype
+    kind = Kind.MOVE
+
+    @property
+    def scanned(self) -> frozenset[Hashable]:
+        return frozenset({self.label_key, self.image_key, self.weights_key} - {None})
+
+    @property
+    def draws_centers(self) -> bool:
+        return self.label_key is not None or self.weights_key is not None
+
+    @property
+    def index_keys(self) -> tuple[Hashable, ...]:
+        return (self.indexed or self.cropper)._consumed_keys()
+
+    @property
+    def scans_label(self) -> bool:
+        return self.label_key is not None and not self.index_keys

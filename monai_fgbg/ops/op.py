@@ -12,12 +12,12 @@ import torch
 from monai.utils import TraceKeys
 
 from ..geometry.grid import Shape
-from ..kernels.job import Bend, Lattice, Points
+from ..kernels.job import Displacement, PointOps, SamplingGrid
 from ..patches.padding import Padding
 from ..patches.records import Record
 from ..patches.views import Pass
 
-Dice = Sequence[np.random.RandomState]  # the generator of a step, and then those of the steps that it wraps
+Generators = Sequence[np.random.RandomState]  # the generator of a step, and then those of the steps that it wraps
 Range = tuple[float, float]
 
 _CLASS, _ID, _TRACING, _FIRED = TraceKeys.CLASS_NAME, TraceKeys.ID, TraceKeys.TRACING, TraceKeys.DO_TRANSFORM
@@ -40,7 +40,7 @@ class Kind(Enum):
         return self in (Kind.MOVE, Kind.PAD, Kind.WARP)
 
 
-class Form(Protocol):
+class ArraySpec(Protocol):
     """All that a draw may know of one key."""
 
     @property
@@ -55,7 +55,7 @@ class Form(Protocol):
     def meta(self) -> Mapping[str, object]: ...
 
 
-Forms = Mapping[Hashable, Form]
+ArraySpecs = Mapping[Hashable, ArraySpec]
 
 
 class Move(NamedTuple):
@@ -72,11 +72,11 @@ class Warp(NamedTuple):
     linear: bool
     padding: int
     merges: bool = False  # it sees past the edges of a crop, and shares one resampling with the other warps
-    path: Bend | Lattice | None = None
+    path: Displacement | SamplingGrid | None = None
 
 
 class Pointwise(NamedTuple):
-    points: Points
+    point_ops: PointOps
 
 
 class Cast(NamedTuple):
@@ -105,7 +105,7 @@ class Effect(NamedTuple):
 Effects = dict[Hashable, Effect]
 
 
-class Stamp(NamedTuple):
+class TraceId(NamedTuple):
     """How the trace names a step."""
 
     name: str
@@ -115,15 +115,15 @@ class Stamp(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Op:
     keys: tuple[Hashable, ...]
-    stamps: tuple[Stamp, ...] = ()  # of the step, and of those whose records lie inside its own
+    trace_ids: tuple[TraceId, ...] = ()  # of the step, and of those whose records lie inside its own
     prob: float | None = None  # None for a fixed step
 
     kind: ClassVar[Kind]
 
     def record(self, size: Shape, extra_info: Record) -> Record | None:
-        for stamp in reversed(self.stamps):
-            extra_info = record_of(stamp, size, extra_info)
-        return extra_info if self.stamps else None
+        for trace_id in reversed(self.trace_ids):
+            extra_info = record_of(trace_id, size, extra_info)
+        return extra_info if self.trace_ids else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,13 +132,13 @@ class KeyedOp(Op):
 
     needs_float32: ClassVar[bool] = False
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        """Use `dice` just as the step would. `forms` has those of `keys` that the sample has."""
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        """Use `generators` just as the step would. `specs` has those of `keys` that the sample has."""
         raise NotImplementedError
 
-    def obstacle(self, forms: Forms) -> str | None:
+    def obstacle(self, specs: ArraySpecs) -> str | None:
         """Why it cannot stand in for its step on these inputs. This is asked before anything is drawn."""
-        if self.needs_float32 and any(form.dtype is not torch.float32 for form in forms.values()):
+        if self.needs_float32 and any(spec.dtype is not torch.float32 for spec in specs.values()):
             return "its input is not float32; cast it first"
         return None
 
@@ -146,26 +146,26 @@ class KeyedOp(Op):
         """What it does with all of its input, even where a later crop shows only a part."""
         return "it measures all of its input" if self.kind is Kind.STATISTIC else None
 
-    def fires(self, dice: Dice) -> bool:
-        return self.prob is None or dice[0].random_sample() < self.prob
+    def fires(self, generators: Generators) -> bool:
+        return self.prob is None or generators[0].random_sample() < self.prob
 
-    def fires_inside(self, dice: Dice, has_input: bool = True) -> bool:
+    def fires_inside(self, generators: Generators, has_input: bool = True) -> bool:
         """For a step that leaves its work to an inner one, which tosses a coin of its own that always wins."""
-        if (fires := self.fires(dice) and has_input) and self.prob is not None:
-            dice[1].random_sample()
+        if (fires := self.fires(generators) and has_input) and self.prob is not None:
+            generators[1].random_sample()
         return fires
 
-    def skipped(self, forms: Forms, *actions: Action) -> Effects:
+    def skipped(self, specs: ArraySpecs, *actions: Action) -> Effects:
         return {
-            key: Effect(actions, record_of(self.stamps[0], form.size, {}, fired=False) if self.stamps else None)
-            for key, form in forms.items()
+            key: Effect(actions, record_of(self.trace_ids[0], spec.size, {}, fired=False) if self.trace_ids else None)
+            for key, spec in specs.items()
         }
 
 
-def record_of(stamp: Stamp, size: Shape, extra_info: Record, fired: bool = True) -> Record:
+def record_of(trace_id: TraceId, size: Shape, extra_info: Record, fired: bool = True) -> Record:
     return {
-        _CLASS: stamp.name,
-        _ID: stamp.id,
+        _CLASS: trace_id.name,
+        _ID: trace_id.id,
         _TRACING: True,
         _FIRED: fired,
         _SIZE: size,
@@ -174,9 +174,9 @@ def record_of(stamp: Stamp, size: Shape, extra_info: Record, fired: bool = True)
     }
 
 
-def for_all(forms: Forms, *actions: Action) -> Effects:
-    return dict.fromkeys(forms, Effect(actions))
+def for_all(specs: ArraySpecs, *actions: Action) -> Effects:
+    return dict.fromkeys(specs, Effect(actions))
 
 
-def first_of(forms: Forms) -> Form:
-    return next(iter(forms.values()))
+def first_of(specs: ArraySpecs) -> ArraySpec:
+    return next(iter(specs.values()))

@@ -20,27 +20,27 @@ from ..geometry.plan import Window
 from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
 from ..kernels.operations import resize
 from ..kernels.transfers import is_on_host
-from ..patches.views import Input, Pass, Pulled, Turn, View
+from ..patches.views import Block, Input, Pass, Turn, View
 from .moves import cropping, fitting_info, middle, padding
 from .op import (
     TO_FLOAT,
     Action,
-    Dice,
+    ArraySpec,
+    ArraySpecs,
     Effect,
     Effects,
-    Form,
-    Forms,
+    Generators,
     KeyedOp,
     Kind,
     Range,
-    Stamp,
+    TraceId,
     Warp,
     first_of,
     record_of,
 )
 from .warps import Mode, Size, WarpOp, result_size
 
-_FITTING = tuple(Stamp(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
+_FITTING = tuple(TraceId(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Resample(Pass):
     taps: tuple[Taps, ...]
     mode: int
 
-    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, tuple(len(own.low) for own in self.taps), torch.float32
 
     def needs(self, window: Window, size: Shape) -> Window:
@@ -56,7 +56,7 @@ class Resample(Pass):
             slice(int(own.low[axis].min()), int(own.high[axis].max()) + 1) for own, axis in zip(self.taps, window)
         )
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         block = given.values(needed := self.needs(window, given.size))
         taps = [
             Taps(own.low[axis] - first.start, own.high[axis] - first.start, own.share[axis])
@@ -66,7 +66,7 @@ class Resample(Pass):
             dtype = torch_dtype(block.dtype) if self.mode == NEAREST and is_on_host(block) else torch.float32
             out = new_like(block, (len(block), *[len(own.low) for own in taps]), dtype)
         resize(block, taps, self.mode, out)
-        return Pulled(out)
+        return Block(out)
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
         taps = []
@@ -115,13 +115,13 @@ class Resize(ResizingOp):
     size: Size
     longest: int | None  # the length that the longest axis gets, in place of `size`
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         effects = {}
-        for key, form in forms.items():
-            size, mode = self._size_for(form.size), self.modes[key]
-            matrix = self.affine_of(key, form.size, size)
-            action: Action = TO_FLOAT if size == form.size else resampling(form.size, size, mode)
-            record = self.record(form.size, {**mode.noted(form), "new_dim": 0})
+        for key, spec in specs.items():
+            size, mode = self._size_for(spec.size), self.modes[key]
+            matrix = self.affine_of(key, spec.size, size)
+            action: Action = TO_FLOAT if size == spec.size else resampling(spec.size, size, mode)
+            record = self.record(spec.size, {**mode.noted(spec), "new_dim": 0})
             effects[key] = self.merging(key, matrix, size) if self.merges else Effect((action,), record, matrix)
         return effects
 
@@ -130,9 +130,9 @@ class Resize(ResizingOp):
             return result_size(self.size, before)
         return within_patch_limit(tuple(round(n * (self.longest / max(before))) for n in before), "spatial_size")
 
-    def obstacle(self, forms: Forms) -> str | None:
-        for form in forms.values():
-            if isinstance(self.size, Sequence) and len(self.size) != len(form.size):
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        for spec in specs.values():
+            if isinstance(self.size, Sequence) and len(self.size) != len(spec.size):
                 return "its spatial_size has another number of axes than its input"
         return None
 
@@ -144,18 +144,18 @@ class Zoom(ResizingOp):
     factors: Sequence[float] | float = 1.0
     value: float = 0.0
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not forms:
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not specs:
             return {}
-        fires, factors = self.fires(dice), self.factors
+        fires, factors = self.fires(generators), self.factors
         if self.prob is not None:
-            dice[1].random_sample()
-            drawn, rank = [dice[1].uniform(*own) for own in self.ranges], len(first_of(forms).size)
+            generators[1].random_sample()
+            drawn, rank = [generators[1].uniform(*own) for own in self.ranges], len(first_of(specs).size)
             factors = drawn[:1] * (rank - 1) + drawn[-1:] if len(drawn) < 3 else drawn
-        return {key: self._effect(key, form, factors) for key, form in forms.items()} if fires else self.unfired(forms)
+        return {key: self._effect(key, spec, factors) for key, spec in specs.items()} if fires else self.unfired(specs)
 
-    def _effect(self, key: Hashable, form: Form, factors: Sequence[float] | float) -> Effect:
-        before, mode = form.size, self.modes[key]
+    def _effect(self, key: Hashable, spec: ArraySpec, factors: Sequence[float] | float) -> Effect:
+        before, mode = spec.size, self.modes[key]
         zoomed = tuple(math.floor(n * factor) for n, factor in zip(before, ensure_tuple_rep(factors, len(before))))
         if min(zoomed) < 1:
             raise ValueError(f"A zoom of {factors} leaves nothing of the spatial shape {before}.")
@@ -177,7 +177,7 @@ class Zoom(ResizingOp):
         fitting = (
             record_of(_FITTING[0], zoomed, fitting_info(_FITTING[1:], zoomed, crop, pad)) if size != zoomed else {}
         )
-        record = self.record(before, {**mode.noted(form), "do_padcrop": bool(fitting), "padcrop": fitting})
+        record = self.record(before, {**mode.noted(spec), "do_padcrop": bool(fitting), "padcrop": fitting})
         return Effect((Resample(tuple(taps), whole.mode), *[pad[0]] * is_filled), record, matrix)
 
 
@@ -188,12 +188,12 @@ class LowResolution(KeyedOp):
     up: Mode
     kind = Kind.FILTER
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not (forms and self.fires(dice)):
-            return self.skipped(forms, TO_FLOAT)
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not (specs and self.fires(generators)):
+            return self.skipped(specs, TO_FLOAT)
         effects = {}
-        for key, form in forms.items():
-            _, factor = dice[1].random_sample(), dice[1].uniform(*self.factors)
-            coarse = within_patch_limit(tuple(max(round(n * factor), 1) for n in form.size), "zoom_range")
-            effects[key] = Effect((resampling(form.size, coarse, self.down), resampling(coarse, form.size, self.up)))
+        for key, spec in specs.items():
+            _, factor = generators[1].random_sample(), generators[1].uniform(*self.factors)
+            coarse = within_patch_limit(tuple(max(round(n * factor), 1) for n in spec.size), "zoom_range")
+            effects[key] = Effect((resampling(spec.size, coarse, self.down), resampling(coarse, spec.size, self.up)))
         return effects

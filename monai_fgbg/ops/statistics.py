@@ -12,22 +12,22 @@ import torch
 
 from .._core.arrays import Array, numpy_if_on_host, to_numpy
 from ..geometry.plan import Window
-from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, Point, Points
+from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, PointOp, PointOps
 from ..kernels.operations import as_float32, combine, derived, holds, measured
 from ..kernels.tasks import COUNT, HIGH, LOW, MEAN, PIECEWISE, POWER, VARIANCE, Numbers
 from ..kernels.transfers import FetchedOnUse
 from ..patches.records import Record
-from ..patches.renderer import with_points
-from ..patches.views import Input, Pass, Pulled
-from .op import TO_FLOAT, Dice, Effect, Effects, Forms, KeyedOp, Kind, Range, first_of, for_all
+from ..patches.renderer import with_point_ops
+from ..patches.views import Block, Input, Pass
+from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, first_of, for_all
 
 
 @dataclass(frozen=True)
 class Measured(Pass):
-    work: Callable[[Array], Pulled]  # of all values, which it must not change
+    work: Callable[[Array], Block]  # of all values, which it must not change
     needs_whole_input = True
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         return self.work(given.values(window))
 
 
@@ -45,14 +45,14 @@ class Normalize(KeyedOp):
     by_channel: bool
     kind = Kind.STATISTIC
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         effects = {}
-        for key, form in forms.items():
+        for key, spec in specs.items():
             info: Record = {"channel_wise": self.by_channel, "nonzero": self.nonzero}
-            effects[key] = Effect((TO_FLOAT, Measured(partial(self._measure, info))), self.record(form.size, info))
+            effects[key] = Effect((TO_FLOAT, Measured(partial(self._measure, info))), self.record(spec.size, info))
         return effects
 
-    def _measure(self, info: Record, block: Array) -> Pulled:
+    def _measure(self, info: Record, block: Array) -> Block:
         """The record learns what was measured, since inversion needs that."""
         given = np.full((len(block) if self.by_channel else 1, 2), np.nan)
         for column, own in zip(given.T, (self.means, self.deviations)):
@@ -64,7 +64,7 @@ class Normalize(KeyedOp):
         means, negated, deviations = derived(_standardizing, 3, found, given)
 
         def vanished() -> list[torch.Tensor]:
-            groups = zip(_groups(block, self.by_channel), means.tolist()) if self.stamps else ()
+            groups = zip(_groups(block, self.by_channel), means.tolist()) if self.trace_ids else ()
             return [torch.from_numpy(_places_of(*each)) for each in groups]
 
         noted = {"sub": means.tolist, "div": deviations.tolist} | ({"zeroed_idx": vanished} if self.nonzero else {})
@@ -73,12 +73,12 @@ class Normalize(KeyedOp):
                 FetchedOnUse(block.device, fetch) if isinstance(block, torch.Tensor) and block.is_cuda else fetch()
             )
         if self.nonzero:
-            return Pulled(block, (Point(STANDARDIZE_NONZERO, means, deviations),))
-        return Pulled(block, (Point(ADD, negated), Point(DIVIDE, deviations)))
+            return Block(block, (PointOp(STANDARDIZE_NONZERO, means, deviations),))
+        return Block(block, (PointOp(ADD, negated), PointOp(DIVIDE, deviations)))
 
-    def obstacle(self, forms: Forms) -> str | None:
+    def obstacle(self, specs: ArraySpecs) -> str | None:
         counts = {len(own) for own in (self.means, self.deviations) if own is not None}
-        fits = not self.by_channel or all(counts <= {form.channels} for form in forms.values())
+        fits = not self.by_channel or all(counts <= {spec.channels} for spec in specs.values())
         return None if fits else "its subtrahend or divisor does not have one number for each channel"
 
 
@@ -106,15 +106,15 @@ class ShiftByDeviation(KeyedOp):
     by_channel: bool
     kind = Kind.STATISTIC
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators):
             return {}
-        return for_all(forms, TO_FLOAT, Measured(partial(self._measure, dice[1].uniform(*self.factors))))
+        return for_all(specs, TO_FLOAT, Measured(partial(self._measure, generators[1].uniform(*self.factors))))
 
-    def _measure(self, factor: float, block: Array) -> Pulled:
+    def _measure(self, factor: float, block: Array) -> Block:
         found = measured(block, self.by_channel, self.nonzero, extremes=False)
         (offsets,) = derived(_deviations_times, 1, found, np.full((len(found), 1), -factor if self.nonzero else factor))
-        return Pulled(block, (Point(STANDARDIZE_NONZERO, offsets, 1) if self.nonzero else Point(ADD, offsets),))
+        return Block(block, (PointOp(STANDARDIZE_NONZERO, offsets, 1) if self.nonzero else PointOp(ADD, offsets),))
 
 
 def _deviations_times(xp: Any, found: Numbers, factors: Numbers) -> Sequence[Numbers]:
@@ -130,22 +130,22 @@ class ScaleAboutMean(KeyedOp):
     kind = Kind.STATISTIC
     needs_float32 = True
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice, bool(forms)):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators, bool(specs)):
             return {}
-        factors = 1 + dice[1].uniform(*self.factors, first_of(forms).channels if self.by_channel else 1)
-        return for_all(forms, Measured(partial(scaled_about_mean, factors, self.keeps_mean, self.keeps_range)))
+        factors = 1 + generators[1].uniform(*self.factors, first_of(specs).channels if self.by_channel else 1)
+        return for_all(specs, Measured(partial(scaled_about_mean, factors, self.keeps_mean, self.keeps_range)))
 
 
-def scaled_about_mean(factors: np.ndarray, keeps_mean: bool, keeps_range: bool, block: Array) -> Pulled:
+def scaled_about_mean(factors: np.ndarray, keeps_mean: bool, keeps_range: bool, block: Array) -> Block:
     """With one of `factors` for all channels, or one for each."""
     found = measured(block, len(factors) > 1, moments=keeps_mean, extremes=keeps_range)
-    points: Points = (Point(MULTIPLY, factors[[*range(len(found))]]),)
+    point_ops: PointOps = (PointOp(MULTIPLY, factors[[*range(len(found))]]),)
     if keeps_mean:
-        points = (Point(ADD, *derived(_negated_mean, 1, found)), *points, Point(ADD, found[:, MEAN]))
+        point_ops = (PointOp(ADD, *derived(_negated_mean, 1, found)), *point_ops, PointOp(ADD, found[:, MEAN]))
     if keeps_range:
-        points += (Point(CLIP, found[:, LOW], found[:, HIGH]),)
-    return Pulled(block, points)
+        point_ops += (PointOp(CLIP, found[:, LOW], found[:, HIGH]),)
+    return Block(block, point_ops)
 
 
 def _negated_mean(xp: Any, found: Numbers) -> Sequence[Numbers]:
@@ -160,24 +160,24 @@ class Gamma(KeyedOp):
     kind = Kind.STATISTIC
     needs_float32 = True
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators):
             return {}
-        gammas, signs = np.array([dice[1].uniform(*self.gammas)]), np.array([[-1.0 if self.inverts else 1.0]])
-        return for_all(forms, Measured(partial(with_gamma, gammas, signs, self.keeps_moments)))
+        gammas, signs = np.array([generators[1].uniform(*self.gammas)]), np.array([[-1.0 if self.inverts else 1.0]])
+        return for_all(specs, Measured(partial(with_gamma, gammas, signs, self.keeps_moments)))
 
 
-def with_gamma(gammas: np.ndarray, signs: np.ndarray, keeps_moments: bool, block: Array) -> Pulled:
+def with_gamma(gammas: np.ndarray, signs: np.ndarray, keeps_moments: bool, block: Array) -> Block:
     """With one of `gammas` for all channels, or one for each. Each has a row of `signs`, which is -1 to invert."""
     before = measured(block, by_channel := len(gammas) > 1, moments=keeps_moments)
     start, negated, span, divisor = derived(_unit_range, 4, before, signs)
-    values = with_points(block, (Point(ADD, negated), Point(DIVIDE, divisor)))
+    values = with_point_ops(block, (PointOp(ADD, negated), PointOp(DIVIDE, divisor)))
     for group, gamma in zip(_groups(numpy_if_on_host(values), by_channel), gammas.tolist()):
         combine(POWER, group, gamma)
     if not keeps_moments:
-        return Pulled(values, (Point(MULTIPLY, span), Point(ADD, start)))
+        return Block(values, (PointOp(MULTIPLY, span), PointOp(ADD, start)))
     negated, factor = derived(_restoring, 2, before, measured(values, by_channel, extremes=False), signs)
-    return Pulled(values, (Point(ADD, negated), Point(MULTIPLY, factor), Point(ADD, before[:, MEAN])))
+    return Block(values, (PointOp(ADD, negated), PointOp(MULTIPLY, factor), PointOp(ADD, before[:, MEAN])))
 
 
 def _unit_range(xp: Any, found: Numbers, signs: Numbers) -> Sequence[Numbers]:
@@ -198,16 +198,16 @@ class HistogramShift(KeyedOp):
     kind = Kind.STATISTIC
     needs_float32 = True
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not self.fires_inside(dice):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not self.fires_inside(generators):
             return {}
-        heights = np.linspace(0, 1, dice[1].randint(self.knot_counts[0], self.knot_counts[1] + 1))
+        heights = np.linspace(0, 1, generators[1].randint(self.knot_counts[0], self.knot_counts[1] + 1))
         for at in range(1, len(heights) - 1):
-            heights[at] = dice[1].uniform(heights[at - 1], heights[at + 1])
-        return for_all(forms, Measured(partial(_shift_histogram, heights.astype(np.float32))))
+            heights[at] = generators[1].uniform(heights[at - 1], heights[at + 1])
+        return for_all(specs, Measured(partial(_shift_histogram, heights.astype(np.float32))))
 
 
-def _shift_histogram(heights: np.ndarray, block: Array) -> Pulled:
-    values = with_points(block, ())
+def _shift_histogram(heights: np.ndarray, block: Array) -> Block:
+    values = with_point_ops(block, ())
     combine(PIECEWISE, values, *measured(block, moments=False).T[LOW:], tables=[heights])
-    return Pulled(values)
+    return Block(values)

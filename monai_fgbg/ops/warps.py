@@ -19,9 +19,9 @@ from .._core.limits import within_patch_limit
 from .._core.names import file_name
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
-from ..kernels.job import MIRROR, Lattice
+from ..kernels.job import MIRROR, SamplingGrid
 from ..patches.padding import PADDINGS
-from .op import TO_FLOAT, Dice, Effect, Effects, Form, Forms, KeyedOp, Kind, Move, Range, Warp, first_of
+from .op import TO_FLOAT, ArraySpec, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Move, Range, Warp, first_of
 
 Size = int | Sequence[int | None] | None
 
@@ -51,9 +51,9 @@ class Mode(NamedTuple):
     def beyond(self) -> int:
         return MIRROR if self.align_corners and str(self.padding) == "reflection" else PADDINGS[str(self.padding)]
 
-    def noted(self, form: Form) -> dict[str, object]:
+    def noted(self, spec: ArraySpec) -> dict[str, object]:
         aligned = TraceKeys.NONE if self.align_corners is None else self.align_corners
-        return {"mode": self.name, "align_corners": aligned, "dtype": dtype_name(self.dtype or form.dtype)}
+        return {"mode": self.name, "align_corners": aligned, "dtype": dtype_name(self.dtype or spec.dtype)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +76,12 @@ class WarpOp(KeyedOp):
     def merging(self, key: Hashable, matrix: np.ndarray | None, size: Shape) -> Effect:
         return Effect((Warp(matrix, size, self.modes[key].linear, self.modes[key].beyond, merges=True),), None, matrix)
 
-    def unfired(self, forms: Forms) -> Effects:
+    def unfired(self, specs: ArraySpecs) -> Effects:
         if self.merges:
-            return {key: self.merging(key, None, form.size) for key, form in forms.items()}
-        return self.skipped(forms, TO_FLOAT)
+            return {key: self.merging(key, None, spec.size) for key, spec in specs.items()}
+        return self.skipped(specs, TO_FLOAT)
 
-    def needs_lattice(self, key: Hashable, matrix: np.ndarray, size: Shape) -> bool:
+    def needs_sampling_grid(self, key: Hashable, matrix: np.ndarray, size: Shape) -> bool:
         """Whether float rounding decides more than a rare voxel: a whole plane may lie between two of the input."""
         if key in self.scanned or self.modes[key].linear:
             return key in self.scanned
@@ -129,14 +129,14 @@ def on_centered_grids(op: WarpOp, key: Hashable, matrix: np.ndarray, before: Sha
     """As MONAI samples with a `matrix` that works on coordinates which are zero in the middle of each grid."""
     mode, scales = op.modes[key], np.array([2 / max(length, 2) for length in before])
     of_voxels = about_centers(centered_scaling(before) @ matrix, before, size)
-    if not op.needs_lattice(key, of_voxels, size):
+    if not op.needs_sampling_grid(key, of_voxels, size):
         return Warp(of_voxels, size, mode.linear, mode.beyond)
     ticks = tuple(np.arange(length, dtype=np.float32) - np.float32((length - 1) / 2) for length in size)
     is_float32 = mode.dtype is torch.float32
     scales = scales.astype(np.float32).astype(np.float64) if is_float32 else scales
     weights, order = matrix[:-1].astype(np.float32), tuple(range(len(size)))
-    lattice = Lattice(identity_map(len(size)), ticks, order, weights, scales, is_float32, False)
-    return Warp(of_voxels, size, mode.linear, mode.beyond, path=lattice)
+    grid = SamplingGrid(identity_map(len(size)), ticks, order, weights, scales, is_float32, False)
+    return Warp(of_voxels, size, mode.linear, mode.beyond, path=grid)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,40 +149,40 @@ class Affine(WarpOp):
     def crops(self) -> bool:
         return self.prob is not None and self.size is not None
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        if not forms:
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not specs:
             return {}
-        first = first_of(forms).size
-        size, fires, given = result_size(self.size, first), self.fires(dice), self.fixed
+        first = first_of(specs).size
+        size, fires, given = result_size(self.size, first), self.fires(generators), self.fixed
         if given is None:
-            self._waste_a_draw(dice)
-            given = draw_parameters(dice[2], self.ranges) if fires else Parameters()
+            self._skip_unused_draws(generators)
+            given = draw_parameters(generators[2], self.ranges) if fires else Parameters()
             if not fires and size == first:
-                return self.unfired(forms)
-            for _ in forms:
-                self._waste_a_draw(dice)
+                return self.unfired(specs)
+            for _ in specs:
+                self._skip_unused_draws(generators)
         matrix = (
             given.matrix(len(size), bool(self.scanned))
             if isinstance(given, Parameters)
             else with_rank(given, len(size))
         )
         effects = {}
-        for key, form in forms.items():
+        for key, spec in specs.items():
             if self.merges or self.prob is None:
-                size = result_size(self.size, form.size)
+                size = result_size(self.size, spec.size)
             if self.merges:
-                effects[key] = self.merging(key, about_centers(with_rank(matrix, len(size)), form.size, size), size)
+                effects[key] = self.merging(key, about_centers(with_rank(matrix, len(size)), spec.size, size), size)
                 continue
             noted, mode = matrix.astype(np.float32), self.modes[key]
             info = {"affine": torch.from_numpy(noted) if fires else torch.eye(4, dtype=torch.float64)}
             rest = {"mode": mode.name, "padding_mode": mode.padding, "do_resampling": True, "align_corners": False}
-            warp = on_centered_grids(self, key, noted.astype(np.float64), form.size, size)
-            effects[key] = Effect((warp,), self.record(form.size, info | rest), about_centers(noted, form.size, size))
+            warp = on_centered_grids(self, key, noted.astype(np.float64), spec.size, size)
+            effects[key] = Effect((warp,), self.record(spec.size, info | rest), about_centers(noted, spec.size, size))
         return effects
 
-    def _waste_a_draw(self, dice: Dice) -> None:
-        dice[1].random_sample()
-        dice[2].random_sample(sum(map(len, self.ranges)))
+    def _skip_unused_draws(self, generators: Generators) -> None:
+        generators[1].random_sample()
+        generators[2].random_sample(sum(map(len, self.ranges)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,31 +192,31 @@ class Rotate(WarpOp):
     angles: Sequence[float] | float = ()
     rotate_order: str = "XYZ"
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        fires, drawn = self.fires(dice), None
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        fires, drawn = self.fires(generators), None
         if self.prob is not None:
-            dice[1].random_sample()
-            drawn = [dice[1].uniform(*own) for own in self.ranges]
+            generators[1].random_sample()
+            drawn = [generators[1].uniform(*own) for own in self.ranges]
         if not fires:
-            return self.unfired(forms)
+            return self.unfired(specs)
         effects = {}
-        for key, form in forms.items():
-            rank, mode = len(form.size), self.modes[key]
+        for key, spec in specs.items():
+            rank, mode = len(spec.size), self.modes[key]
             count = 1 if rank == 2 else 3
             angles = ensure_tuple_rep(self.angles, count) if drawn is None else drawn[:count]
             turn = Parameters(angles, rotate_order=self.rotate_order).matrix(rank)
-            spans = np.abs(turn[:-1, :-1]) @ form.size
-            size = form.size if self.keeps_size else tuple((spans + 0.5).astype(int).tolist())
-            matrix = about_centers(turn, form.size, size)
+            spans = np.abs(turn[:-1, :-1]) @ spec.size
+            size = spec.size if self.keeps_size else tuple((spans + 0.5).astype(int).tolist())
+            matrix = about_centers(turn, spec.size, size)
             if self.merges:
                 effects[key] = self.merging(key, matrix, size)
                 continue
-            sampled = _on_aligned_corners(matrix, form.size, size) if mode.align_corners else matrix
-            is_rough = (mode.dtype or form.dtype) is torch.float32 and self.needs_lattice(key, sampled, size)
-            lattice = _lattice_of(matrix, form.size, size, bool(mode.align_corners)) if is_rough else None
-            info = {"rot_mat": matrix.copy(), "padding_mode": mode.padding, **mode.noted(form)}
-            warp = Warp(sampled, size, mode.linear, mode.beyond, path=lattice)
-            effects[key] = Effect((warp,), self.record(form.size, info), matrix)
+            sampled = _on_aligned_corners(matrix, spec.size, size) if mode.align_corners else matrix
+            is_rough = (mode.dtype or spec.dtype) is torch.float32 and self.needs_sampling_grid(key, sampled, size)
+            grid = _sampling_grid_of(matrix, spec.size, size, bool(mode.align_corners)) if is_rough else None
+            info = {"rot_mat": matrix.copy(), "padding_mode": mode.padding, **mode.noted(spec)}
+            warp = Warp(sampled, size, mode.linear, mode.beyond, path=grid)
+            effects[key] = Effect((warp,), self.record(spec.size, info), matrix)
         return effects
 
 
@@ -227,32 +227,32 @@ def _on_aligned_corners(matrix: np.ndarray, before: Shape, size: Shape) -> np.nd
     return sampled
 
 
-def _lattice_of(matrix: np.ndarray, before: Shape, size: Shape, align_corners: bool) -> Lattice:
+def _sampling_grid_of(matrix: np.ndarray, before: Shape, size: Shape, align_corners: bool) -> SamplingGrid:
     """That of torch's `affine_grid`, which begins with the last axis."""
     weights = to_norm_affine(torch.from_numpy(matrix).float()[None], before, size, align_corners)[0, :-1].numpy()
     ends = [torch.linspace(-1, 1, length) if length > 1 else torch.zeros(1) for length in size]
     ticks = tuple((own if align_corners else own * (len(own) - 1) / len(own)).numpy() for own in ends)
     order = tuple(reversed(range(len(size))))
-    return Lattice(identity_map(len(size)), ticks, order, weights, np.ones(len(size)), True, align_corners)
+    return SamplingGrid(identity_map(len(size)), ticks, order, weights, np.ones(len(size)), True, align_corners)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regrid(WarpOp):
     """A new spacing or orientation, whose `grids` follow from the affines. Without `modes`, it only moves voxels."""
 
-    grids: Callable[[Forms], Mapping[Hashable, tuple[np.ndarray, Shape]]]
+    grids: Callable[[ArraySpecs], Mapping[Hashable, tuple[np.ndarray, Shape]]]
 
-    def draw(self, dice: Dice, forms: Forms) -> Effects:
-        for key, form in forms.items():
-            if not np.isfinite(form.affine).all() or np.linalg.matrix_rank(form.affine) < len(form.affine):
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        for key, spec in specs.items():
+            if not np.isfinite(spec.affine).all() or np.linalg.matrix_rank(spec.affine) < len(spec.affine):
                 raise ValueError(
-                    f"The affine of {key!r} of {file_name(form.meta) or 'the sample'} is singular or not finite, so it "
-                    f"has no spacing or orientation: {form.affine[:-1].tolist()}. Mend the header of that file."
+                    f"The affine of {key!r} of {file_name(spec.meta) or 'the sample'} is singular or not finite, so it "
+                    f"has no spacing or orientation: {spec.affine[:-1].tolist()}. Mend the header of that file."
                 )
         return {
             key: self.merging(key, matrix, size) if self.modes else Effect((Move(matrix, size),), None, matrix)
-            for key, (matrix, size) in self.grids(forms).items()
+            for key, (matrix, size) in self.grids(specs).items()
         }
 
-    def obstacle(self, forms: Forms) -> str | None:
+    def obstacle(self, specs: ArraySpecs) -> str | None:
         return None if get_track_meta() else "it needs the metadata that set_track_meta(False) drops"

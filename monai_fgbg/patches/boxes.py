@@ -20,7 +20,8 @@ from ..volumes.sources import affine_of
 
 LISTED = "box_keys"  # the key under which a sample names its boxes and their labels, so that collation can find them
 
-Place = tuple[np.ndarray, Shape]  # the matrix from the voxels of a patch to those that the boxes count in, and its size
+# The matrix from the voxels of a patch to those that the boxes count in, and the size of that patch.
+Placement = tuple[np.ndarray, Shape]
 
 
 class BoxKeys(NamedTuple):
@@ -53,7 +54,9 @@ class BoxKeys(NamedTuple):
     def image_in(self, sample: Mapping[Hashable, Any]) -> Hashable | None:
         return next((key for key in self.images if key in sample), None)
 
-    def columns(self, sample: Mapping[Hashable, Any], places: Sequence[Place], resampled: bool) -> dict[Any, list[Any]]:
+    def columns(
+        self, sample: Mapping[Hashable, Any], places: Sequence[Placement], resampled: bool
+    ) -> dict[Any, list[Any]]:
         """For each of `names`, its value in each patch. `resampled` boxes are floats even if these were integers."""
         if not places or self.key not in sample:
             return {}

@@ -19,15 +19,15 @@ from .._core.threads import map_in_threads, thread_count
 from ..geometry.maps import as_whole_steps, extent, identity_map, turn_of, turned_map
 from ..geometry.plan import Window, all_channels
 from ..kernels.backend import backend_for
-from ..kernels.backends.torch.point_ops import apply_points
+from ..kernels.backends.torch.point_ops import apply_point_ops
 from ..kernels.backends.triton.queue import batched
-from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, Points
+from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Displacement, Job, PointOps, SamplingGrid
 from ..kernels.operations import as_volumes, run_jobs
 from ..kernels.transfers import is_on_host
 from ..volumes.formats.memory import MemoryReader
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
-from .views import Pulled, Result, Turn, View, origin_of, plain_view, whole
+from .views import Block, PassOutput, Turn, View, origin_of, plain_view, whole
 
 Readers = Mapping[int, Callable[[Window], Array]]  # by the id of a Volume whose windows are best read together
 _HOST = torch.device("cpu")
@@ -51,7 +51,7 @@ def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = No
         for origin, patch in zip(origins, patches)
     ]
     readers = _readers(views, origins)
-    takes_long = any(isinstance(view.source, Result) or _is_in_a_file(view.source) for view in views)
+    takes_long = any(isinstance(view.source, PassOutput) or _is_in_a_file(view.source) for view in views)
     threads = len(views) if takes_long and all(target.is_cpu for target in targets) else 1  # a stream is a thread's
     with batched():
         jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)
@@ -69,15 +69,15 @@ def values_of(view: View) -> Array:
     return values.int() if values.dtype is torch.uint16 else values
 
 
-def with_points(block: Array, points: Points, out: torch.Tensor | None = None) -> torch.Tensor:
-    """`block` as float32, after `points`: a copy, or else `out`, which may be `block` itself."""
+def with_point_ops(block: Array, point_ops: PointOps, out: torch.Tensor | None = None) -> torch.Tensor:
+    """`block` as float32, after `point_ops`: a copy, or else `out`, which may be `block` itself."""
     values = numpy_if_on_host(block)
     is_flat = isinstance(values, np.ndarray) and values.dtype == np.float32 and values.flags.carray
     if is_flat and thread_count() == 1:  # a job would take longer
         out = new_like(values, values.shape, torch.float32) if out is None else out
-        backend_for(out, values).apply_points(as_volumes(values), points, out if out.ndim == 4 else out[:, None])
+        backend_for(out, values).apply_point_ops(as_volumes(values), point_ops, out if out.ndim == 4 else out[:, None])
         return out
-    view = plain_view(block)._replace(dtype=torch.float32, points=points)
+    view = plain_view(block)._replace(dtype=torch.float32, point_ops=point_ops)
     return _Input(view, {}, device_of(block)).floats(whole(view.size), out)
 
 
@@ -95,7 +95,7 @@ def _home_of(view: View) -> torch.device:
     return _HOST if is_stored_on_host(origin := origin_of(view)) else device_of(origin)
 
 
-def _is_in_a_file(source: Source | Result) -> bool:
+def _is_in_a_file(source: Source | PassOutput) -> bool:
     return isinstance(source, Volume) and not source._is_direct()
 
 
@@ -109,7 +109,7 @@ def _readers(views: Sequence[View], origins: Sequence[Source]) -> Readers:
 
 def _bottom_window(view: View) -> Window:
     window, source = source_window(view), view.source
-    if not isinstance(source, Result):
+    if not isinstance(source, PassOutput):
         return window
     return _bottom_window(source.given.within(source.work.needs(window, source.given.size)))
 
@@ -119,7 +119,7 @@ def source_window(view: View) -> Window:
     if not np.isfinite(view.matrix).all():
         raise ValueError(f"A transform of the {describe('input', origin_of(view))} has parameters that are not finite.")
     ranges = extent(view.matrix, view.size)
-    if isinstance(view.path, Bend):
+    if isinstance(view.path, Displacement):
         reach = np.abs(view.path.pull).sum(axis=1) * view.path.largest
         ranges = [(low - further, high + further) for (low, high), further in zip(ranges, reach.tolist())]
     window, margin = [], int(bool(view.linear))
@@ -149,15 +149,19 @@ class _Input(NamedTuple):
     def values(self, window: Window) -> Array:
         view = _with_turn_sunk(self.view.within(window))
         box = source_window(view)
-        block, points = _source_block(self._replace(view=view), box, None, to_float32=False)
-        turn = None if points or view.points or is_on_host(block) != (self.device == _HOST) else _turn_onto(view, box)
+        block, point_ops = _source_block(self._replace(view=view), box, None, to_float32=False)
+        turn = (
+            None
+            if point_ops or view.point_ops or is_on_host(block) != (self.device == _HOST)
+            else _turn_onto(view, box)
+        )
         if turn is not None and (isinstance(block, np.ndarray) or not any(turn.flipped)):
             order = (0, *[axis + 1 for axis in turn.axes])
             block = block.transpose(order) if isinstance(block, np.ndarray) else block.permute(order)
             return block[all_channels(slice(None, None, -1 if flipped else 1) for flipped in turn.flipped)]
-        keeps_values = not (points or view.points or view.linear or np.any(view.fill))
+        keeps_values = not (point_ops or view.point_ops or view.linear or np.any(view.fill))
         out = new_patch(view.shape, torch_dtype(block.dtype) if keeps_values else view.dtype, self.device)
-        run_jobs([_job(view, box, Pulled(block, points), out)])
+        run_jobs([_job(view, box, Block(block, point_ops), out)])
         return numpy_if_on_host(out)
 
 
@@ -172,7 +176,11 @@ def _turn_onto(view: View, window: Window) -> Turn | None:
 def _with_turn_sunk(view: View) -> View:
     """An equal view whose flips and turns come before its last pass, where they cost nothing."""
     result = view.source
-    if not isinstance(result, Result) or not view.is_moved or (turn := _turn_onto(view, whole(result.size))) is None:
+    if (
+        not isinstance(result, PassOutput)
+        or not view.is_moved
+        or (turn := _turn_onto(view, whole(result.size))) is None
+    ):
         return view
     if (work := result.work.turned(turn, result.given.size)) is None:
         return view
@@ -185,26 +193,26 @@ def _last_job(view: View, out: torch.Tensor, readers: Readers) -> Job | None:
     if not out.numel():
         return None
     offered = None
-    if isinstance(view.source, Result):
+    if isinstance(view.source, PassOutput):
         view = _with_turn_sunk(view)
         if view.linear and view.path is None and as_whole_steps(view.matrix) is not None:
             view = view._replace(linear=None)
     window = source_window(view)
-    if isinstance(view.source, Result) and view.source.dtype is view.dtype is out.dtype:
+    if isinstance(view.source, PassOutput) and view.source.dtype is view.dtype is out.dtype:
         turn = _turn_onto(view, window)
         offered = out if turn == (tuple(range(len(window))), (False,) * len(window)) else None
     pulled = _source_block(_Input(view, readers, out.device), window, offered, to_float32=out.dtype is torch.float32)
-    return None if pulled.block is out and not (pulled.points or view.points) else _job(view, window, pulled, out)
+    return None if pulled.block is out and not (pulled.point_ops or view.point_ops) else _job(view, window, pulled, out)
 
 
-def _source_block(given: _Input, window: Window, out: torch.Tensor | None, to_float32: bool) -> Pulled:
+def _source_block(given: _Input, window: Window, out: torch.Tensor | None, to_float32: bool) -> Block:
     """The `window` of the source. A kernel that writes float32 does the rounding to that dtype as it reads."""
     view, readers, device = given
-    source, points = view.source, ()
-    if isinstance(source, Result):
-        block, points = _pulled(source, _Input(source.given, readers, device), window, out)  # type: ignore[assignment]
-        if points and (view.linear or view.dtype is not torch.float32):
-            block, points = with_points(block, points), ()
+    source, point_ops = view.source, ()
+    if isinstance(source, PassOutput):
+        block, point_ops = _pulled(source, _Input(source.given, readers, device), window, out)  # type: ignore[assignment]
+        if point_ops and (view.linear or view.dtype is not torch.float32):
+            block, point_ops = with_point_ops(block, point_ops), ()
     elif not isinstance(source, Volume):
         block = numpy_if_on_host(source)[all_channels(window)]
     elif (held := source._in_memory()) is not None:
@@ -212,24 +220,24 @@ def _source_block(given: _Input, window: Window, out: torch.Tensor | None, to_fl
     else:
         block = readers.get(id(source), source._stored)(window)
     if block is out:
-        return Pulled(block, points)
-    dtypes = [source.dtype, view.dtype] if isinstance(source, (Volume, Result)) else [view.dtype]
+        return Block(block, point_ops)
+    dtypes = [source.dtype, view.dtype] if isinstance(source, (Volume, PassOutput)) else [view.dtype]
     while to_float32 and dtypes and dtypes[-1] is torch.float32:
         dtypes.pop()
     for dtype in dtypes:
         block = block if _holds(dtype, block.dtype) else _converted(block, dtype)
-    return Pulled(numpy_if_on_host(block), points)
+    return Block(numpy_if_on_host(block), point_ops)
 
 
 def _converted(block: Array, dtype: torch.dtype) -> torch.Tensor:
     if is_on_host(block):
         return copy_as_tensor(block, dtype)
     view, out = plain_view(block), new_like(block, block.shape, dtype)
-    run_jobs([_job(view, whole(view.size), Pulled(block), out)])
+    run_jobs([_job(view, whole(view.size), Block(block), out)])
     return out
 
 
-def _pulled(result: Result, given: _Input, window: Window, out: torch.Tensor | None) -> Pulled:
+def _pulled(result: PassOutput, given: _Input, window: Window, out: torch.Tensor | None) -> Block:
     is_whole = window == whole(result.size)
     if not result.work.needs_whole_input or (out is not None and is_whole and not result.kept):
         return result.work.run(given, window, out)
@@ -239,8 +247,8 @@ def _pulled(result: Result, given: _Input, window: Window, out: torch.Tensor | N
         device = given.device if given.device in result.kept else device
         if device not in result.kept:
             result.kept[device] = result.work.run(given._replace(device=device), whole(result.size), None)
-    block, points = result.kept[device]
-    return Pulled(numpy_if_on_host(block)[all_channels(window)], points)
+    block, point_ops = result.kept[device]
+    return Block(numpy_if_on_host(block)[all_channels(window)], point_ops)
 
 
 @cache
@@ -252,7 +260,7 @@ def _holds(dtype: torch.dtype, stored: Any) -> bool:
     return dtype is not torch.bfloat16 and np.can_cast(exact, numpy_dtype(dtype))
 
 
-def _job(view: View, window: Window, pulled: Pulled, out: torch.Tensor) -> Job:
+def _job(view: View, window: Window, pulled: Block, out: torch.Tensor) -> Job:
     block: Any = numpy_if_on_host(pulled.block)
     if out.is_cpu and not is_compilable(block):
         block = numpy_if_on_host(copy_as_tensor(block, out.dtype))
@@ -260,14 +268,14 @@ def _job(view: View, window: Window, pulled: Pulled, out: torch.Tensor) -> Job:
     matrix, linear, path = view.matrix, bool(view.linear), view.path
     if linear and path is None and (steps := as_whole_steps(matrix)) is not None:
         matrix, linear = steps.astype(np.float64), False
-    if isinstance(path, Bend):
+    if isinstance(path, Displacement):
         on_grid = path.field._replace(linear=True).moved(path.matrix, view.size)
         path = path._replace(field=as_volumes(_Input(on_grid, {}, out.device).values(whole(view.size))))
     if len(shape) == 2:  # a volume of one plane
         block, out, shape, origin = block[:, None], out.unsqueeze(1), (1, *shape), (0, *origin)
         matrix, path = _with_first_axis(matrix, 1), path and _as_one_plane(path)
-    points: Points = (*pulled.points, *view.points)
-    return Job(block, origin, shape, matrix[:-1], out, linear, view.padding, fill_of(view), points, path)
+    point_ops: PointOps = (*pulled.point_ops, *view.point_ops)
+    return Job(block, origin, shape, matrix[:-1], out, linear, view.padding, fill_of(view), point_ops, path)
 
 
 def _with_first_axis(matrix: np.ndarray, corner: float) -> np.ndarray:
@@ -276,8 +284,8 @@ def _with_first_axis(matrix: np.ndarray, corner: float) -> np.ndarray:
     return larger
 
 
-def _as_one_plane(path: Bend | Lattice) -> Bend | Lattice:
-    if isinstance(path, Bend):
+def _as_one_plane(path: Displacement | SamplingGrid) -> Displacement | SamplingGrid:
+    if isinstance(path, Displacement):
         return path._replace(matrix=identity_map(3), pull=_with_first_axis(path.pull, 0))
     return path._replace(
         matrix=_with_first_axis(path.matrix, 1),
@@ -290,7 +298,7 @@ def _as_one_plane(path: Bend | Lattice) -> Bend | Lattice:
 
 def fill_of(view: View) -> np.ndarray:
     fill = np.full(view.channels, view.fill, np.float64)
-    if view.padding in (CONSTANT, EDGED) and (points := view.points[view.points_before_fill :]):
-        apply_points(values := torch.from_numpy(fill[:, None]).float(), points)
+    if view.padding in (CONSTANT, EDGED) and (point_ops := view.point_ops[view.ops_before_fill :]):
+        apply_point_ops(values := torch.from_numpy(fill[:, None]).float(), point_ops)
         return values[:, 0].double().numpy()
     return fill

@@ -13,13 +13,13 @@ from .._core.arrays import Array, plain, torch_dtype
 from ..geometry.grid import Shape
 from ..geometry.maps import identity_map, shift_map
 from ..geometry.plan import Window
-from ..kernels.job import BORDER, Bend, Lattice, Points
+from ..kernels.job import BORDER, Displacement, PointOps, SamplingGrid
 from ..volumes.sources import Source, spatial_shape
 from ..volumes.volume import Volume
 
 
 class View(NamedTuple):
-    source: Source | Result
+    source: Source | PassOutput
     matrix: np.ndarray  # from a voxel of the view to one of the source; never changed in place
     size: Shape
     channels: int
@@ -28,9 +28,9 @@ class View(NamedTuple):
     padding: int = BORDER
     fill: Any = 0.0  # one number, or one per channel
     is_padded: bool = False  # by a pad, whose padding later warps then see instead of their own
-    points: Points = ()
-    points_before_fill: int = 0  # so many of them came before the padding, and so do not apply to it
-    path: Bend | Lattice | None = None
+    point_ops: PointOps = ()
+    ops_before_fill: int = 0  # so many of them came before the padding, and so do not apply to it
+    path: Displacement | SamplingGrid | None = None
 
     @property
     def shape(self) -> Shape:
@@ -38,7 +38,7 @@ class View(NamedTuple):
 
     @property
     def source_size(self) -> Shape:
-        return self.source.size if isinstance(self.source, Result) else spatial_shape(self.source, "input")
+        return self.source.size if isinstance(self.source, PassOutput) else spatial_shape(self.source, "input")
 
     @property
     def is_moved(self) -> bool:
@@ -57,8 +57,8 @@ class View(NamedTuple):
 
     def then(self, work: Pass) -> View:
         """All of what `work` makes of this view."""
-        channels, size, dtype = work.form(self)
-        return View(Result(self, work, size, dtype), identity_map(len(size)), size, channels, dtype)
+        channels, size, dtype = work.output_spec(self)
+        return View(PassOutput(self, work, size, dtype), identity_map(len(size)), size, channels, dtype)
 
 
 def plain_view(source: Source) -> View:
@@ -84,11 +84,11 @@ class Input(Protocol):
         """In `out`, or else as contiguous float32 in memory of their own."""
 
 
-class Pulled(NamedTuple):
-    """Voxels, and `points` that are still to be applied to them. Those join the pass that reads them."""
+class Block(NamedTuple):
+    """Voxels, and `point_ops` that are still to be applied to them. Those join the pass that reads them."""
 
     block: Array
-    points: Points = ()
+    point_ops: PointOps = ()
 
 
 class Turn(NamedTuple):
@@ -103,14 +103,14 @@ class Pass:
 
     needs_whole_input: ClassVar[bool] = False  # then it runs once, for the whole, however many patches read it
 
-    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, given.size, torch.float32
 
     def needs(self, window: Window, size: Shape) -> Window:
         """The part of an input of `size` on which `window` of the result depends."""
         return whole(size) if self.needs_whole_input else window
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         """The `window` of the result. It may be written to `out`."""
         raise NotImplementedError
 
@@ -120,32 +120,32 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Seal(Pass):
+class FusionBarrier(Pass):
     """Its input as it is. To later steps, the edges of that input are the edges of the volume."""
 
-    def form(self, given: View) -> tuple[int, Shape, torch.dtype]:
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, given.size, given.dtype
 
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Pulled:
-        return Pulled(given.values(window) if out is None else given.floats(window, out))
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        return Block(given.values(window) if out is None else given.floats(window, out))
 
     def turned(self, turn: Turn, size: Shape) -> Pass:
         return self
 
 
 @dataclass(eq=False)
-class Result:
+class PassOutput:
     """What `work` makes of `given`, as the source of later views."""
 
     given: View
     work: Pass
     size: Shape
     dtype: torch.dtype
-    kept: dict[torch.device, Pulled] = field(default_factory=dict)
+    kept: dict[torch.device, Block] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 def origin_of(view: View) -> Source:
     """The array or Volume at the bottom of all passes."""
     source = view.source
-    return origin_of(source.given) if isinstance(source, Result) else source
+    return origin_of(source.given) if isinstance(source, PassOutput) else source

@@ -12,10 +12,10 @@ from monai.utils import MAX_SEED
 from .._core.interop import TakesLists
 from ..ops.bookkeeping import Convert, Rearrange
 from ..volumes.volume import Volume
-from .executor import Run
+from .executor import GroupRunner
 from .inversion import group_inverted
 from .patch import patch_of, why_not_a_patch
-from .program import Group, Hands, OwnHands, crops_in, leaves_of
+from .program import GeneratorSource, Group, StepGenerators, crops_in, leaves_of
 from .samples import Data, Sample, each, loaded, make, samples_in
 
 
@@ -46,13 +46,13 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
 
     def __call__(self, data: Any) -> Any:
         data = self.entered(data)
-        for run in self.runs(OwnHands()):
+        for run in self.runs(StepGenerators()):
             data = run.end(run.begin(data))
         make(list(samples_in(data := self.left(data))))
         return data
 
-    def runs(self, hands: Hands) -> list[Run]:
-        return [Run(group, hands, is_first=not number) for number, group in enumerate(self.groups)]
+    def runs(self, generator_source: GeneratorSource) -> list[GroupRunner]:
+        return [GroupRunner(group, generator_source, is_first=not number) for number, group in enumerate(self.groups)]
 
     def entered(self, data: Data) -> Data:
         """Volumes stand for arrays at the keys that the steps work on."""

@@ -22,7 +22,7 @@ _LIBRARIES = ("monai", "monai_fgbg", "numpy", "scipy", "skimage", "torch")
 
 def is_users_code(step: object) -> bool:
     """Whether `step` runs code that is not MONAI's or ours, and so may do anything."""
-    if isinstance(step, Drawing):
+    if isinstance(step, Uncached):
         return True
     if isinstance(step, Compose) and _is_from_a_library(type(step)):
         return any(map(is_users_code, step.transforms))
@@ -104,7 +104,7 @@ def _state(generator: Any) -> bytes:
     return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
 
 
-class Drawing(InvertibleTransform, RandomizableTrait):
+class Uncached(InvertibleTransform, RandomizableTrait):
     """Keeps a `step` that was seen to draw from a `generator` out of every cache."""
 
     def __init__(self, step: Any, generator: str) -> None:

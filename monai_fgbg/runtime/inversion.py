@@ -1,4 +1,4 @@
-"""Undoing folded steps, by their own `inverse` or by one resampling."""
+"""Undoing folded steps: by their own `inverse`, or under `resample_once` by one resampling from one record."""
 
 from __future__ import annotations
 
@@ -6,10 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+import torch
+from monai.data import MetaTensor
 from monai.transforms import InvertibleTransform
+from monai.utils import TraceKeys
 
+from .._core.arrays import to_numpy
+from .._core.copies import with_metadata_of
+from ..geometry.maps import as_whole_steps
+from ..kernels.job import CONSTANT
+from ..ops.op import Effect, Warp
+from ..patches.renderer import render
 from .compose import leaves
-from .one_record import resampled_back, was_resampled
+from .patch import RESAMPLED, after, finished, patch_of
 from .program import Group
 from .samples import Sample
 
@@ -43,3 +53,22 @@ def _allowing_missing_keys(steps: list[Any]) -> Iterator[None]:
     finally:
         for step in strict:
             step.allow_missing_keys = False
+
+
+def was_resampled(value: object) -> bool:
+    trace = value.applied_operations if isinstance(value, MetaTensor) else None
+    return bool(trace and trace[-1].get(TraceKeys.CLASS_NAME) == RESAMPLED.name)
+
+
+def resampled_back(value: MetaTensor) -> torch.Tensor:
+    """`value` on the grid of its source, with zeros around it."""
+    value = with_metadata_of(value, value.as_tensor().detach())
+    noted = value.applied_operations.pop()
+    info, size = noted[TraceKeys.EXTRA_INFO], tuple(map(int, noted[TraceKeys.ORIG_SIZE]))
+    back = np.linalg.inv(to_numpy(torch.as_tensor(info["matrix"])))
+    patch = patch_of(value)
+    if info["mode"] != "nearest" and as_whole_steps(back) is None:
+        patch = after(patch, Effect((Warp(back, size, True, CONSTANT),), None, back))
+    else:
+        patch = patch._replace(view=patch.view.moved(back, size)._replace(padding=CONSTANT), matrix=back)
+    return finished(patch, render([patch.view])[0])

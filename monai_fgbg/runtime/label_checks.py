@@ -10,13 +10,13 @@ import numpy as np
 
 from .._core.arrays import to_numpy
 from .._core.names import file_name
-from .._core.warnings import FIRST_LOOKS, LOOK_EVERY, warn, warn_once, worth_a_look
+from .._core.warnings import CHECK_EVERY, FIRST_CHECKS, is_check_due, warn, warn_once
 from ..index.blended_labels import is_named_like_a_label
 from ..kernels.job import BORDER, CONSTANT, EDGED
 from ..ops.bookkeeping import Rearrange
 from ..ops.elastic import Elastic
+from ..ops.intensities import Discretize
 from ..ops.op import Effects
-from ..ops.points import Discretize
 from ..ops.warps import WarpOp
 from ..patches.renderer import is_stored_on_host, values_of
 from ..patches.views import origin_of
@@ -66,7 +66,7 @@ def warn_of_blended_labels(unfolded: Sequence[Step], label_keys: Collection[Hash
                 warn(_blending(step, key, ""), stacklevel=5)
 
 
-def look_at_warp(
+def check_warped_labels(
     step: Step, group: Group, before: Mapping[Hashable, Patch], now: Mapping[Hashable, Patch], effects: Effects
 ) -> None:
     op = step.op
@@ -81,13 +81,13 @@ def look_at_warp(
                 name = file_name(before[key].meta)
                 warn_once(step, "blending", _blending(step, key, f" of {name}" if name else ""))
     is_aligned_by_a_crop = op.merges and group.crop_at is not None and not isinstance(op, Elastic)
-    if op.prob is not None and len(before) > 1 and not is_aligned_by_a_crop and worth_a_look(step, "grids", first=4):
+    if op.prob is not None and len(before) > 1 and not is_aligned_by_a_crop and is_check_due(step, "grids", first=4):
         _warn_of_two_grids(step, before)
 
 
 def _is_due(step: Step, kind: str, patch: Patch, first: int) -> bool:
     """A look at the voxels of a GPU waits for that device, so there it is taken only at the start."""
-    return worth_a_look(step, kind, first, LOOK_EVERY if is_stored_on_host(origin_of(patch.view)) else 2**62)
+    return is_check_due(step, kind, first, CHECK_EVERY if is_stored_on_host(origin_of(patch.view)) else 2**62)
 
 
 def _warn_of_two_grids(step: Step, patches: Mapping[Hashable, Patch]) -> None:
@@ -105,13 +105,13 @@ def _warn_of_two_grids(step: Step, patches: Mapping[Hashable, Patch]) -> None:
             )
 
 
-def look_at_padding(step: Step, key: Hashable, patch: Patch) -> None:
+def check_padded_label(step: Step, key: Hashable, patch: Patch) -> None:
     """If a patch has any padding, it has some in a corner."""
     view = patch.view
     if (
         view.channels == 1
         or view.padding not in (CONSTANT, EDGED)
-        or not _is_due(step, "one-hot", patch, first=FIRST_LOOKS)
+        or not _is_due(step, "one-hot", patch, first=FIRST_CHECKS)
     ):
         return
     for corner in itertools.product(*[(slice(0, 1), slice(length - 1, length)) for length in view.size]):

@@ -14,14 +14,14 @@ from .._core.copies import replicate
 from ..geometry.grid import Shape
 from ..geometry.maps import as_whole_steps, identity_map, with_rank
 from ..geometry.plan import Note
-from ..kernels.job import ADD, CLIP, CONSTANT, DIVIDE, MULTIPLY, Bend
+from ..kernels.job import ADD, CLIP, CONSTANT, DIVIDE, MULTIPLY, Displacement
 from ..ops.moves import DropAxis
-from ..ops.op import Action, Cast, Effect, Move, Pointwise, Retype, Warp
+from ..ops.op import Action, Cast, Effect, Move, Pointwise, Retype, TraceId, Warp, record_of
 from ..patches.deferred import deferred_on, is_deferred
 from ..patches.metadata import template_of
 from ..patches.records import Record
 from ..patches.renderer import fill_of
-from ..patches.views import Result, Seal, View, origin_of, plain_view
+from ..patches.views import FusionBarrier, PassOutput, View, origin_of, plain_view
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, affine_of, default_header, header_of
 from ..volumes.volume import Volume
@@ -29,7 +29,7 @@ from ..volumes.volume import Volume
 DEVICES = ("cpu", "cuda")  # for which there are kernels
 
 
-class Trail(NamedTuple):
+class PatchMeta(NamedTuple):
     """What a patch takes from the metadata of its source, and what it adds."""
 
     header: MetaTensor
@@ -45,7 +45,7 @@ class Patch(NamedTuple):
     view: View
     matrix: np.ndarray  # from a voxel of the patch to one of `start`
     records: tuple[Record, ...]
-    trail: Trail
+    metadata: PatchMeta
     start: View  # the input of the present group
     start_affine: np.ndarray
     start_records: int = 0
@@ -69,7 +69,7 @@ class Patch(NamedTuple):
 
     @property
     def meta(self) -> Mapping[str, object]:
-        meta: Mapping[str, object] = self.trail.header.meta
+        meta: Mapping[str, object] = self.metadata.header.meta
         return meta
 
 
@@ -94,32 +94,34 @@ def why_not_a_patch(value: object) -> str | None:
 def patch_of(source: Source, clips_first: bool = False) -> Patch:
     """All of `source`, after the steps that were deferred on it."""
     deferred = deferred_on(source := with_pending_applied(source))
-    header, view = header_of(source), deferred.with_points()
+    header, view = header_of(source), deferred.with_point_ops()
     trace = header.applied_operations if isinstance(source, Volume) else ()
     markers = next((count for count, record in enumerate(reversed(trace)) if not is_deferred(record)), len(trace))
-    trail, start = Trail(header, markers, len(deferred.records)), plain_view(source) if markers else view
+    metadata, start = PatchMeta(header, markers, len(deferred.records)), plain_view(source) if markers else view
     view = _with_clip_first(view) if clips_first else view
-    return Patch(view, view.matrix, deferred.records, trail, start, affine_of(header))
+    return Patch(view, view.matrix, deferred.records, metadata, start, affine_of(header))
 
 
-def restarted(patch: Patch, seals: bool = False) -> Patch:
-    """`patch` as the input of a new group. If it `seals`, no warp of that group sees past its edges."""
+def restarted(patch: Patch, is_barrier: bool = False) -> Patch:
+    """`patch` as the input of a new group. If it `is_barrier`, no warp of that group sees past its edges."""
     view = patch.view
-    if seals and (view.is_moved or view.points or view.dtype is not source_dtype(view)):
-        view = view.then(Seal())
-    elif seals:
+    if is_barrier and (view.is_moved or view.point_ops or view.dtype is not source_dtype(view)):
+        view = view.then(FusionBarrier())
+    elif is_barrier:
         view = View(*view[:5])
-    return Patch(view, identity_map(len(view.size)), patch.records, patch.trail, view, patch.affine, len(patch.records))
+    return Patch(
+        view, identity_map(len(view.size)), patch.records, patch.metadata, view, patch.affine, len(patch.records)
+    )
 
 
 def shared(patch: Patch, note: Note = ()) -> Patch:
     """`patch` as one of several that go on from here."""
-    trail = patch.trail._replace(shared=len(patch.records), note=(*patch.trail.note, *note), needs_memory=True)
-    return patch._replace(trail=trail)
+    metadata = patch.metadata._replace(shared=len(patch.records), note=(*patch.metadata.note, *note), needs_memory=True)
+    return patch._replace(metadata=metadata)
 
 
 def remade(patch: Patch) -> Patch:
-    return patch._replace(trail=patch.trail._replace(is_remade=True))
+    return patch._replace(metadata=patch.metadata._replace(is_remade=True))
 
 
 def after(patch: Patch, effect: Effect, merging: bool = False) -> Patch:
@@ -136,19 +138,19 @@ def after(patch: Patch, effect: Effect, merging: bool = False) -> Patch:
 
 
 def _with_other_metadata(patch: Patch, action: Retype | DropAxis) -> Patch:
-    trail, rank = patch.trail, len(patch.size)
+    metadata, rank = patch.metadata, len(patch.size)
     if isinstance(action, DropAxis):
         affine = patch.affine
         if action.from_affine and len(affine) > action.axis + 1:
             affine = np.delete(np.delete(affine, action.axis, 0), action.axis, 1)
         return patch._replace(matrix=identity_map(rank - 1), start_affine=affine)
     if not action.has_metadata:
-        trail = trail._replace(header=default_header(rank + 1), dropped=0, shared=0, note=(), has_metadata=False)
-        return Patch(patch.view, identity_map(rank), (), trail, patch.view, affine_of(trail.header))
+        metadata = metadata._replace(header=default_header(rank + 1), dropped=0, shared=0, note=(), has_metadata=False)
+        return Patch(patch.view, identity_map(rank), (), metadata, patch.view, affine_of(metadata.header))
     if action.keeps_trace:
-        return patch._replace(trail=trail._replace(has_metadata=True))
-    trail = trail._replace(has_metadata=True, dropped=len(trail.header.applied_operations), shared=0)
-    return patch._replace(records=(), trail=trail, start_records=0)
+        return patch._replace(metadata=metadata._replace(has_metadata=True))
+    metadata = metadata._replace(has_metadata=True, dropped=len(metadata.header.applied_operations), shared=0)
+    return patch._replace(records=(), metadata=metadata, start_records=0)
 
 
 def merged(view: View, action: Action, merging: bool = False) -> View:
@@ -156,17 +158,17 @@ def merged(view: View, action: Action, merging: bool = False) -> View:
     if isinstance(action, Move):
         if action.padding is not None:
             action.padding.require_fit(view.dtype, origin_of(view))
-            view = view.then(Seal()) if view.is_moved and not merging else view
+            view = view.then(FusionBarrier()) if view.is_moved and not merging else view
             view = _padded(view, action.padding.mode, action.padding.value)._replace(is_padded=True)
         return view.moved(action.matrix, action.size)
     if isinstance(action, Pointwise):
-        is_linear = all(point.code in (ADD, MULTIPLY, DIVIDE) for point in action.points)
+        is_linear = all(point.code in (ADD, MULTIPLY, DIVIDE) for point in action.point_ops)
         if (
             view.linear and view.padding == CONSTANT and not (is_linear or merging)
         ):  # its edges are blends with the fill
-            view = view.then(Seal())
+            view = view.then(FusionBarrier())
         view = _cast(view, torch.float32)
-        return view._replace(points=(*view.points, *action.points))
+        return view._replace(point_ops=(*view.point_ops, *action.point_ops))
     if isinstance(action, Warp):
         return _with_warp_merged(view, action) if action.merges else _warped(view, action)
     if isinstance(action, Cast):
@@ -176,7 +178,7 @@ def merged(view: View, action: Action, merging: bool = False) -> View:
 
 def source_dtype(view: View) -> torch.dtype:
     source = view.source
-    return source.dtype if isinstance(source, (Result, Volume)) else torch_dtype(plain(source).dtype)
+    return source.dtype if isinstance(source, (PassOutput, Volume)) else torch_dtype(plain(source).dtype)
 
 
 def _cast(view: View, dtype: torch.dtype) -> View:
@@ -184,48 +186,52 @@ def _cast(view: View, dtype: torch.dtype) -> View:
     if view.dtype is dtype:
         return view
     narrows_fill = dtype is not torch.float32 and np.any(view.fill)
-    if view.points or view.linear or narrows_fill or view.dtype is not source_dtype(view):
-        view = view.then(Seal())
+    if view.point_ops or view.linear or narrows_fill or view.dtype is not source_dtype(view):
+        view = view.then(FusionBarrier())
     return view._replace(dtype=dtype)
 
 
 def _padded(view: View, mode: int, value: float) -> View:
-    return view._replace(padding=mode, fill=value, points_before_fill=len(view.points))
+    return view._replace(padding=mode, fill=value, ops_before_fill=len(view.point_ops))
 
 
 def _warped(view: View, warp: Warp) -> View:
     assert warp.matrix is not None
-    view = _cast(view.then(Seal()) if view.is_moved or (view.points and warp.linear) else view, torch.float32)
+    view = _cast(
+        view.then(FusionBarrier()) if view.is_moved or (view.point_ops and warp.linear) else view, torch.float32
+    )
     view = _padded(view, warp.padding, 0.0).moved(warp.matrix, warp.size)
     return view._replace(linear=warp.linear, path=warp.path)
 
 
 def _with_warp_merged(view: View, warp: Warp) -> View:
     """Nearest neighbor wins over linear, so that a label gains no new value."""
-    view = _cast(view.then(Seal()) if view.path and warp.path else view, torch.float32)
+    view = _cast(view.then(FusionBarrier()) if view.path and warp.path else view, torch.float32)
     view = view._replace(linear=warp.linear and view.linear is not False)
     if warp.matrix is None:
         return view
-    if view.linear and view.points and view.path is None and as_whole_steps(view.matrix) is not None:
+    if view.linear and view.point_ops and view.path is None and as_whole_steps(view.matrix) is not None:
         view = _with_clip_first(view)
     moved = (view if view.is_padded else _padded(view, warp.padding, 0.0)).moved(warp.matrix, warp.size)
-    if isinstance(warp.path, Bend):
+    if isinstance(warp.path, Displacement):
         return moved._replace(path=warp.path._replace(pull=view.matrix[:-1, :-1] @ warp.path.pull))
     return moved
 
 
 def _with_clip_first(view: View) -> View:
     """A view that interpolates what its points make of its source. Without a clip, the order makes no difference."""
-    if all(point.code != CLIP for point in view.points):
+    if all(point.code != CLIP for point in view.point_ops):
         return view
-    source = View(view.source, identity_map(len(view.size)), view.source_size, *view[3:5], points=view.points)
-    return view._replace(source=source.then(Seal()).source, fill=fill_of(view), points=(), points_before_fill=0)
+    source = View(view.source, identity_map(len(view.size)), view.source_size, *view[3:5], point_ops=view.point_ops)
+    return view._replace(
+        source=source.then(FusionBarrier()).source, fill=fill_of(view), point_ops=(), ops_before_fill=0
+    )
 
 
 def untouched_voxels(patch: Patch) -> torch.Tensor | None:
     """Without a crop, what no step has changed stays the tensor that it was, as in MONAI."""
     view = patch.view
-    if patch.trail.needs_memory or not isinstance(view.source, torch.Tensor) or view.points or view.is_moved:
+    if patch.metadata.needs_memory or not isinstance(view.source, torch.Tensor) or view.point_ops or view.is_moved:
         return None
     voxels: torch.Tensor = plain(view.source)[...]
     return voxels if voxels.dtype is view.dtype else None
@@ -233,15 +239,26 @@ def untouched_voxels(patch: Patch) -> torch.Tensor | None:
 
 def finished(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
     """The rendered `voxels` of `patch`, with its metadata."""
-    trail, records = patch.trail, list(patch.records)
-    if not (trail.has_metadata and get_track_meta()):
+    metadata, records = patch.metadata, list(patch.records)
+    if not (metadata.has_metadata and get_track_meta()):
         return voxels
-    if trail.shared:
-        records[: trail.shared] = replicate(records[: trail.shared], 1)[0]
-    result = template_of(trail.header).patch(trail.header, voxels, patch.affine, trail.note, records)
-    if trail.dropped:
-        end = len(trail.header.applied_operations)
-        del result.applied_operations[end - trail.dropped : end]
+    if metadata.shared:
+        records[: metadata.shared] = replicate(records[: metadata.shared], 1)[0]
+    result = template_of(metadata.header).patch(metadata.header, voxels, patch.affine, metadata.note, records)
+    if metadata.dropped:
+        end = len(metadata.header.applied_operations)
+        del result.applied_operations[end - metadata.dropped : end]
     if getattr(result, "spatial_ndim", 0) > len(patch.size):  # since MONAI 1.6
         result.spatial_ndim = len(patch.size)
     return result
+
+
+RESAMPLED = TraceId("Resampled", 0)  # no step of the user's chain has that id, and so none takes the record for its own
+
+
+def with_one_record(patch: Patch, keeps_markers: bool) -> Patch:
+    """The markers of deferred steps tell those, in an inversion, that this record has undone them."""
+    info = {"matrix": patch.matrix.copy(), "mode": "bilinear" if patch.view.linear else "nearest"}
+    metadata = patch.metadata._replace(shared=min(patch.metadata.shared, patch.start_records))
+    records = (*patch.records[: patch.start_records], record_of(RESAMPLED, patch.start.size, info))
+    return patch._replace(records=records, metadata=metadata._replace(dropped=0) if keeps_markers else metadata)

@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..ops.bookkeeping import Choice
-from ..ops.crops import Crop
-from ..ops.op import Dice, Kind, Op
+from ..ops.moves import Crop
+from ..ops.op import Generators, Kind, Op
 from ..patches.boxes import BoxKeys
-from ..sampling.controls import NO_ORDER, Order
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 
 Transform = Callable[[Any], Any]
 
@@ -107,26 +107,26 @@ class Group:
         return isinstance(self.steps[0].op, Choice)
 
 
-class Hands(Protocol):
+class GeneratorSource(Protocol):
     """What one run of folded steps draws with."""
 
-    def dice(self, step: Step) -> Dice: ...
+    def generators(self, step: Step) -> Generators: ...
 
-    def order(self, step: Step) -> Order:
+    def order(self, step: Step) -> DrawOptions:
         """For the cropper of `step`."""
 
     def live(self, step: Step) -> Transform:
         """The transform of `step` or a copy of it, for input that its op does not take."""
 
 
-class OwnHands:
+class StepGenerators:
     """Each step draws from the generators of its transform, which are seeded as in any `Compose`."""
 
-    def dice(self, step: Step) -> Dice:
+    def generators(self, step: Step) -> Generators:
         return [part.R for part in step.generators]
 
-    def order(self, step: Step) -> Order:
-        return NO_ORDER
+    def order(self, step: Step) -> DrawOptions:
+        return DEFAULT_DRAW
 
     def live(self, step: Step) -> Transform:
         return step.transform

@@ -20,13 +20,13 @@ from ..geometry.plan import Box, is_inside, translations
 from ..index.blended_labels import is_named_like_a_label
 from ..index.turned import turned_indices
 from ..kernels.job import BORDER, CONSTANT
-from ..ops.crops import Crop
+from ..ops.moves import Crop
 from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
 from ..patches.deferred import deferred_on, has_deferred_steps
 from ..patches.records import CropTrace
 from ..patches.renderer import device_of, render, values_of
-from ..patches.views import Result, Turn, View
-from ..sampling.controls import Order
+from ..patches.views import PassOutput, Turn, View
+from ..sampling.controls import DrawOptions
 from ..sampling.placement import center_bounds, jitter_offsets
 from ..transforms.cropper import Cropperd, Planned
 from ..volumes.agreement import lie_apart
@@ -50,7 +50,7 @@ class _NoVoxels(Reader):
         return False  # which keeps the checks that read voxels away
 
 
-def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
+def cropped(step: Step, group: Group, sample: Sample, order: DrawOptions) -> Data:
     """The samples that the crop of `step` makes of `sample`, which has patches at its keys, and is used up."""
     op = step.op
     assert isinstance(op, Crop)
@@ -77,7 +77,7 @@ def cropped(step: Step, group: Group, sample: Sample, order: Order) -> Data:
     cropper._for_each_key(seen, planned, lambda _: None)
 
     plan, merging = planned.plan, group.resample_once
-    trace = op.stamps and CropTrace(plan, [record_of(stamp, (), {}) for stamp in op.stamps], step.is_lazy)
+    trace = op.trace_ids and CropTrace(plan, [record_of(trace_id, (), {}) for trace_id in op.trace_ids], step.is_lazy)
     casts = (TO_FLOAT,) if step.is_lazy else ()
     columns: dict[Hashable, list[Patch]] = {key: [] for key in patches}
     for key, patch in patches.items():
@@ -112,7 +112,7 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
 def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
     """The report cannot say this, since only the data shows whether a cast changes anything."""
     for name, key, dtype in op.casts:
-        if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, Result):
+        if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, PassOutput):
             continue
         if not _has_harmless_dtype(view):
             cost = f"{name} changes the dtype of {key!r}, so {step.name} scans the whole volume again at each fetch."
@@ -120,7 +120,9 @@ def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
 
 
 def _shows_source_values(view: View) -> bool:
-    return not (isinstance(view.source, Result) or view.points or view.path is not None) and _has_harmless_dtype(view)
+    return not (isinstance(view.source, PassOutput) or view.point_ops or view.path is not None) and _has_harmless_dtype(
+        view
+    )
 
 
 def _has_harmless_dtype(view: View) -> bool:
@@ -131,7 +133,7 @@ def _has_harmless_dtype(view: View) -> bool:
 def _turn_of(patch: Patch) -> Turn | None:
     """How the source was flipped and turned, if that is all that has happened to it."""
     view = patch.view
-    if patch.trail.is_remade or not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
+    if patch.metadata.is_remade or not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
         return None
     matrix, size = turned_map(view.source_size, *turn)
     return Turn(*turn) if view.size == size and np.array_equal(view.matrix.round(), matrix) else None
@@ -140,13 +142,13 @@ def _turn_of(patch: Patch) -> Turn | None:
 def _at_start(patch: Patch) -> Patch:
     """The input of the group, with the intensities that were deferred on it."""
     view = patch.start
-    if has_deferred_steps(view.source) and (tone := deferred_on(view.source).tone):  # type: ignore[arg-type]
-        view = view._replace(points=tone.points(), dtype=torch.float32)
+    if has_deferred_steps(view.source) and (intensity_map := deferred_on(view.source).intensity_map):  # type: ignore[arg-type]
+        view = view._replace(point_ops=intensity_map.point_ops(), dtype=torch.float32)
     return patch._replace(view=view, matrix=np.eye(len(view.size) + 1), records=patch.records[: patch.start_records])
 
 
 def _with_grid_of(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
-    header = patch.trail.header
+    header = patch.metadata.header
     names = (ImageMetaKey.FILENAME_OR_OBJ, MetaKeys.ORIGINAL_AFFINE)
     meta = {name: header.meta[name] for name in names if name in header.meta}
     meta[MetaKeys.AFFINE] = torch.from_numpy(patch.affine)
@@ -156,7 +158,7 @@ def _with_grid_of(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
 def stand_in(patch: Patch) -> Source:
     """What a cropper needs to know of `patch`: its grid, and its file for messages."""
     view = patch.view
-    if not isinstance(view.source, Result) and not view.is_moved and not view.points:
+    if not isinstance(view.source, PassOutput) and not view.is_moved and not view.point_ops:
         return view.source
     header = _with_grid_of(patch, no_voxels(len(view.shape)))
     return volume_from_reader(_NoVoxels(view.shape), view.dtype, torch.device("cpu"), header)
@@ -180,9 +182,7 @@ def on_grid_of(patch: Patch, reference: Patch, key: Hashable) -> Patch:
     linear = (view.dtype.is_floating_point and not is_named_like_a_label(key)) or bool(view.linear)
     warp = Warp(matrix, reference.size, linear, CONSTANT if view.linear is None else view.padding, merges=True)
     moved = after(patch, Effect((warp,), None, matrix), merging=True)
-    kept = (
-        {"fill": view.fill, "points_before_fill": view.points_before_fill} if moved.view.source is view.source else {}
-    )
+    kept = {"fill": view.fill, "ops_before_fill": view.ops_before_fill} if moved.view.source is view.source else {}
     return moved._replace(view=moved.view._replace(dtype=torch.float32 if moved.view.linear else view.dtype, **kept))
 
 
@@ -202,7 +202,7 @@ def _on_one_grid(op: Crop, patches: Patches) -> Patches:
 
 
 def _carried(
-    step: Step, cropper: Cropperd, sample: Sample, reference: Patch, order: Order, is_fixed: bool
+    step: Step, cropper: Cropperd, sample: Sample, reference: Patch, order: DrawOptions, is_fixed: bool
 ) -> tuple[Planned, np.ndarray]:
     """Centers that are drawn in the input of the group, and carried through the steps before the crop."""
     inner, view = cropper.cropper, reference.view
@@ -213,7 +213,7 @@ def _carried(
     try:
         back = np.linalg.inv(reference.matrix)
     except np.linalg.LinAlgError as error:
-        label = describe("label", reference.trail.header)
+        label = describe("label", reference.metadata.header)
         raise ValueError(f"A transform before {step.name} flattens the {label}.") from error
     exact = voxels @ back[:-1, :-1].T + back[:-1, -1]
     points = np.rint(exact).astype(np.int64)
@@ -237,13 +237,13 @@ def _shows(view: View, voxel: np.ndarray, point: np.ndarray, box: Box, look_arou
     if np.array_equal(np.rint(view.matrix[:-1] @ [*point, 1]), voxel):
         return True
     source = view.source
-    if not look_around or isinstance(source, Result) or device_of(source).type != "cpu":
+    if not look_around or isinstance(source, PassOutput) or device_of(source).type != "cpu":
         return False
     if isinstance(source, Volume) and not source._reader.seekable:
         return False
     low = np.maximum(point - 1, box.start)
     size = tuple((np.minimum(point + 2, np.add(box.start, box.size)) - low).astype(int).tolist())
-    bare = view._replace(linear=None, points=(), padding=BORDER)
+    bare = view._replace(linear=None, point_ops=(), padding=BORDER)
     drawn = bare._replace(matrix=shift_map(voxel.tolist()), size=(1,) * len(size))
     around, value = (
         patch.reshape(view.channels, -1) for patch in render([bare.moved(shift_map(low.tolist()), size), drawn])

@@ -9,8 +9,7 @@ import torch
 
 from ..patches.renderer import render
 from ..volumes.volume import Volume
-from .one_record import with_one_record
-from .patch import Patch, finished, patch_of, untouched_voxels
+from .patch import Patch, finished, patch_of, untouched_voxels, with_one_record
 
 Sample = dict[Hashable, Any]
 Data = Sample | list["Data"]  # a cropper makes a list of each sample

@@ -37,7 +37,7 @@ class Controls:
 NO_CONTROLS = Controls()
 
 
-class Order(NamedTuple):
+class DrawOptions(NamedTuple):
     """For one draw, in place of a cropper's own generator and some of its settings."""
 
     random: np.random.RandomState | None = None
@@ -45,7 +45,7 @@ class Order(NamedTuple):
     single_voxels: bool = False  # the caller places the patches around them
 
 
-NO_ORDER = Order()
+DEFAULT_DRAW = DrawOptions()
 
 
 class Request(NamedTuple):

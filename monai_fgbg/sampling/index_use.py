@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.arrays import to_numpy
 from .._core.names import describe
-from .._core.warnings import warn_once, worth_a_look
+from .._core.warnings import is_check_due, warn_once
 from ..index.blocks import readable
 from ..index.compact import CompactIndex
 from ..index.dense import GRID_ATTRIBUTE
@@ -63,7 +63,7 @@ def warn_of_idle_options(
 ) -> None:
     """Warn if some entries of `indices` are voxels that a scan with `options` would have left out."""
     has_options = image is not None or options.rule is not PLAIN_RULE or options.cap or options.instances
-    if not (has_options and label is not None and len(indices) and worth_a_look(transform, "idle")):
+    if not (has_options and label is not None and len(indices) and is_check_due(transform, "idle")):
         return
     idle = []
     if options.cap and any(group.count > options.cap for group in candidates):
@@ -93,7 +93,7 @@ def _can_probe(transform: Any, label: Source, image: Source | None, entries: int
     if isinstance(label, np.ndarray) or label.device.type == "cpu":
         return True
     # Reading from a GPU waits for it, so that is done once, and only for indices that leave out nothing.
-    return entries == math.prod(shape) and worth_a_look(transform, "idle on a device", first=1, every=2**62)
+    return entries == math.prod(shape) and is_check_due(transform, "idle on a device", first=1, every=2**62)
 
 
 def _broken_rules(

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._core.arrays import to_numpy
 from .._core.names import describe
-from .._core.warnings import warn_once, worth_a_look
+from .._core.warnings import is_check_due, warn_once
 from ..index.blocks import BLOCK_VOXELS, read_block, readable
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
@@ -22,7 +22,7 @@ TOLERATED_SHARE = 0.01
 
 
 def warn_of_unreachable_weight(transform: Any, weight_map: Source, request: Request) -> None:
-    if request.controls.keep_center or not worth_a_look(transform, "border", first=4):
+    if request.controls.keep_center or not is_check_due(transform, "border", first=4):
         return
     share = _unreachable_share(weight_map, request)
     if share > TOLERATED_SHARE:

@@ -14,15 +14,14 @@ from .._core.copies import replicate
 from .._core.limits import MAX_SAMPLES
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Plan
-from ..sampling.controls import NO_ORDER, Order, Request
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions, Request
 from ..sampling.placement import ANYWHERE, plan_at_given
 from ..volumes.agreement import require_aligned
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, spatial_shape
 from .cropper import Cropper, Cropperd
-from .latest import Latest, has_own_randomize
 from .options import Sample
-from .seeding import Seeded
+from .random_state import Latest, Seeded, has_own_randomize
 
 
 class CenterCropper(Seeded, Cropper, MultiSampleTrait):
@@ -52,7 +51,7 @@ class CenterCropper(Seeded, Cropper, MultiSampleTrait):
     def centers(self, centers: Any) -> None:
         self._latest.set((None, centers))
 
-    def _request(self, shape: Shape, order: Order = NO_ORDER) -> Request:
+    def _request(self, shape: Shape, order: DrawOptions = DEFAULT_DRAW) -> Request:
         size = resolve_size(1 if order.single_voxels else self.spatial_size, shape, self._role)
         count, controls = self.num_samples, self._controls
         if order.aim is not None:
@@ -62,7 +61,7 @@ class CenterCropper(Seeded, Cropper, MultiSampleTrait):
             controls = replace(controls, padded=True, keep_center=True, jitter=0.0)
         return Request(shape, size, count, getattr(self, "allow_smaller", True), controls)
 
-    def _draw(self, *inputs: Any, order: Order = NO_ORDER) -> Plan:
+    def _draw(self, *inputs: Any, order: DrawOptions = DEFAULT_DRAW) -> Plan:
         plan = self._sample(order, *inputs)
         self._latest.set((plan, None))
         return plan
@@ -97,7 +96,7 @@ class CenterCropperd(Seeded, Cropperd, MultiSampleTrait):
     def requires_current_data(self) -> bool:
         return True
 
-    def _draw(self, sample: Sample, order: Order, *inputs: Any) -> Plan:
+    def _draw(self, sample: Sample, order: DrawOptions, *inputs: Any) -> Plan:
         if not (has_own_randomize(self) or has_own_randomize(self.cropper)):
             return self.cropper._draw(*inputs, order=order)
         self.randomize(*inputs)

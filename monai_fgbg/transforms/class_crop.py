@@ -16,7 +16,7 @@ from ..index.classes import check_class_options, compact_classes
 from ..index.compact import CompactIndex
 from ..index.masks import LabelRule, checked_threshold
 from ..sampling.classes import sample_classes
-from ..sampling.controls import NO_ORDER, Order
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import label_and_image, locate, take_indices
 from ..volumes.sources import Source
@@ -80,7 +80,7 @@ class RandCropByLabelClasses(CenterCropper):
         self.max_samples_per_class = max_samples_per_class
         self._rule = LabelRule.from_options(label_channels, ignore_values)
 
-    def _sample(self, order: Order, label: Any, indices: Any, image: Any) -> Plan:
+    def _sample(self, order: DrawOptions, label: Any, indices: Any, image: Any) -> Plan:
         indices = self.indices if indices is None else indices
         if isinstance(indices, CompactIndex):
             raise ValueError(f"The indices for the {describe('label')} must be a list with one index per class.")
@@ -156,7 +156,7 @@ class RandCropByLabelClassesd(CenterCropperd):
     def _consumed_keys(self) -> tuple[Hashable, ...]:
         return () if self.indices_key is None else (self.indices_key,)
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned:
         with Naming(sample, {"label": self.label_key, "image": self.image_key}):
             (indices,) = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None,)
             given = sample.get(self.label_key), sample.get(self.image_key)

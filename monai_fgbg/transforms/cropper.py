@@ -24,7 +24,7 @@ from ..patches.boxes import LISTED, BoxKeys
 from ..patches.cutter import Cutter
 from ..patches.padding import Padding
 from ..patches.records import Record, put_back
-from ..sampling.controls import NO_ORDER, Controls, Order
+from ..sampling.controls import DEFAULT_DRAW, Controls, DrawOptions
 from ..volumes.agreement import require_aligned
 from .options import Sample, built_from, pad_mode_of, per_key
 
@@ -102,7 +102,7 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         self.cropper = built_from(array_form, arguments, pad_mode=modes[0], pad_value=0)
         self._boxes = BoxKeys.from_options(arguments.get("box_key"), arguments.get("box_label_keys"), self.keys)
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned | None:
         """Draw the plan, and take what it was drawn from, such as indices, out of `sample`. None leaves it as it is."""
         raise NotImplementedError
 

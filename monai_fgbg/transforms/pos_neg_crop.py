@@ -16,7 +16,7 @@ from ..index.coarse import on_fine_grid
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule, checked_threshold
 from ..index.voxel_index import is_coarse
-from ..sampling.controls import NO_ORDER, Order
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import label_and_image, locate, take_indices
 from ..sampling.placement import ANYWHERE
@@ -88,7 +88,7 @@ class RandCropByPosNegLabel(CenterCropper):
             raise ValueError("Give both fg_indices and bg_indices, or neither: one alone cannot be used.")
         return None if fg is None else (fg, bg)
 
-    def _sample(self, order: Order, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
+    def _sample(self, order: DrawOptions, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
         options = ScanOptions(self.image_threshold, self._rule)
         found = locate(
             self,
@@ -101,7 +101,7 @@ class RandCropByPosNegLabel(CenterCropper):
         )
         return sample_pos_neg(self._random(order), found.candidates, found.request, *self._shares(order))
 
-    def _shares(self, order: Order) -> tuple[float, float]:
+    def _shares(self, order: DrawOptions) -> tuple[float, float]:
         """Of the positives, and of the patches that are placed anywhere."""
         if order.aim is None:
             return self.pos_ratio, self._uniform_share
@@ -150,7 +150,7 @@ class PosNegCropperd(CenterCropperd):
             raise ValueError(f"Give both fg_indices_key and bg_indices_key, as two keys, or neither; got {keys}.")
         return keys
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned:
         with Naming(sample, {"label": self.label_key, "image": self.image_key}):
             pair = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None, None)
             given = sample.get(self.label_key), sample.get(self.image_key)

@@ -11,7 +11,7 @@ from monai.config import KeysCollection
 from ..geometry.plan import Plan
 from ..index.components import check_connectivity
 from ..index.regions import region_indices
-from ..sampling.controls import Order
+from ..sampling.controls import DrawOptions
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import locate
 from ..sampling.regions import RegionChoice, sample_regions
@@ -78,7 +78,7 @@ class RandCropByRegions(RandCropByPosNegLabel):
         self.connectivity = connectivity
         self._choice = RegionChoice.from_options(size_power, min_size, k_largest, class_weights)
 
-    def _sample(self, order: Order, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
+    def _sample(self, order: DrawOptions, label: Any, fg_indices: Any, bg_indices: Any, image: Any) -> Plan:
         options = ScanOptions(self.image_threshold, self._rule, instances=not self.connected)
         scan = partial(region_indices, connected=self.connected, connectivity=self.connectivity)
         indices, candidates, request = locate(

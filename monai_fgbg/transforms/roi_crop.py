@@ -13,7 +13,7 @@ from monai.transforms import MultiSampleTrait
 
 from .._core.names import Naming, describe
 from ..geometry.plan import Plan
-from ..sampling.controls import NO_ORDER, Order
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.given_boxes import as_corners, corners_by_name, path_parts, plan_given
 from ..volumes.sources import Source
 from .cropper import Cropper, Cropperd, Planned
@@ -115,7 +115,7 @@ class CropByROId(Cropperd, MultiSampleTrait):
             raise ValueError("box_key cannot go with per_channel: such a patch has no single place for the boxes.")
         self.roi_key = roi_key
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned | None:
         if not (keys := list(self.key_iterator(sample))):
             return None
         with Naming(sample, {"input": keys[0]}):

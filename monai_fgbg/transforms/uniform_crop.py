@@ -17,14 +17,13 @@ from .._core.names import Naming
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Box, Plan, numbered_plan
 from ..patches.records import Record
-from ..sampling.controls import NO_ORDER, Order, Request
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions, Request
 from ..sampling.uniform import sample_uniform
 from ..volumes.agreement import require_shape
 from ..volumes.sources import Source, spatial_shape
 from .cropper import Cropper, Cropperd, Planned
-from .latest import Latest, has_own_randomize
 from .options import PerKey, built_from
-from .seeding import Seeded
+from .random_state import Latest, Seeded, has_own_randomize
 
 
 class RandSpatialCrop(Seeded, Cropper):
@@ -70,7 +69,7 @@ class RandSpatialCrop(Seeded, Cropper):
             random, Request(shape, size, count, True, self._controls), largest, not self.random_center
         )
 
-    def _draw(self, shape: Shape, order: Order = NO_ORDER) -> Plan:
+    def _draw(self, shape: Shape, order: DrawOptions = DEFAULT_DRAW) -> Plan:
         plan = self._sample(self._random(order), shape, 1)._replace(notes=((),))
         self._latest.set(plan)
         return plan
@@ -78,7 +77,7 @@ class RandSpatialCrop(Seeded, Cropper):
     def randomize(self, img_size: Sequence[int]) -> None:
         self._draw(tuple(map(int, img_size)))
 
-    def _plan_for(self, data: Source, drawer: Any, order: Order = NO_ORDER) -> Plan:
+    def _plan_for(self, data: Source, drawer: Any, order: DrawOptions = DEFAULT_DRAW) -> Plan:
         shape = spatial_shape(data, "input")
         if not (has_own_randomize(self) or has_own_randomize(drawer)):
             return self._draw(shape, order)
@@ -161,7 +160,7 @@ class RandSpatialCropd(Seeded, Cropperd):
     def randomize(self, img_size: Sequence[int]) -> None:
         self.cropper.randomize(img_size)
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned | None:
         if (key := self.first_key(sample)) == ():
             return None
         with Naming(sample, {"input": key}):
@@ -200,7 +199,7 @@ class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
     def randomize(self, data: Any = None) -> None:
         self.sub_seed = self._random().randint(MAX_SEED, dtype="uint32")
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned | None:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned | None:
         if order.random is None:
             self.randomize()
         random = np.random.RandomState(

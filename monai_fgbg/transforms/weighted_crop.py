@@ -11,7 +11,7 @@ from monai.utils import ensure_tuple, issequenceiterable
 
 from .._core.names import Naming
 from ..geometry.plan import Plan
-from ..sampling.controls import NO_ORDER, Order
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.reach import warn_of_unreachable_weight
 from ..sampling.weighted import centers_like, sample_weighted
 from ..volumes.pending import with_pending_applied
@@ -59,7 +59,7 @@ class RandWeightedCrop(CenterCropper):
         self.weight_map = weight_map
         self.centers = []
 
-    def _sample(self, order: Order, weight_map: Source) -> Plan:
+    def _sample(self, order: DrawOptions, weight_map: Source) -> Plan:
         weight_map = with_pending_applied(weight_map)
         request = self._request(spatial_shape(weight_map, self._role), order)
         plan = sample_weighted(self._random(order), weight_map, request)
@@ -110,7 +110,7 @@ class RandWeightedCropd(CenterCropperd):
         super().__init__(RandWeightedCrop, locals())
         self.w_key = w_key
 
-    def _plan(self, sample: dict[Hashable, Any], order: Order = NO_ORDER) -> Planned:
+    def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned:
         if self.w_key not in sample:
             raise KeyError(f"w_key={self.w_key!r} of {type(self).__name__} is not among the keys {list(sample)}.")
         with Naming(sample, {"weight map": self.w_key}):

@@ -9,9 +9,9 @@ import monai_fgbg as ours
 from benchmarks.recipe_steps import MODES, RECIPES
 from monai_fgbg.compiler.frontend import TABLE
 from monai_fgbg.compiler.frontend.reader import read
-from monai_fgbg.compiler.frontend.rule import Reading
-from monai_fgbg.compiler.verify import why_not_trusted
-from monai_fgbg.kernels.job import CLIP, MULTIPLY, Point
+from monai_fgbg.compiler.frontend.rule import ReadContext
+from monai_fgbg.compiler.verify import why_op_differs
+from monai_fgbg.kernels.job import CLIP, MULTIPLY, PointOp
 from monai_fgbg.ops.bookkeeping import Choice, Rearrange
 from monai_fgbg.ops.op import Cast, Effect, Kind, Pointwise, Retype
 from monai_fgbg.runtime.compose import leaves
@@ -108,7 +108,7 @@ def public_steps():
 
 
 def then(*point):
-    return lambda effect: effect._replace(actions=(*effect.actions, Pointwise((Point(*point),))))
+    return lambda effect: effect._replace(actions=(*effect.actions, Pointwise((PointOp(*point),))))
 
 
 def idle(effect):
@@ -140,13 +140,13 @@ def test_those_steps_stand_for_every_class_that_is_checked():
 @pytest.mark.slow
 @pytest.mark.parametrize("transform", PUBLIC_STEPS, ids=lambda step: type(step).__name__)
 def test_a_broken_op_is_noticed(transform, monkeypatch):
-    step = read(transform, Reading({}))
-    assert why_not_trusted(step) is None
+    step = read(transform, ReadContext({}))
+    assert why_op_differs(step) is None
     for name, (method, change) in breakages(step.op).items():
         sound = getattr(type(step.op), method)
         with monkeypatch.context() as patch, warnings_are("ignore"):
             patch.setattr(type(step.op), method, lambda *given, f=sound, change=change: change(f(*given)))
-            assert why_not_trusted(step), f"It {name}."
+            assert why_op_differs(step), f"It {name}."
 
 
 def test_a_slice_from_the_end_is_folded():

@@ -14,9 +14,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from monai_fgbg.kernels.backends.triton import launcher
-from monai_fgbg.kernels.backends.triton.launch_table import AFFINE, BEND, DTYPES, LATTICE, MOVE, VOTE, Variant
+from monai_fgbg.kernels.backends.triton.launch_table import AFFINE, DISPLACED, DTYPES, GRID, MOVE, VOTE, Variant
 from monai_fgbg.kernels.job import Job
-from monai_fgbg.kernels.tasks import Combine, Measure, Mix
+from monai_fgbg.kernels.tasks import AxisFilter, Combine, Reduction
 
 FLOAT = torch.float32
 MAX_STACK_BYTES = 64  # a kernel whose values spill from its registers is slow, and takes long to compile
@@ -33,11 +33,11 @@ def stack_bytes(kernel):
 
 
 def variants(capability):
-    for path, linear in itertools.product((AFFINE, BEND, LATTICE), (False, True)):
+    for path, linear in itertools.product((AFFINE, DISPLACED, GRID), (False, True)):
         yield Variant(Job, FLOAT, FLOAT, path, linear)
     for source in (FLOAT, torch.uint16):
-        yield from (Variant(Job, source, FLOAT), Variant(Mix, source, FLOAT), Variant(Combine, source, FLOAT))
-        yield Variant(Measure, source, torch.float64)
+        yield from (Variant(Job, source, FLOAT), Variant(AxisFilter, source, FLOAT), Variant(Combine, source, FLOAT))
+        yield Variant(Reduction, source, torch.float64)
     for dtype in sorted(DTYPES - {FLOAT}, key=str) if capability == 90 else ():
         yield from (Variant(Job, dtype, dtype), Variant(Job, dtype, FLOAT), Variant(Job, FLOAT, dtype))
     yield Variant(Job, torch.int16, FLOAT, AFFINE, True)
@@ -62,7 +62,7 @@ def main():
             launcher.launch(variant, torch.zeros(4, dtype=torch.int64), 0, 1, 1)
             code = compiled[-1].asm["ptx"]
             assert f"sm_{capability}" in code and len(compiled[-1].asm["cubin"]) > 1000, variant
-            for kernel in compiled[-2 if variant.task is Measure else -1 :]:
+            for kernel in compiled[-2 if variant.task is Reduction else -1 :]:
                 assert stack_bytes(kernel) <= MAX_STACK_BYTES, f"{variant} has a stack of {stack_bytes(kernel)} bytes"
             if variant.task is Job and variant.path == AFFINE:
                 count = len(re.findall(r"^\s*(?!mov|selp|ld|st)[a-z.\d]+\.f64", code, re.MULTILINE)) / VOXELS_PER_THREAD

@@ -138,7 +138,7 @@ def test_a_label_value_without_a_class_is_found_by_the_end_of_the_pass():
 
 
 @pytest.fixture
-def unproven(monkeypatch):
+def unvalidated(monkeypatch):
     before = dict(validation.verdicts)
     validation.verdicts.clear()
     yield pytest.importorskip("monai_fgbg.kernels.backends.triton.launcher")
@@ -146,7 +146,7 @@ def unproven(monkeypatch):
     validation.verdicts.update(before)
 
 
-def test_one_thread_compiles_and_says_so(unproven, monkeypatch, capsys):
+def test_one_thread_compiles_and_says_so(unvalidated, monkeypatch, capsys):
     judged, agrees = [], validation._agrees
     monkeypatch.setattr(validation, "_agrees", lambda *given: judged.append(given) or agrees(*given))
     list(loader(CASES, [crop(1)], 1, device="cuda", num_threads=8))
@@ -155,8 +155,8 @@ def test_one_thread_compiles_and_says_so(unproven, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("fault", ["wrong values", "Triton failed with OSError: no compiler"])
-def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unproven, monkeypatch, fault):
-    launch, by_torch, run = unproven.launch, set(), TORCH.run
+def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unvalidated, monkeypatch, fault):
+    launch, by_torch, run = unvalidated.launch, set(), TORCH.run
 
     def broken(variant, table, first, count, voxels):
         if variant.linear and fault != "wrong values":
@@ -167,7 +167,7 @@ def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unproven, mon
         by_torch.update(task.linear for task in tasks if task.out.is_cuda)
         run(tasks)
 
-    monkeypatch.setattr(unproven, "launch", broken)
+    monkeypatch.setattr(unvalidated, "launch", broken)
     monkeypatch.setattr(launch_table, "TORCH", TaskBackend(noting))
     with one_warning("with plain torch", fault):
         found = list(loader(CASES[:2], heavy_chain(1)[:2], device="cuda"))
@@ -175,8 +175,8 @@ def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unproven, mon
     assert by_torch == {True}
 
 
-def test_without_triton_all_runs_in_torch_and_does_not_synchronize(unproven, monkeypatch):
-    monkeypatch.setattr(unproven, "launch", None)
+def test_without_triton_all_runs_in_torch_and_does_not_synchronize(unvalidated, monkeypatch):
+    monkeypatch.setattr(unvalidated, "launch", None)
     chain = ours.accelerate([*heavy_chain(1), each_op(3)["histogram"](), each_op(3)["elastic"]()], fast_noise=True)
     with one_warning("with plain torch"):
         on_gpu = loader(CASES[:2], chain, device="cuda", gpu_memory=0)

@@ -160,7 +160,7 @@ def test_a_deep_copy_is_work_on_the_current_stream():
 @pytest.mark.parametrize("warp", [heavy_chain()[1], mt.Rand3DElasticd(KEYS, (1, 2), (5, 9), prob=1, mode="nearest")])
 def test_without_triton_the_launches_of_a_warp_do_not_grow_with_the_batch(warp, monkeypatch):
     monkeypatch.setattr(
-        queue, "is_proven", lambda variant, own: not variant.path and validation.is_proven(variant, own)
+        queue, "is_validated", lambda variant, own: not variant.path and validation.is_validated(variant, own)
     )
     shift = mt.RandShiftIntensityd("image", 1, prob=1)
     few, many = (counted(device.launches, one_batch([heavy_chain(count)[0], warp, shift])) for count in (2, 5))

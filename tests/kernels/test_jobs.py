@@ -29,7 +29,7 @@ from monai_fgbg.kernels.job import (
     STANDARDIZE_NONZERO,
     SYMMETRIC,
     Job,
-    Point,
+    PointOp,
 )
 from monai_fgbg.kernels.operations import run_jobs, smooth
 from tests.helpers import dress, needs_cuda
@@ -53,20 +53,20 @@ def run(request):
     on_gpu = request.param == "triton"
     backend = host_backend() if request.param == "numba" else TRITON if on_gpu else TORCH
 
-    def run_job(source, matrix, size, linear, padding=BORDER, fill=0, tone=(), dtype=torch.float32, within=None):
+    def run_job(source, matrix, size, linear, padding=BORDER, fill=0, point_ops=(), dtype=torch.float32, within=None):
         origin, shape = within or ((0, 0, 0), source.shape[1:])
         if on_gpu and source.flags.writeable and min(source.strides) >= 0:
             source = torch.from_numpy(source).cuda()
         out = torch.full((len(source), *size), 77, dtype=dtype, device="cuda" if on_gpu else "cpu")
         fill = np.full(len(source), fill, float)
-        backend.run([Job(source, origin, shape, np.array(matrix, float), out, linear, padding, fill, tone)])
+        backend.run([Job(source, origin, shape, np.array(matrix, float), out, linear, padding, fill, point_ops)])
         return out.cpu()
 
     run_job.name = request.param
     return run_job
 
 
-def reference(volume, matrix, size, linear, padding=BORDER, fill=0, tone=()):
+def reference(volume, matrix, size, linear, padding=BORDER, fill=0, point_ops=()):
     padded = np.pad(volume.astype(np.float64), [(0, 0)] + [(MARGIN, MARGIN)] * 3, PADDINGS[padding])
     inside = np.pad(np.ones(volume.shape[1:]), MARGIN, constant_values=float(padding not in (CONSTANT, EDGED)))[None]
     places = np.asarray(matrix)[:, :3] @ np.indices(size).reshape(3, -1) + np.asarray(matrix)[:, 3:]
@@ -81,7 +81,7 @@ def reference(volume, matrix, size, linear, padding=BORDER, fill=0, tone=()):
         )
 
     values = sample(padded)
-    for code, *numbers in tone:
+    for code, *numbers in point_ops:
         values = POINTS[code](values, *(np.reshape(each, (-1, 1)) for each in numbers))
     weights = sample(inside, linear and padding != EDGED)
     return (values * weights + fill * (1 - weights)).reshape(-1, *size)
@@ -101,10 +101,10 @@ def random_job(seed):
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("linear", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_random_jobs(run, linear, padding):
-    tone = Point(MULTIPLY, [2, -1]), Point(ADD, [1, 5]), Point(CLIP, [-np.inf, -60], [150, np.inf])
+    point_ops = PointOp(MULTIPLY, [2, -1]), PointOp(ADD, [1, 5]), PointOp(CLIP, [-np.inf, -60], [150, np.inf])
     for seed in range(8):
         volume, matrix, size = random_job(8 * padding + seed)
-        options = (matrix, size, linear, padding, -7, tone if seed % 3 else ())
+        options = (matrix, size, linear, padding, -7, point_ops if seed % 3 else ())
         source = dress(volume.astype("f4"), layout=["c", "fortran", "strided", "channels_last"][seed // 2])
         np.testing.assert_allclose(run(source, *options), reference(volume, *options), atol=2e-3)
 
@@ -124,9 +124,9 @@ def test_other_dtypes(run, dtype, seed):
 
 @pytest.mark.parametrize("code", POINTS)
 def test_points_round_as_float32_does(run, code):
-    volume, points = np.arange(-20, 40, dtype="f4").reshape(2, 2, 3, 5), (Point(code, [3, -7], 11.0),)
+    volume, points = np.arange(-20, 40, dtype="f4").reshape(2, 2, 3, 5), (PointOp(code, [3, -7], 11.0),)
     expected = POINTS[code](volume, np.float32([3, -7]).reshape(2, 1, 1, 1), np.float32(11))
-    np.testing.assert_array_equal(run(volume, np.eye(3, 4), (2, 3, 5), False, tone=points), expected)
+    np.testing.assert_array_equal(run(volume, np.eye(3, 4), (2, 3, 5), False, point_ops=points), expected)
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -134,7 +134,7 @@ def test_stretches_along_the_axes(run, padding):
     volume = np.random.default_rng(0).random((2, 9, 12, 7), np.float32)
     for start in (1, -3):
         matrix = [[0, 0.7, 0, start], [0, 0, -1.3, 10], [0.4, 0, 0, 0.2]]
-        options = (matrix, (11, 8, 6), True, padding, 5, (Point(ADD, 1),))
+        options = (matrix, (11, 8, 6), True, padding, 5, (PointOp(ADD, 1),))
         np.testing.assert_allclose(run(volume, *options), reference(volume, *options), atol=1e-5)
 
 

@@ -87,7 +87,7 @@ def test_that_comparison_tells_trainers_apart(name):
 @pytest.mark.parametrize(("dataset", "configuration"), [(1, "3d_fullres"), (1, "2d"), (2, "3d_fullres")])
 def test_boxes_are_placed_as_in_nnunet(dataset, configuration, forced):
     trainer = trainer_of(dataset, configuration)
-    for mine, theirs in zip(trainers._makers(trainer, Budget(0, 0), None), their_loaders(trainer)):
+    for mine, theirs in zip(trainers._workers(trainer, Budget(0, 0), None), their_loaders(trainer)):
         for at in (0, 2, 4):
             case, placer = mine.cases.get(at, torch.device("cpu")), theirs.data_loader
             listed = placer._data.load_case(mine.cases.names[at])[3]["class_locations"]
@@ -256,7 +256,7 @@ def test_a_wrong_gpu_leaves_the_batches_to_the_host(monkeypatch):
     monkeypatch.setattr(
         launch_table, "uploaded", lambda arrays, device: uploaded([own * (own.ndim < 4) for own in arrays], device)
     )
-    monkeypatch.setattr(queue, "is_proven", lambda *_: True)
+    monkeypatch.setattr(queue, "is_validated", lambda *_: True)
     with pytest.warns(UserWarning, match="makes its batches on the host"):
         loader = get_dataloaders(trainer, seed=0, gpu_memory=1e9)[0]
     for mine, (images, labels) in zip(loader, expected):

@@ -3,7 +3,7 @@
 from .bookkeeping import BOOKKEEPING
 from .intensities import INTENSITIES
 from .moves import MOVES
-from .rule import Row
+from .rule import Rule
 from .warps import WARPS
 
-TABLE: dict[type, Row] = {**MOVES, **WARPS, **INTENSITIES, **BOOKKEEPING}
+TABLE: dict[type, Rule] = {**MOVES, **WARPS, **INTENSITIES, **BOOKKEEPING}

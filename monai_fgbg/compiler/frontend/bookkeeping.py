@@ -10,7 +10,7 @@ import monai.transforms as mt
 from ..._core.arrays import torch_dtype
 from ...ops import bookkeeping as ops
 from ...ops.op import Retype
-from .rule import Reading, Row, require
+from .rule import ReadContext, Rule, require
 
 _DEVICE = "it has a device; leave that out, and give the device to PatchLoader"
 
@@ -19,44 +19,44 @@ def _dtypes(step: Any, dtypes: Any) -> dict[Any, Any]:
     return {key: None if dtype is None else torch_dtype(dtype) for key, dtype in zip(step.keys, dtypes)}
 
 
-def _identity(step: mt.Identityd, reading: Reading) -> ops.Convert:
-    return ops.Convert(**reading.basics(step), dtypes=dict.fromkeys(step.keys))
+def _identity(step: mt.Identityd, context: ReadContext) -> ops.Convert:
+    return ops.Convert(**context.basics(step), dtypes=dict.fromkeys(step.keys))
 
 
-def _cast(step: Any, reading: Reading) -> ops.Convert:
+def _cast(step: Any, context: ReadContext) -> ops.Convert:
     return ops.Convert(
-        **reading.basics(step), dtypes=_dtypes(step, [own or step.converter.dtype for own in step.dtype])
+        **context.basics(step), dtypes=_dtypes(step, [own or step.converter.dtype for own in step.dtype])
     )
 
 
-def _ensure_type(step: mt.EnsureTyped, reading: Reading) -> ops.Convert:
+def _ensure_type(step: mt.EnsureTyped, context: ReadContext) -> ops.Convert:
     inner = step.converter
     require(inner.data_type == "tensor", "it makes NumPy arrays")
     require(inner.device is None, _DEVICE)
     retype = Retype(inner.track_meta, keeps_trace=True)
-    return ops.Convert(**reading.basics(step), dtypes=_dtypes(step, step.dtype), retype=retype)
+    return ops.Convert(**context.basics(step), dtypes=_dtypes(step, step.dtype), retype=retype)
 
 
-def _to_tensor(step: mt.ToTensord, reading: Reading) -> ops.Convert:
+def _to_tensor(step: mt.ToTensord, context: ReadContext) -> ops.Convert:
     inner = step.converter
     require(inner.track_meta, "it has track_meta=False; EnsureTyped does the same")
     require(inner.device is None, _DEVICE)
     dtypes = _dtypes(step, [inner.dtype] * len(step.keys))
-    return ops.Convert(**reading.basics(step, step), dtypes=dtypes, retype=Retype(True, keeps_trace=False))
+    return ops.Convert(**context.basics(step, step), dtypes=dtypes, retype=Retype(True, keeps_trace=False))
 
 
-def _copy(step: mt.CopyItemsd, reading: Reading) -> ops.Rearrange:
-    return ops.Rearrange(**reading.basics(step), copies=tuple(zip(step.keys * step.times, step.names)))
+def _copy(step: mt.CopyItemsd, context: ReadContext) -> ops.Rearrange:
+    return ops.Rearrange(**context.basics(step), copies=tuple(zip(step.keys * step.times, step.names)))
 
 
-def _select(step: mt.SelectItemsd, reading: Reading) -> ops.Rearrange:
-    return ops.Rearrange(**reading.basics(step))
+def _select(step: mt.SelectItemsd, context: ReadContext) -> ops.Rearrange:
+    return ops.Rearrange(**context.basics(step))
 
 
-def _delete(step: mt.DeleteItemsd, reading: Reading) -> ops.Rearrange:
+def _delete(step: mt.DeleteItemsd, context: ReadContext) -> ops.Rearrange:
     is_plain = not any(step.use_re) and all(isinstance(key, str) and step.sep not in key for key in step.keys)
     require(is_plain, "its keys are patterns, or lie inside other values")
-    return ops.Rearrange(**reading.basics(step), drops=True)
+    return ops.Rearrange(**context.basics(step), drops=True)
 
 
 @cache
@@ -70,13 +70,13 @@ class _Peek(mt.Compose):
         return None
 
 
-def _choice(step: Any, reading: Reading) -> ops.Choice:
+def _choice(step: Any, context: ReadContext) -> ops.Choice:
     require(
         step.transforms and step.map_items == 1 and not step.unpack_items,
         "it is empty, or has map_items or unpack_items",
     )
     require(step.lazy is False, "MONAI's lazy mode runs it")
-    given = reading.basics(step, *[step] * (type(step) is not mt.Compose))
+    given = context.basics(step, *[step] * (type(step) is not mt.Compose))
     given |= {"count": len(step.transforms), "takes_lists": _containers_take_lists()}
     if isinstance(step, mt.OneOf):
         return ops.ChooseOne(**given, weights=step.weights)
@@ -86,13 +86,13 @@ def _choice(step: Any, reading: Reading) -> ops.Choice:
     return ops.Shuffle(**given) if isinstance(step, mt.RandomOrder) else ops.Choice(**given)
 
 
-BOOKKEEPING: dict[type, Row] = {
-    mt.Identityd: Row(_identity),
-    mt.CastToTyped: Row(_cast),
-    mt.EnsureTyped: Row(_ensure_type),
-    mt.ToTensord: Row(_to_tensor),
-    mt.CopyItemsd: Row(_copy),
-    mt.SelectItemsd: Row(_select),
-    mt.DeleteItemsd: Row(_delete),
-    **dict.fromkeys([mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder], Row(_choice)),
+BOOKKEEPING: dict[type, Rule] = {
+    mt.Identityd: Rule(_identity),
+    mt.CastToTyped: Rule(_cast),
+    mt.EnsureTyped: Rule(_ensure_type),
+    mt.ToTensord: Rule(_to_tensor),
+    mt.CopyItemsd: Rule(_copy),
+    mt.SelectItemsd: Rule(_select),
+    mt.DeleteItemsd: Rule(_delete),
+    **dict.fromkeys([mt.Compose, mt.OneOf, mt.SomeOf, mt.RandomOrder], Rule(_choice)),
 }

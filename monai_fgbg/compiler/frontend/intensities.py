@@ -9,13 +9,13 @@ from typing import Any
 import monai.transforms as mt
 from monai.transforms import InvertibleTransform
 
-from ...ops import fields, filters, points, statistics
-from .rule import Reading, Row, is_float32, numbers, require
+from ...ops import fields, filters, intensities, statistics
+from .rule import ReadContext, Rule, is_float32, numbers, require
 
 _NOT_FLOAT32 = "its dtype is not float32"
 
 
-def _shift(step: Any, reading: Reading) -> points.Shift:
+def _shift(step: Any, context: ReadContext) -> intensities.Shift:
     inner = step.shifter
     shifter = getattr(inner, "_shifter", inner)
     require(
@@ -23,19 +23,19 @@ def _shift(step: Any, reading: Reading) -> points.Shift:
         "it has safe, factor_key or an array as offset",
     )
     offsets = getattr(inner, "offsets", (shifter.offset,) * 2)
-    return points.Shift(**reading.basics(step), offsets=offsets, by_channel=getattr(inner, "channel_wise", False))
+    return intensities.Shift(**context.basics(step), offsets=offsets, by_channel=getattr(inner, "channel_wise", False))
 
 
-def _scale(step: Any, reading: Reading) -> points.Scale:
+def _scale(step: Any, context: ReadContext) -> intensities.Scale:
     inner = step.scaler
     require(inner.dtype is None or is_float32(inner.dtype), _NOT_FLOAT32)
     if isinstance(step, mt.RandScaleIntensityd):
-        return points.Scale(**reading.basics(step), factors=inner.factors, by_channel=inner.channel_wise)
+        return intensities.Scale(**context.basics(step), factors=inner.factors, by_channel=inner.channel_wise)
     require(inner.minv is None and inner.maxv is None, "it needs the minimum and the maximum of its input")
-    return points.Scale(**reading.basics(step), factors=(inner.factor or 0,) * 2)
+    return intensities.Scale(**context.basics(step), factors=(inner.factor or 0,) * 2)
 
 
-def _window(step: Any, reading: Reading) -> points.IntensityWindow:
+def _window(step: Any, context: ReadContext) -> intensities.IntensityWindow:
     inner = step.scaler
     low, high = wanted = inner.b_min, inner.b_max
     require(numbers(inner.a_min, inner.a_max, *[end for end in wanted if end is not None]), "its bounds are arrays")
@@ -43,39 +43,39 @@ def _window(step: Any, reading: Reading) -> points.IntensityWindow:
     require(inner.dtype is None or is_float32(inner.dtype), _NOT_FLOAT32)
     bounds = low if inner.clip and low is not None else -math.inf, high if inner.clip and high is not None else math.inf
     wanted = (0, 1) if None in wanted else wanted
-    return points.IntensityWindow(
-        **reading.basics(step), given=(inner.a_min, inner.a_max), wanted=wanted, bounds=bounds
+    return intensities.IntensityWindow(
+        **context.basics(step), given=(inner.a_min, inner.a_max), wanted=wanted, bounds=bounds
     )
 
 
-def _discretize(step: mt.AsDiscreted, reading: Reading) -> points.Discretize:
+def _discretize(step: mt.AsDiscreted, context: ReadContext) -> intensities.Discretize:
     require(
         not (any(step.argmax) or any(step.rounding) or step.converter.kwargs),
         "it has argmax, rounding or further arguments",
     )
     classes, thresholds = (dict(zip(step.keys, own)) for own in (step.to_onehot, step.threshold))
-    return points.Discretize(**reading.basics(step), classes=classes, thresholds=thresholds)
+    return intensities.Discretize(**context.basics(step), classes=classes, thresholds=thresholds)
 
 
-def _noise(step: mt.RandGaussianNoised, reading: Reading) -> fields.Noise:
+def _noise(step: mt.RandGaussianNoised, context: ReadContext) -> fields.Noise:
     inner = step.rand_gaussian_noise
     require(numbers(inner.mean, inner.std) and inner.std >= 0, "its mean or std is not a plain number")
     require(is_float32(inner.dtype), _NOT_FLOAT32)
     given: Any = {"mean": inner.mean, "deviation": inner.std, "draws_deviation": inner.sample_std}
-    return fields.Noise(**reading.basics(step), **given, is_counted=reading.fast_noise)
+    return fields.Noise(**context.basics(step), **given, is_counted=context.fast_noise)
 
 
-def _bias_field(step: mt.RandBiasFieldd, reading: Reading) -> fields.BiasField:
+def _bias_field(step: mt.RandBiasFieldd, context: ReadContext) -> fields.BiasField:
     inner = step.rand_bias_field
     require(is_float32(inner.dtype), _NOT_FLOAT32)
-    return fields.BiasField(**reading.basics(step), degree=inner.degree, coefficients=inner.coeff_range)
+    return fields.BiasField(**context.basics(step), degree=inner.degree, coefficients=inner.coeff_range)
 
 
-def _dropout(step: mt.RandCoarseDropoutd, reading: Reading) -> fields.Dropout:
+def _dropout(step: mt.RandCoarseDropoutd, context: ReadContext) -> fields.Dropout:
     inner: Any = step.dropper
     value = inner.fill_value
     return fields.Dropout(
-        **reading.basics(step),
+        **context.basics(step),
         counts=(inner.holes, inner.max_holes),
         sizes=(inner.spatial_size, inner.max_spatial_size),
         keeps_holes=not inner.dropout_holes,
@@ -83,7 +83,7 @@ def _dropout(step: mt.RandCoarseDropoutd, reading: Reading) -> fields.Dropout:
     )
 
 
-def _normalize(step: mt.NormalizeIntensityd, reading: Reading) -> statistics.Normalize:
+def _normalize(step: mt.NormalizeIntensityd, context: ReadContext) -> statistics.Normalize:
     inner: Any = step.normalizer
     require(is_float32(inner.dtype), _NOT_FLOAT32)
     given = [
@@ -92,36 +92,36 @@ def _normalize(step: mt.NormalizeIntensityd, reading: Reading) -> statistics.Nor
     require(
         all(numbers(*own or ()) for own in given), "its subtrahend or divisor is not a plain number for each channel"
     )
-    basics = reading.basics(step, *[inner] * isinstance(inner, InvertibleTransform))  # since MONAI 1.6
+    basics = context.basics(step, *[inner] * isinstance(inner, InvertibleTransform))  # since MONAI 1.6
     return statistics.Normalize(
         **basics, means=given[0], deviations=given[1], nonzero=inner.nonzero, by_channel=inner.channel_wise
     )
 
 
-def _shift_by_deviation(step: mt.RandStdShiftIntensityd, reading: Reading) -> statistics.ShiftByDeviation:
+def _shift_by_deviation(step: mt.RandStdShiftIntensityd, context: ReadContext) -> statistics.ShiftByDeviation:
     inner = step.shifter
     require(is_float32(inner.dtype), _NOT_FLOAT32)
     given: Any = {"factors": inner.factors, "nonzero": inner.nonzero, "by_channel": inner.channel_wise}
-    return statistics.ShiftByDeviation(**reading.basics(step), **given)
+    return statistics.ShiftByDeviation(**context.basics(step), **given)
 
 
-def _scale_about_mean(step: mt.RandScaleIntensityFixedMeand, reading: Reading) -> statistics.ScaleAboutMean:
+def _scale_about_mean(step: mt.RandScaleIntensityFixedMeand, context: ReadContext) -> statistics.ScaleAboutMean:
     inner = step.scaler
     require(inner.dtype is None or is_float32(inner.dtype), _NOT_FLOAT32)
     given: Any = {"factors": inner.factors, "keeps_mean": inner.fixed_mean, "keeps_range": inner.preserve_range}
-    return statistics.ScaleAboutMean(**reading.basics(step), **given, by_channel=getattr(inner, "channel_wise", False))
+    return statistics.ScaleAboutMean(**context.basics(step), **given, by_channel=getattr(inner, "channel_wise", False))
 
 
-def _gamma(step: mt.RandAdjustContrastd, reading: Reading) -> statistics.Gamma:
+def _gamma(step: mt.RandAdjustContrastd, context: ReadContext) -> statistics.Gamma:
     gammas, inner = step.adjuster.gamma, step.adjuster.adjust_contrast
     require(min(gammas) > 0, "its gamma can be zero or less")
     return statistics.Gamma(
-        **reading.basics(step), gammas=gammas, inverts=inner.invert_image, keeps_moments=inner.retain_stats
+        **context.basics(step), gammas=gammas, inverts=inner.invert_image, keeps_moments=inner.retain_stats
     )
 
 
-def _histogram_shift(step: mt.RandHistogramShiftd, reading: Reading) -> statistics.HistogramShift:
-    return statistics.HistogramShift(**reading.basics(step), knot_counts=step.shifter.num_control_points)
+def _histogram_shift(step: mt.RandHistogramShiftd, context: ReadContext) -> statistics.HistogramShift:
+    return statistics.HistogramShift(**context.basics(step), knot_counts=step.shifter.num_control_points)
 
 
 def _approximation(inner: Any) -> str:
@@ -129,17 +129,17 @@ def _approximation(inner: Any) -> str:
     return str(inner.approx.lower())
 
 
-def _smooth(step: mt.RandGaussianSmoothd, reading: Reading) -> filters.Smooth:
+def _smooth(step: mt.RandGaussianSmoothd, context: ReadContext) -> filters.Smooth:
     inner = step.rand_smooth
     sigmas = inner.sigma_x, inner.sigma_y, inner.sigma_z
-    return filters.Smooth(**reading.basics(step), sigmas=sigmas, approximation=_approximation(inner))
+    return filters.Smooth(**context.basics(step), sigmas=sigmas, approximation=_approximation(inner))
 
 
-def _sharpen(step: mt.RandGaussianSharpend, reading: Reading) -> filters.Smooth:
+def _sharpen(step: mt.RandGaussianSharpend, context: ReadContext) -> filters.Smooth:
     inner = step.rand_sharpen
     second: Any = inner.sigma2_x, inner.sigma2_y, inner.sigma2_z
     return filters.Smooth(
-        **reading.basics(step),
+        **context.basics(step),
         sigmas=(inner.sigma1_x, inner.sigma1_y, inner.sigma1_z),
         second_sigmas=tuple(tuple(own) if isinstance(own, Iterable) else (own, None) for own in second),
         sharpenings=inner.alpha,
@@ -147,21 +147,21 @@ def _sharpen(step: mt.RandGaussianSharpend, reading: Reading) -> filters.Smooth:
     )
 
 
-INTENSITIES: dict[type, Row] = {
-    mt.ShiftIntensityd: Row(_shift, joins=True),
-    mt.RandShiftIntensityd: Row(_shift, ("shifter",), joins=True),
-    mt.ScaleIntensityd: Row(_scale, joins=True),
-    mt.RandScaleIntensityd: Row(_scale, ("scaler",), joins=True),
-    mt.ScaleIntensityRanged: Row(_window, joins=True),
-    mt.AsDiscreted: Row(_discretize),
-    mt.RandGaussianNoised: Row(_noise, ("rand_gaussian_noise",)),
-    mt.RandBiasFieldd: Row(_bias_field, ("rand_bias_field",)),
-    mt.RandCoarseDropoutd: Row(_dropout, ("dropper",)),
-    mt.NormalizeIntensityd: Row(_normalize),
-    mt.RandStdShiftIntensityd: Row(_shift_by_deviation, ("shifter",)),
-    mt.RandScaleIntensityFixedMeand: Row(_scale_about_mean, ("scaler",)),
-    mt.RandAdjustContrastd: Row(_gamma, ("adjuster",)),
-    mt.RandHistogramShiftd: Row(_histogram_shift, ("shifter",)),
-    mt.RandGaussianSmoothd: Row(_smooth, ("rand_smooth",)),
-    mt.RandGaussianSharpend: Row(_sharpen, ("rand_sharpen",)),
+INTENSITIES: dict[type, Rule] = {
+    mt.ShiftIntensityd: Rule(_shift, joins=True),
+    mt.RandShiftIntensityd: Rule(_shift, ("shifter",), joins=True),
+    mt.ScaleIntensityd: Rule(_scale, joins=True),
+    mt.RandScaleIntensityd: Rule(_scale, ("scaler",), joins=True),
+    mt.ScaleIntensityRanged: Rule(_window, joins=True),
+    mt.AsDiscreted: Rule(_discretize),
+    mt.RandGaussianNoised: Rule(_noise, ("rand_gaussian_noise",)),
+    mt.RandBiasFieldd: Rule(_bias_field, ("rand_bias_field",)),
+    mt.RandCoarseDropoutd: Rule(_dropout, ("dropper",)),
+    mt.NormalizeIntensityd: Rule(_normalize),
+    mt.RandStdShiftIntensityd: Rule(_shift_by_deviation, ("shifter",)),
+    mt.RandScaleIntensityFixedMeand: Rule(_scale_about_mean, ("scaler",)),
+    mt.RandAdjustContrastd: Rule(_gamma, ("adjuster",)),
+    mt.RandHistogramShiftd: Rule(_histogram_shift, ("shifter",)),
+    mt.RandGaussianSmoothd: Rule(_smooth, ("rand_smooth",)),
+    mt.RandGaussianSharpend: Rule(_sharpen, ("rand_sharpen",)),
 }

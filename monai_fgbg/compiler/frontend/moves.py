@@ -8,32 +8,32 @@ from typing import Any
 import monai.transforms as mt
 
 from ...ops import moves
-from .rule import Reading, Row, numbers, require
+from .rule import ReadContext, Rule, numbers, require
 
 _PAD_MODES = {"constant", "edge", "replicate", "reflect"}
 
 
-def _flip(step: Any, reading: Reading) -> moves.Flip:
+def _flip(step: Any, context: ReadContext) -> moves.Flip:
     traced = (step, step.flipper) if isinstance(step, mt.RandFlipd) else (step.flipper,)
-    return moves.Flip(**reading.basics(step, *traced), axes=step.flipper.spatial_axis)
+    return moves.Flip(**context.basics(step, *traced), axes=step.flipper.spatial_axis)
 
 
-def _flip_any_axis(step: mt.RandAxisFlipd, reading: Reading) -> moves.FlipAnyAxis:
-    return moves.FlipAnyAxis(**reading.basics(step, step, step.flipper, step.flipper.flipper))
+def _flip_any_axis(step: mt.RandAxisFlipd, context: ReadContext) -> moves.FlipAnyAxis:
+    return moves.FlipAnyAxis(**context.basics(step, step, step.flipper, step.flipper.flipper))
 
 
-def _turns(step: mt.Rotate90d, reading: Reading) -> moves.QuarterTurns:
+def _turns(step: mt.Rotate90d, context: ReadContext) -> moves.QuarterTurns:
     turner = step.rotator
-    return moves.QuarterTurns(**reading.basics(step, turner), plane=tuple(turner.spatial_axes), turns=int(turner.k))
+    return moves.QuarterTurns(**context.basics(step, turner), plane=tuple(turner.spatial_axes), turns=int(turner.k))
 
 
-def _random_turns(step: mt.RandRotate90d, reading: Reading) -> moves.QuarterTurns:
+def _random_turns(step: mt.RandRotate90d, context: ReadContext) -> moves.QuarterTurns:
     return moves.QuarterTurns(
-        **reading.basics(step, step, "Rotate90"), plane=tuple(step.spatial_axes), turns=step.max_k
+        **context.basics(step, step, "Rotate90"), plane=tuple(step.spatial_axes), turns=step.max_k
     )
 
 
-def _pad(step: Any, reading: Reading) -> moves.Pad:
+def _pad(step: Any, context: ReadContext) -> moves.Pad:
     fits = isinstance(step, mt.ResizeWithPadOrCropd)
     padder, modes = step.padder.padder if fits else step.padder, tuple(map(str, step.mode))
     is_valued = set(padder.kwargs) in ({"value"}, {"constant_values"} if type(step) is not mt.SpatialPadd else None)
@@ -44,46 +44,46 @@ def _pad(step: Any, reading: Reading) -> moves.Pad:
         "the kernels pad only with a constant `value`, 'edge' or 'reflect'",
     )
     return moves.Pad(
-        **reading.basics(step, step.padder),
+        **context.basics(step, step.padder),
         widths=padder.compute_pad_width,
         modes=modes,
         value=float(value),
         name=type(step).__name__,
         slices=step.padder.cropper.compute_slices if fits else None,
-        part_stamps=reading.basics(step, step.padder.cropper, padder)["stamps"] if fits else (),
+        part_trace_ids=context.basics(step, step.padder.cropper, padder)["trace_ids"] if fits else (),
     )
 
 
-def _center_crop(step: Any, reading: Reading) -> moves.FixedCrop:
-    return moves.FixedCrop(**reading.basics(step, step.cropper), slices=step.cropper.compute_slices)
+def _center_crop(step: Any, context: ReadContext) -> moves.FixedCrop:
+    return moves.FixedCrop(**context.basics(step, step.cropper), slices=step.cropper.compute_slices)
 
 
-def _crop(step: Any, reading: Reading) -> moves.FixedCrop:
+def _crop(step: Any, context: ReadContext) -> moves.FixedCrop:
     require(not step.requires_current_data, "it takes its box from the sample")
-    return moves.FixedCrop(**reading.basics(step, step.cropper), slices=partial(_always, step.cropper.slices))
+    return moves.FixedCrop(**context.basics(step, step.cropper), slices=partial(_always, step.cropper.slices))
 
 
 def _always(slices: tuple[slice, ...], _: object) -> tuple[slice, ...]:
     return slices
 
 
-def _squeeze(step: mt.SqueezeDimd, reading: Reading) -> moves.Squeeze:
+def _squeeze(step: mt.SqueezeDimd, context: ReadContext) -> moves.Squeeze:
     dimension = step.converter.dim
     require(dimension in (1, 2, 3, -1, -2, -3), "its dim is not a spatial axis")
-    return moves.Squeeze(**reading.basics(step), dimension=dimension or 0, updates_affine=step.converter.update_meta)
+    return moves.Squeeze(**context.basics(step), dimension=dimension or 0, updates_affine=step.converter.update_meta)
 
 
-MOVES: dict[type, Row] = {
-    mt.Flipd: Row(_flip, joins=True),
-    mt.RandFlipd: Row(_flip, joins=True),
-    mt.RandAxisFlipd: Row(_flip_any_axis, ("flipper",), joins=True),
-    mt.Rotate90d: Row(_turns, joins=True),
-    mt.RandRotate90d: Row(_random_turns, joins=True),
-    mt.SpatialPadd: Row(_pad, joins=True),
-    mt.BorderPadd: Row(_pad),
-    mt.DivisiblePadd: Row(_pad),
-    mt.ResizeWithPadOrCropd: Row(_pad),
-    mt.CenterSpatialCropd: Row(_center_crop),
-    mt.SpatialCropd: Row(_crop),
-    mt.SqueezeDimd: Row(_squeeze),
+MOVES: dict[type, Rule] = {
+    mt.Flipd: Rule(_flip, joins=True),
+    mt.RandFlipd: Rule(_flip, joins=True),
+    mt.RandAxisFlipd: Rule(_flip_any_axis, ("flipper",), joins=True),
+    mt.Rotate90d: Rule(_turns, joins=True),
+    mt.RandRotate90d: Rule(_random_turns, joins=True),
+    mt.SpatialPadd: Rule(_pad, joins=True),
+    mt.BorderPadd: Rule(_pad),
+    mt.DivisiblePadd: Rule(_pad),
+    mt.ResizeWithPadOrCropd: Rule(_pad),
+    mt.CenterSpatialCropd: Rule(_center_crop),
+    mt.SpatialCropd: Rule(_crop),
+    mt.SqueezeDimd: Rule(_squeeze),
 }

@@ -8,22 +8,22 @@ from typing import Any
 import monai.transforms as mt
 from monai.utils import TraceKeys
 
-from ...ops.crops import Crop
-from ...ops.op import Op, Stamp
+from ...ops.moves import Crop
+from ...ops.op import Op, TraceId
 from ...runtime.compose import is_cacheable, keys_of, step_name
 from ...runtime.fused import Fused
-from ...runtime.introspection import Drawing, is_users_code
+from ...runtime.introspection import Uncached, is_users_code
 from ...runtime.program import Step
 from ...runtime.trace_ids import traceable_parts
 from ...transforms.class_crop import RandCropByLabelClassesd
 from ...transforms.cropper import Cropper, Cropperd
 from ...transforms.indexer import Indexer, Indexerd
-from ...transforms.latest import has_own_randomize
 from ...transforms.pos_neg_crop import RandCropByPosNegLabeld
+from ...transforms.random_state import has_own_randomize
 from . import TABLE
 from .copies import OURS, is_ours, parts
 from .limits import require_within_limits
-from .rule import Reading, UnsupportedError, require
+from .rule import ReadContext, UnsupportedError, require
 
 _CROPPERS = Cropper, Cropperd, mt.Crop, mt.Cropd, mt.MultiSampleTrait
 # These have MONAI's trait of a cropper too, and yet give whole volumes.
@@ -44,16 +44,16 @@ _SPATIAL = (
 )
 
 
-def read(transform: Any, reading: Reading) -> Step:
+def read(transform: Any, context: ReadContext) -> Step:
     is_container = isinstance(transform, mt.Compose)
-    children = tuple(read(each, reading) for each in transform.transforms) if is_container else ()
+    children = tuple(read(each, context) for each in transform.transforms) if is_container else ()
     require_within_limits(transform)
-    row, op, why_opaque = TABLE.get(type(transform)), None, ""
+    rule, op, why_opaque = TABLE.get(type(transform)), None, ""
     try:
-        op = _op_of(transform, reading)
+        op = _op_of(transform, context)
     except UnsupportedError as reason:
         why_opaque = str(reason)
-    inner = [attrgetter(path)(transform) for path in row.generators] if row and op else []
+    inner = [attrgetter(path)(transform) for path in rule.generators] if rule and op else []
     if any(getattr(part, "prob", 1) != 1 for part in inner):
         op, why_opaque = None, "a step inside it has a prob of its own"
     own_keys = keys_of(transform)
@@ -66,8 +66,8 @@ def read(transform: Any, reading: Reading) -> Step:
         why_opaque,
         children,
         (transform, *inner) if isinstance(transform, mt.Randomizable) else (),
-        tuple(reading.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
-        joins=bool(row and row.joins),
+        tuple(context.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
+        joins=bool(rule and rule.joins),
         is_fixed=is_cacheable(transform),
         is_users_code=is_users_code(transform),
         is_plain_function=not isinstance(transform, mt.Transform),
@@ -83,38 +83,38 @@ def read(transform: Any, reading: Reading) -> Step:
     )
 
 
-def _op_of(transform: Any, reading: Reading) -> Op:
-    if isinstance(transform, Drawing):
+def _op_of(transform: Any, context: ReadContext) -> Op:
+    if isinstance(transform, Uncached):
         raise UnsupportedError(f"it draws from {transform.generator}, so it is not cached")
     if isinstance(transform, _CROPPERS) and not isinstance(transform, _NO_CROPPERS) and type(transform) not in TABLE:
         require(is_ours(transform), "it is not a cropper of monai_fgbg")
-        return _crop(transform, reading)
+        return _crop(transform, context)
     bases = [known.__name__ for known in TABLE if isinstance(transform, known)]
     require(
         type(transform) in TABLE,
         f"it is a subclass of {bases[0]}, which may do anything" if bases else "no op stands for it",
     )
     try:
-        return TABLE[type(transform)].read(transform, reading)
+        return TABLE[type(transform)].read(transform, context)
     except (AttributeError, TypeError, ValueError) as error:  # MONAI says what is wrong when the step runs
         raise UnsupportedError(f"its arguments are not as we know them ({error})") from error
 
 
-def _crop(cropper: Any, reading: Reading) -> Crop:
+def _crop(cropper: Any, context: ReadContext) -> Crop:
     is_plain = isinstance(cropper, Cropperd) and all(map(is_ours, parts(cropper)))
     is_plain = is_plain and not any(has_own_randomize(part) for part in parts(cropper) if hasattr(part, "randomize"))
     require(
         is_plain and not getattr(cropper.cropper, "_per_channel", False), "it is a crop that takes no other steps in"
     )
     infos = cropper.cropper._trace_steps()
-    stamps = [
-        Stamp(info[TraceKeys.CLASS_NAME], reading.user_ids.get(info[TraceKeys.ID], info[TraceKeys.ID]))
+    trace_ids = [
+        TraceId(info[TraceKeys.CLASS_NAME], context.user_ids.get(info[TraceKeys.ID], info[TraceKeys.ID]))
         for info in infos
     ]
     is_uncapped = isinstance(cropper, RandCropByLabelClassesd) and cropper.cropper.max_samples_per_class is None
     return Crop(
         keys=cropper.keys,
-        stamps=tuple(stamps) if infos[0][TraceKeys.TRACING] else (),
+        trace_ids=tuple(trace_ids) if infos[0][TraceKeys.TRACING] else (),
         cropper=cropper,
         label_key=getattr(cropper, "label_key", None),
         image_key=getattr(cropper, "image_key", None),

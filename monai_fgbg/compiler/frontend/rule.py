@@ -10,7 +10,7 @@ import torch
 from monai.utils import TraceKeys
 
 from ..._core.arrays import torch_dtype
-from ...ops.op import Op, Stamp
+from ...ops.op import Op, TraceId
 
 
 class UnsupportedError(Exception):
@@ -22,28 +22,28 @@ def require(condition: object, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
-class Reading(NamedTuple):
+class ReadContext(NamedTuple):
     user_ids: Mapping[int, int]  # for the id of each of our copies, that of the user's object
     fast_noise: bool = False
 
     def basics(self, step: Any, *traced: Any) -> dict[str, Any]:
         """The fields of every op. `traced` are the steps that leave a record, or the names of passing ones."""
-        stamps = tuple(
-            Stamp(part, TraceKeys.NONE)
+        trace_ids = tuple(
+            TraceId(part, TraceKeys.NONE)
             if isinstance(part, str)
-            else Stamp(type(part).__name__, self.user_ids.get(id(part), id(part)))
+            else TraceId(type(part).__name__, self.user_ids.get(id(part), id(part)))
             for part in traced
         )
         is_traced = all(isinstance(part, str) or part.tracing for part in traced)
         return {
             "keys": getattr(step, "keys", ()),
             "prob": getattr(step, "prob", None),
-            "stamps": stamps if is_traced else (),
+            "trace_ids": trace_ids if is_traced else (),
         }
 
 
-class Row(NamedTuple):
-    read: Callable[[Any, Reading], Op]
+class Rule(NamedTuple):
+    read: Callable[[Any, ReadContext], Op]
     generators: tuple[str, ...] = ()  # the attributes that lead to the inner steps which draw
     joins: bool = False  # see `Group`; a new row must leave it off, or seeded loaders would give other batches
 

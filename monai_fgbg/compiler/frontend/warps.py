@@ -20,11 +20,11 @@ from ..._core.warnings import warn_once
 from ...geometry.grid import Shape
 from ...geometry.maps import with_rank
 from ...ops import elastic, resizing, warps
-from ...ops.op import Forms, Range
+from ...ops.op import ArraySpecs, Range
 from ...ops.warps import Mode
 from ...patches.padding import PADDINGS
 from ...volumes.formats.calibration import assumed_axes
-from .rule import Reading, Row, numbers, require
+from .rule import ReadContext, Rule, numbers, require
 
 _MODES = {"bilinear", "trilinear", "linear", "nearest", "nearest-exact"}
 _GRID_MODES, _GRID_PADDINGS = {"bilinear", "trilinear", "linear", "nearest"}, {"zeros", "border", "reflection"}
@@ -67,14 +67,14 @@ def _ranges(grid: mt.RandAffineGrid) -> warps.Ranges:
     return tuple(tuple(bounds(each) for each in own if each is not None) for own in ranges)
 
 
-def _random_affine(step: mt.RandAffined, reading: Reading) -> warps.Affine:
+def _random_affine(step: mt.RandAffined, context: ReadContext) -> warps.Affine:
     inner = step.rand_affine
     fields = _on_a_grid(_modes(step, dtype=inner.resampler.dtype), inner.resampler.device)
     ranges = _ranges(inner.rand_affine_grid)
-    return warps.Affine(**reading.basics(step, step, inner), **fields, size=inner.spatial_size, ranges=ranges)
+    return warps.Affine(**context.basics(step, step, inner), **fields, size=inner.spatial_size, ranges=ranges)
 
 
-def _affine(step: Any, reading: Reading) -> warps.Affine:
+def _affine(step: Any, context: ReadContext) -> warps.Affine:
     inner, grid = step.affine, step.affine.affine_grid
     require(not grid.align_corners, "the kernels lack its align_corners; leave that out")
     fields = _on_a_grid(_modes(step, dtype=inner.resampler.dtype), inner.resampler.device)
@@ -84,22 +84,22 @@ def _affine(step: Any, reading: Reading) -> warps.Affine:
     fixed: Any = warps.Parameters(*parameters, getattr(grid, "rotate_order", "XYZ"))
     if grid.affine is not None:
         fixed = np.asarray(to_numpy(torch.as_tensor(grid.affine)), float)
-    return warps.Affine(**reading.basics(step, inner), **fields, size=inner.spatial_size, fixed=fixed)
+    return warps.Affine(**context.basics(step, inner), **fields, size=inner.spatial_size, fixed=fixed)
 
 
-def _random_rotation(step: mt.RandRotated, reading: Reading) -> warps.Rotate:
+def _random_rotation(step: mt.RandRotated, context: ReadContext) -> warps.Rotate:
     inner, fields = step.rand_rotate, _on_a_grid(_or_default(_modes(step), step.rand_rotate))
     ranges: Any = inner.range_x, inner.range_y, inner.range_z
     return warps.Rotate(
-        **reading.basics(step, step, inner, "Rotate"), **fields, keeps_size=inner.keep_size, ranges=ranges
+        **context.basics(step, step, inner, "Rotate"), **fields, keeps_size=inner.keep_size, ranges=ranges
     )
 
 
-def _rotation(step: mt.Rotated, reading: Reading) -> warps.Rotate:
+def _rotation(step: mt.Rotated, context: ReadContext) -> warps.Rotate:
     inner = step.rotator
     fields = _on_a_grid(_or_default(_modes(step), inner))
     fields["rotate_order"] = getattr(inner, "rotate_order", "XYZ")
-    return warps.Rotate(**reading.basics(step, inner), **fields, keeps_size=inner.keep_size, angles=inner.angle)
+    return warps.Rotate(**context.basics(step, inner), **fields, keeps_size=inner.keep_size, angles=inner.angle)
 
 
 def _or_default(modes: dict[Hashable, Mode], inner: Any) -> dict[Hashable, Mode]:
@@ -122,93 +122,93 @@ def _resizing(step: Any, inner: Any) -> dict[str, Any]:
     return {"modes": modes, "inexact": inexact, "affine_aligns_corners": _AFFINE_ALIGNS_CORNERS}
 
 
-def _zoom(step: Any, reading: Reading) -> resizing.Zoom:
+def _zoom(step: Any, context: ReadContext) -> resizing.Zoom:
     is_random = isinstance(step, mt.RandZoomd)
     inner = step.rand_zoom if is_random else step.zoomer
     require(not inner.kwargs, "the kernels lack further padding arguments; leave them out")
     given: Any = {"ranges": tuple(zip(inner.min_zoom, inner.max_zoom))} if is_random else {"factors": inner.zoom}
-    basics = reading.basics(step, step, inner, "Zoom") if is_random else reading.basics(step, inner)
+    basics = context.basics(step, step, inner, "Zoom") if is_random else context.basics(step, inner)
     return resizing.Zoom(**basics, **_resizing(step, inner), **given, keeps_size=inner.keep_size)
 
 
-def _resize(step: mt.Resized, reading: Reading) -> resizing.Resize:
+def _resize(step: mt.Resized, context: ReadContext) -> resizing.Resize:
     inner: Any = step.resizer
     require(not any(step.anti_aliasing), "the kernels lack anti_aliasing")
     longest = inner.spatial_size if inner.size_mode == "longest" else None
     require(longest is None or numbers(longest), "its spatial_size is not one number")
     size = ensure_tuple(inner.spatial_size) if longest is None else None
-    return resizing.Resize(**reading.basics(step, inner), **_resizing(step, inner), size=size, longest=longest)
+    return resizing.Resize(**context.basics(step, inner), **_resizing(step, inner), size=size, longest=longest)
 
 
-def _elastic(step: Any, inner: Any, reading: Reading) -> dict[str, Any]:
+def _elastic(step: Any, inner: Any, context: ReadContext) -> dict[str, Any]:
     # The step notes the device of its first input there, so only another one than the CPU can have been asked for.
     fields = _on_a_grid(_modes(step, dtype=inner.resampler.dtype), inner.device)
-    return reading.basics(step) | fields | {"size": inner.spatial_size, "ranges": _ranges(inner.rand_affine_grid)}
+    return context.basics(step) | fields | {"size": inner.spatial_size, "ranges": _ranges(inner.rand_affine_grid)}
 
 
-def _elastic_3d(step: mt.Rand3DElasticd, reading: Reading) -> elastic.SmoothedElastic:
+def _elastic_3d(step: mt.Rand3DElasticd, context: ReadContext) -> elastic.SmoothedElastic:
     inner = step.rand_3d_elastic
-    fields = _elastic(step, inner, reading)
+    fields = _elastic(step, inner, context)
     return elastic.SmoothedElastic(**fields, rank=3, magnitudes=inner.magnitude_range, sigmas=inner.sigma_range)
 
 
-def _elastic_2d(step: mt.Rand2DElasticd, reading: Reading) -> elastic.SplineElastic:
+def _elastic_2d(step: mt.Rand2DElasticd, context: ReadContext) -> elastic.SplineElastic:
     inner = step.rand_2d_elastic
-    grid, fields = inner.deform_grid, _elastic(step, inner, reading)
+    grid, fields = inner.deform_grid, _elastic(step, inner, context)
     spacing = fall_back_tuple(grid.spacing, (1.0, 1.0))
     return elastic.SplineElastic(**fields, rank=2, magnitudes=grid.magnitude, spacing=spacing)
 
 
-def _regrid(step: Any, reading: Reading) -> warps.Regrid:
+def _regrid(step: Any, context: ReadContext) -> warps.Regrid:
     is_spacing = isinstance(step, mt.Spacingd)
     require(
         not (is_spacing and step.spacing_transform.recompute_affine), "the kernels lack recompute_affine; leave it out"
     )
     inexact = "folding it changes its values, so pass resample_once=True to allow that"
     modes = _modes(step) if is_spacing else {}
-    return warps.Regrid(**reading.basics(step), modes=modes, inexact=inexact, grids=partial(_lazy_grids, step))
+    return warps.Regrid(**context.basics(step), modes=modes, inexact=inexact, grids=partial(_lazy_grids, step))
 
 
-def _lazy_grids(step: Any, forms: Forms) -> dict[Hashable, tuple[np.ndarray, Shape]]:
+def _lazy_grids(step: Any, specs: ArraySpecs) -> dict[Hashable, tuple[np.ndarray, Shape]]:
     """MONAI's own lazy mode works them out, here on a single voxel."""
     stand_ins = {}
-    for key, form in forms.items():
-        if isinstance(step, mt.Spacingd) and (axes := assumed_axes(form.meta)):
-            problem = f"{file_name(form.meta)} states no voxel size for {axes}, so Spacingd works from an assumed one"
+    for key, spec in specs.items():
+        if isinstance(step, mt.Spacingd) and (axes := assumed_axes(spec.meta)):
+            problem = f"{file_name(spec.meta)} states no voxel size for {axes}, so Spacingd works from an assumed one"
             warn_once(step, "assumed", f"{problem}. Write the size into the file, or use Zoomd with your own factors.")
-        ndim, space = len(form.size) + 1, {name: form.meta[name] for name in [MetaKeys.SPACE] if name in form.meta}
-        stand_ins[key] = MetaTensor(torch.zeros((1,) * ndim), meta=space | {MetaKeys.AFFINE: form.affine})
-        stand_ins[key].push_pending_operation({LazyAttr.SHAPE: form.size, LazyAttr.AFFINE: torch.eye(ndim).double()})
+        ndim, space = len(spec.size) + 1, {name: spec.meta[name] for name in [MetaKeys.SPACE] if name in spec.meta}
+        stand_ins[key] = MetaTensor(torch.zeros((1,) * ndim), meta=space | {MetaKeys.AFFINE: spec.affine})
+        stand_ins[key].push_pending_operation({LazyAttr.SHAPE: spec.size, LazyAttr.AFFINE: torch.eye(ndim).double()})
     pending = {key: result.pending_operations[-1] for key, result in step(stand_ins, lazy=True).items()}
     return {
-        key: (with_rank(to_numpy(own[LazyAttr.AFFINE]), len(forms[key].size)), tuple(map(int, own[LazyAttr.SHAPE])))
+        key: (with_rank(to_numpy(own[LazyAttr.AFFINE]), len(specs[key].size)), tuple(map(int, own[LazyAttr.SHAPE])))
         for key, own in pending.items()
     }
 
 
-def _low_resolution(step: mt.RandSimulateLowResolutiond, reading: Reading) -> resizing.LowResolution:
+def _low_resolution(step: mt.RandSimulateLowResolutiond, context: ReadContext) -> resizing.LowResolution:
     inner: Any = step.sim_lowres_tfm
     modes = [Mode(str(name)) for name in (inner.downsample_mode, inner.upsample_mode)]
     require({mode.name for mode in modes} <= {*_MODES, "area"}, "the kernels lack its downsample_mode or upsample_mode")
     down, up = (mode._replace(align_corners=mode.linear and inner.align_corners) for mode in modes)
-    return resizing.LowResolution(**reading.basics(step), factors=inner.zoom_range, down=down, up=up)
+    return resizing.LowResolution(**context.basics(step), factors=inner.zoom_range, down=down, up=up)
 
 
-def _dice(inner: str, *parts: str) -> tuple[str, ...]:
+def _generators(inner: str, *parts: str) -> tuple[str, ...]:
     return (inner, *(f"{inner}.{part}" for part in parts))
 
 
-WARPS: dict[type, Row] = {
-    mt.Affined: Row(_affine, joins=True),
-    mt.RandAffined: Row(_random_affine, _dice("rand_affine", "rand_affine_grid"), joins=True),
-    mt.Rotated: Row(_rotation, joins=True),
-    mt.RandRotated: Row(_random_rotation, ("rand_rotate",), joins=True),
-    mt.Zoomd: Row(_zoom, joins=True),
-    mt.RandZoomd: Row(_zoom, ("rand_zoom",), joins=True),
-    mt.Spacingd: Row(_regrid, joins=True),
-    mt.Orientationd: Row(_regrid, joins=True),
-    mt.Resized: Row(_resize),
-    mt.Rand2DElasticd: Row(_elastic_2d, _dice("rand_2d_elastic", "rand_affine_grid", "deform_grid")),
-    mt.Rand3DElasticd: Row(_elastic_3d, _dice("rand_3d_elastic", "rand_affine_grid")),
-    mt.RandSimulateLowResolutiond: Row(_low_resolution, ("sim_lowres_tfm",)),
+WARPS: dict[type, Rule] = {
+    mt.Affined: Rule(_affine, joins=True),
+    mt.RandAffined: Rule(_random_affine, _generators("rand_affine", "rand_affine_grid"), joins=True),
+    mt.Rotated: Rule(_rotation, joins=True),
+    mt.RandRotated: Rule(_random_rotation, ("rand_rotate",), joins=True),
+    mt.Zoomd: Rule(_zoom, joins=True),
+    mt.RandZoomd: Rule(_zoom, ("rand_zoom",), joins=True),
+    mt.Spacingd: Rule(_regrid, joins=True),
+    mt.Orientationd: Rule(_regrid, joins=True),
+    mt.Resized: Rule(_resize),
+    mt.Rand2DElasticd: Rule(_elastic_2d, _generators("rand_2d_elastic", "rand_affine_grid", "deform_grid")),
+    mt.Rand3DElasticd: Rule(_elastic_3d, _generators("rand_3d_elastic", "rand_affine_grid")),
+    mt.RandSimulateLowResolutiond: Rule(_low_resolution, ("sim_lowres_tfm",)),
 }

@@ -8,15 +8,14 @@ from dataclasses import dataclass, field, replace
 
 import monai.transforms as mt
 
-from ...ops.crops import Crop
 from ...ops.elastic import Elastic
-from ...ops.moves import Squeeze
+from ...ops.intensities import IntensityMapOp
+from ...ops.moves import Crop, Squeeze
 from ...ops.op import Kind
-from ...ops.points import ToneOp
 from ...ops.warps import WarpOp
 from ...runtime.program import Step
 from ...transforms.to_volume import ToVolumed
-from ..verify import why_not_trusted
+from ..verify import why_op_differs
 from .boxes import BoxPaths
 from .indices import indexer_of
 
@@ -55,7 +54,7 @@ class Policy:
         if isinstance(step.op, Crop) or (isinstance(step.op, WarpOp) and step.op.inexact):
             return None  # a cropper was checked when it was swapped, and the other has no values to be compared with
         if id(step.transform) not in self._distrusted:
-            self._distrusted[id(step.transform)] = why_not_trusted(step)
+            self._distrusted[id(step.transform)] = why_op_differs(step)
         return self._distrusted[id(step.transform)]
 
     def joined(self, step: Step, after_a_crop: bool = False) -> Step | None:
@@ -102,10 +101,10 @@ class Policy:
     def _joins_before(self, step: Step, crop: Crop, scanned: Collection[Hashable], cached: bool) -> bool:
         if not (self.resample_once or is_pad(step)) or not set(step.keys) <= set(crop.keys) or not self.joined(step):
             return False
-        if isinstance(step.op, ToneOp) and set(scanned) & set(step.keys):
+        if isinstance(step.op, IntensityMapOp) and set(scanned) & set(step.keys):
             # The index must see what it would have seen: a fixed threshold can be carried back through a rising window.
             only_image = crop.label_key is not None and crop.label_key not in step.keys
-            return cached and only_image and bool(step.op.tone.scale > 0)
+            return cached and only_image and bool(step.op.intensity_map.scale > 0)
         return True
 
 

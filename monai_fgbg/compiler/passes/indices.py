@@ -9,7 +9,7 @@ from typing import Any
 
 from monai.transforms import MapTransform
 
-from ...ops.crops import Crop
+from ...ops.moves import Crop
 from ...runtime.program import Step
 from ...transforms.class_crop import RandCropByLabelClassesd
 from ...transforms.class_indices import ClassesToIndicesd

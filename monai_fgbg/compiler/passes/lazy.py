@@ -10,8 +10,7 @@ from typing import Any
 
 import monai.transforms as mt
 
-from ...ops.crops import Crop
-from ...ops.moves import Flip, FlipAnyAxis, QuarterTurns
+from ...ops.moves import Crop, Flip, FlipAnyAxis, QuarterTurns
 from ...runtime.compose import is_cacheable
 from ...runtime.program import Step
 

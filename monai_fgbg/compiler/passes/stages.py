@@ -11,9 +11,9 @@ import monai.transforms as mt
 import torch
 
 from ...ops.bookkeeping import Convert, Rearrange
-from ...ops.crops import Crop
+from ...ops.intensities import IntensityMapOp
+from ...ops.moves import Crop
 from ...ops.op import Kind
-from ...ops.points import ToneOp
 from ...ops.warps import WarpOp
 from ...runtime.compose import is_cacheable, step_name
 from ...runtime.fused import Fused, FusedSamples, array_keys_of
@@ -22,8 +22,7 @@ from ...runtime.trace_ids import Retraced
 from ...transforms.to_volume import ToVolumed
 from ..front import Copied, Deferring, Indexing, Protected, Unstored
 from ..frontend.copies import parts
-from ..reasons import Remark, as_it_is, folded
-from ..report import AS_IT_IS, CACHED, FOLDED, Line
+from ..report import AS_IT_IS, CACHED, FOLDED, Line, Remark, as_it_is, folded
 from .groups import Policy, is_pad
 from .indices import add_indexer, serves, with_compact_indexer
 
@@ -261,7 +260,7 @@ def _clipped_first(fixed: Sequence[Step]) -> frozenset[Hashable]:
     clipped: set[Hashable] = set()
     first: dict[Hashable, bool] = {}
     for step in fixed:
-        if isinstance(step.op, ToneOp) and step.op.tone.clips:
+        if isinstance(step.op, IntensityMapOp) and step.op.intensity_map.clips:
             clipped.update(step.keys)
         elif isinstance(step.op, WarpOp):
             first = {key: key in clipped for key, mode in step.op.modes.items() if mode.linear} | first

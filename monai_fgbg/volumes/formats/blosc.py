@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.optional import require
+from ..._core.optional import import_extra
 from ...geometry.plan import Window, all_channels
 from .mapped import MAX_OPEN_FILES
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_unchanged, stamp_of
@@ -28,7 +28,7 @@ def blosc1_length(header: bytes) -> int:
 
 
 def blosc2_module() -> Any:
-    return require("blosc2", "blosc2", "A .b2nd file or a compressed patch cache")
+    return import_extra("blosc2", "blosc2", "A .b2nd file or a compressed patch cache")
 
 
 def compress(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[tuple[Window, np.ndarray]]) -> bytes:

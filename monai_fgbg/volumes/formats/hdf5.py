@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.limits import require_loadable
-from ..._core.optional import require
+from ..._core.optional import import_extra
 from ...geometry.plan import Window
 from .hdf5_chunks import direct_reading
 from .hdf5_tags import with_tags
@@ -23,7 +23,7 @@ _NAMES_SHOWN = 20
 
 
 def _h5py() -> Any:
-    return require("h5py", "hdf5", "Reading HDF5")
+    return import_extra("h5py", "hdf5", "Reading HDF5")
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import fsspec
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from zarr.storage import FsspecStore
 
-from ..._core.optional import require
+from ..._core.optional import import_extra
 from .blosc import blosc1_length
 
 TIMEOUT_SECONDS = 30
@@ -37,7 +37,7 @@ def store_at(url: str) -> CheckedStore:
     """Credentials and other options come from fsspec's own configuration."""
     options, protocol = {}, url.partition("://")[0]
     if protocol in ("http", "https"):
-        aiohttp = require("aiohttp", "remote", "Reading Zarr over HTTP")
+        aiohttp = import_extra("aiohttp", "remote", "Reading Zarr over HTTP")
         seconds = fsspec.config.conf.get(protocol, {}).get("timeout", TIMEOUT_SECONDS)
         options["timeout"] = aiohttp.ClientTimeout(sock_connect=float(seconds), sock_read=float(seconds))
     # A blocking file system closes its connections when it goes; Zarr's own would leave them open.

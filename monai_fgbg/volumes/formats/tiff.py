@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._core.limits import require_loadable
-from ..._core.optional import require
+from ..._core.optional import import_extra
 from ..._core.warnings import warn
 from ...geometry.plan import Window
 from .jpeg import shortened
@@ -107,7 +107,7 @@ def _segment(page: _Page, number: int, rows: int | None = None) -> np.ndarray:
 
 @contextmanager
 def _tiff_file(path: str) -> Iterator[Any]:
-    tifffile = require("tifffile", "tiff", "Reading TIFF")
+    tifffile = import_extra("tifffile", "tiff", "Reading TIFF")
     # By default it compares only three pages of a plain stack, and takes the others to be alike.
     with tifffile.TiffFile(path, is_uniform=False) as file:
         _require_all_pages(file)
@@ -141,7 +141,7 @@ def _layout(path: str, stamp: Stamp, series: int, level: int) -> _Layout:
         image = file.series[series].levels[level]
         first = image.keyframe
         if first.compression != 1:
-            require("imagecodecs", "tiff", "Reading compressed TIFF")
+            import_extra("imagecodecs", "tiff", "Reading compressed TIFF")
         if first.photometric == _YCBCR and first.compression in (1, 5, 8):
             raise ValueError("its colors are YCbCr without JPEG compression; convert it to RGB")
         rows = (first.tiledepth, first.tilelength, first.tilewidth)
@@ -173,7 +173,7 @@ def _color_decoder(page: Any) -> Callable[[bytes], np.ndarray] | None:
     if not is_plain or first.photometric not in (_RGB, _YCBCR):
         return None
     stored = "RGB" if first.photometric == _RGB and not first.is_jfif else None
-    decode = require("imagecodecs", "tiff", "Reading compressed TIFF").jpeg8_decode
+    decode = import_extra("imagecodecs", "tiff", "Reading compressed TIFF").jpeg8_decode
     return partial(decode, tables=page.jpegtables, colorspace=stored, outcolorspace="RGB")
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..._core.limits import parsed_json, require_loadable
-from ..._core.optional import require
+from ..._core.optional import import_extra
 from ...geometry.plan import Window
 from .blosc import blosc1_length
 from .ome_zarr import level_of
@@ -35,12 +35,12 @@ def is_zarr(path: str) -> bool:
 
 
 def _open(path: str) -> Any:
-    zarr = require("zarr", "zarr", "Reading Zarr")
+    zarr = import_extra("zarr", "zarr", "Reading Zarr")
     if not is_url(path):
         return zarr.open(path, mode="r")
     if zarr.__version__.startswith("2."):  # it reads a failed request as an empty chunk
         raise ImportError("Reading Zarr from a URL needs zarr 3, and so Python 3.11.")
-    require("fsspec", "remote", "Reading Zarr from a URL")
+    import_extra("fsspec", "remote", "Reading Zarr from a URL")
     try:
         node = zarr.open(importlib.import_module(".remote", __package__).store_at(path), mode="r")
     except FileNotFoundError as error:

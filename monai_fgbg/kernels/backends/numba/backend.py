@@ -13,14 +13,14 @@ from ...._core.arrays import in_memory_order, slabs_of
 from ...._core.buffers import new_patch
 from ...._core.compiled import flat_view
 from ....geometry.grid import Shape
-from ...job import Points, Taps, point_table
+from ...job import PointOps, Taps, point_table
 from ...tasks import COUNT, HIGH, LOW, NOISE, PIECEWISE, POWER, Combine, line_numbers, of_channel
 from ..torch import TORCH
 from . import batches, filters, noise
 from . import point_ops as point_kernels
 from .jobs import run
 
-__all__ = ["apply_points", "combine", "flip_each", "measure", "normal", "resize", "run", "smooth", "uniform", "warp"]
+__all__ = ["apply_point_ops", "combine", "flip_each", "measure", "normal", "resize", "run", "smooth", "uniform", "warp"]
 
 _ONE_PLANE = Taps(np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros(1, np.float32))
 _NO_FILTER = np.ones(1, np.float32)
@@ -92,9 +92,11 @@ def _extremes(values: np.ndarray) -> tuple[np.float32, np.float32]:
     return ends.min(), ends.max()
 
 
-def apply_points(block: np.ndarray, points: Points, out: torch.Tensor) -> None:
+def apply_point_ops(block: np.ndarray, point_ops: PointOps, out: torch.Tensor) -> None:
     count = len(block)
-    point_kernels.copy_with_points(block.reshape(count, -1), point_table(points, count), out.numpy().reshape(count, -1))
+    point_kernels.copy_with_point_ops(
+        block.reshape(count, -1), point_table(point_ops, count), out.numpy().reshape(count, -1)
+    )
 
 
 def flip_each(batch: torch.Tensor, flips: np.ndarray, out: torch.Tensor) -> None:

@@ -19,8 +19,8 @@ def warp_image(block: Any, matrix: Any, fill: int, out: Any) -> None:
     layout = np.array([[lines * length, length, 1], [0, 0, 0], [planes, lines, length], [planes, lines, length]])
     scratch = new_scratch()
     for channel in range(len(out)):
-        flat, points = block[channel].reshape(-1), np.empty((0, 3), np.float32)
-        _linear(flat, 0, layout, matrix, CONSTANT, np.float32(fill), out[channel], points, scratch, 0, out.shape[1])
+        flat, point_ops = block[channel].reshape(-1), np.empty((0, 3), np.float32)
+        _linear(flat, 0, layout, matrix, CONSTANT, np.float32(fill), out[channel], point_ops, scratch, 0, out.shape[1])
 
 
 @kernel()

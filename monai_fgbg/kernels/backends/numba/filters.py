@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...._core.compiled import flat_view, kernel
-from ...job import AREA, NEAREST, Points, Taps, point_table
+from ...job import AREA, NEAREST, PointOps, Taps, point_table
 from .intrinsics import prefetch, weighted_block
-from .point_ops import apply_points
+from .point_ops import apply_point_ops
 
 _f = np.float32
 STRIP = 96
@@ -73,10 +73,10 @@ def _weighted_sum(values: Any, step: int, weights: Any, out: Any) -> None:
             weighted_block(values, step, weights, out, at, 1)
 
 
-def resample(source: np.ndarray, taps: Sequence[Taps], mode: int, points: Points, outs: np.ndarray) -> None:
+def resample(source: np.ndarray, taps: Sequence[Taps], mode: int, point_ops: PointOps, outs: np.ndarray) -> None:
     flat, origin, (channel_step, *steps) = flat_view(source)
     x, y, z = (tuple(map(np.ascontiguousarray, own)) for own in taps)
-    for channel, (out, table) in enumerate(zip(outs, point_table(points, len(outs)))):
+    for channel, (out, table) in enumerate(zip(outs, point_table(point_ops, len(outs)))):
         start = origin + channel * channel_step
         if mode == NEAREST:
             _pick(flat, x[0] * steps[0] + start, y[0] * steps[1], z[0] * steps[2], out)
@@ -95,7 +95,7 @@ def _pick(source: Any, planes: Any, lines: Any, voxels: Any, out: Any) -> None:
 
 @kernel(fastmath={"contract"})
 def _mix(
-    source: Any, start: int, steps: Any, lines: int, x: Any, y: Any, z: Any, area: bool, points: Any, out: Any
+    source: Any, start: int, steps: Any, lines: int, x: Any, y: Any, z: Any, area: bool, point_ops: Any, out: Any
 ) -> None:
     """Each plane of the source is resampled once. The last two are kept, as the next plane of `out` may need them."""
     rows, kept, numbers = np.empty((lines, out.shape[2]), _f), np.empty((2, *out.shape[1:]), _f), np.full(2, -1)
@@ -111,7 +111,7 @@ def _mix(
         for line in range(out.shape[1]):
             if not area:
                 _between(kept[low % 2, line], kept[high % 2, line], x[2][plane], out[plane, line])
-            apply_points(out[plane, line], points)
+            apply_point_ops(out[plane, line], point_ops)
 
 
 @kernel(fastmath={"contract"}, _nrt=False)

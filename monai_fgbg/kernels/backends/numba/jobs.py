@@ -16,7 +16,7 @@ from ...job import BORDER, CONSTANT, EDGED, FARTHEST, LINEAR, MIRROR, Job, as_st
 from . import filters, paths, votes
 from .corners import blend, gather, neighbors
 from .intrinsics import prefetch
-from .point_ops import apply_points
+from .point_ops import apply_point_ops
 
 RUN = 128  # voxels of a row at a time: float32 offsets from its start stay accurate, and the scratch stays in L1
 TILE = 8  # rows that are neighbors on both outer axes read the same lines of the source
@@ -44,23 +44,23 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
         return
     if (stretch := as_taps(job)) is not None:
         axes, taps = stretch
-        yield partial(filters.resample, source.transpose(0, *np.add(axes, 1)), taps, LINEAR, job.points, outs)
+        yield partial(filters.resample, source.transpose(0, *np.add(axes, 1)), taps, LINEAR, job.point_ops, outs)
         return
     flat, origin, (channel_step, *steps) = flat_view(source)
     strides = as_strides(job)
-    tables = point_table(job.points, len(outs))
+    tables = point_table(job.point_ops, len(outs))
     planes = -(-outs.shape[1] // (parts * TILE)) * TILE
     for channel, out in enumerate(outs):
-        start, points = origin + channel * channel_step, tables[channel] if outs.dtype == np.float32 else None
+        start, point_ops = origin + channel * channel_step, tables[channel] if outs.dtype == np.float32 else None
         arguments: tuple[Any, ...]
         if strides is not None:
             first, *moves = (sum(map(operator.mul, each, steps)) for each in (strides[0], *strides[1]))
             in_place = flat.ctypes.data == outs.ctypes.data
-            function, arguments = _copy, (flat, start + first, tuple(moves), out, in_place, points)
+            function, arguments = _copy, (flat, start + first, tuple(moves), out, in_place, point_ops)
         else:
             layout = np.array([steps, job.origin, source.shape[1:], job.shape], np.int64)
             function, fill = _linear if job.linear else _nearest, out.dtype.type(job.fill[channel])
-            arguments = (flat, start, layout, np.ascontiguousarray(job.matrix), job.padding, fill, out, points)
+            arguments = (flat, start, layout, np.ascontiguousarray(job.matrix), job.padding, fill, out, point_ops)
         for low in range(0, len(out), planes):
             yield partial(function, *arguments, *([] if strides else [new_scratch()]), low, min(low + planes, len(out)))
 
@@ -87,7 +87,7 @@ def _ahead(layout: Any, matrix: Any) -> int:
 
 
 @_kernel
-def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, points: Any, low: int, high: int) -> None:
+def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, point_ops: Any, low: int, high: int) -> None:
     length, line_items = out.shape[2], 64 // source.itemsize
     # After a turn, the middle loop takes the axis along which the source is dense, so that its lines stay in the cache.
     swapped = abs(steps[2]) > 1 and abs(steps[0]) < abs(steps[1])
@@ -116,8 +116,8 @@ def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, points:
             else:
                 for at in range(length):
                     row[at] = source[np.uint64(first + at * steps[2])]
-            if points is not None:
-                apply_points(row, points)
+            if point_ops is not None:
+                apply_point_ops(row, point_ops)
 
 
 @_inlined
@@ -167,7 +167,7 @@ def _nearest(
     padding: int,
     fill: Any,
     out: Any,
-    points: Any,
+    point_ops: Any,
     scratch: Any,
     low: int,
     high: int,
@@ -200,8 +200,8 @@ def _nearest(
                             offset = np.int64(offsets[at])
                             prefetch(source, offset + ahead)
                             row[at] = source[np.uint64(offset)]
-                        if points is not None:
-                            apply_points(row, points)
+                        if point_ops is not None:
+                            apply_point_ops(row, point_ops)
                         if _fills(padding) and folds:
                             for at in range(count):
                                 row[at] = row[at] if inside[at] else fill
@@ -216,7 +216,7 @@ def _linear(
     padding: int,
     fill: Any,
     out: Any,
-    points: Any,
+    point_ops: Any,
     scratch: Any,
     low: int,
     high: int,
@@ -260,7 +260,7 @@ def _linear(
                             for at in range(count):
                                 gather(source, base + near[at], steps, ahead, shares, faces, at)
                         blend(faces, shares, row)
-                        apply_points(row, points)
+                        apply_point_ops(row, point_ops)
                         if _fills(padding) and folds:
                             for at in range(count):
                                 row[at] = (

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...._core.compiled import flat_view, kernel
-from ...job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Bend, Job, Lattice, point_table
+from ...job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Displacement, Job, SamplingGrid, point_table
 from .corners import blend, gather, neighbors
 from .intrinsics import prefetch
-from .point_ops import apply_points
+from .point_ops import apply_point_ops
 
 SLAB_VOXELS = 1 << 13  # their coordinates stay in the cache
 ROWS_AHEAD = 4
@@ -23,31 +23,31 @@ def run(job: Job) -> None:
     flat, origin, (channel_step, *steps) = flat_view(source)
     layout = np.array([steps, job.origin, source.shape[1:], job.shape], np.int64)
     channels, planes, lines, length = outs.shape
-    rows, tables = outs.reshape(channels, planes * lines, length), point_table(job.points, channels)
-    points = [table if outs.dtype == np.float32 else None for table in tables]
+    rows, tables = outs.reshape(channels, planes * lines, length), point_table(job.point_ops, channels)
+    point_ops = [table if outs.dtype == np.float32 else None for table in tables]
     fills = job.fill.astype(outs.dtype)
     places = np.empty((max(SLAB_VOXELS // length, 1), 3, length))
     shares = np.empty((3, length))  # float64, so that a tiny share of a voxel still lifts a zero above zero
     scratch = np.empty(length), np.empty(length, np.float32), shares, np.empty(4 * length)
     arguments: tuple[object, ...]
-    if isinstance(path, Bend):
+    if isinstance(path, Displacement):
         field, start, field_steps = flat_view(path.field if len(path.field) == 3 else path.field[[0, 0, 1]])
         locate, arguments = _bent, (np.ascontiguousarray(job.matrix), path.pull, field, start, field_steps)
     else:
-        assert isinstance(path, Lattice)
+        assert isinstance(path, SamplingGrid)
         ticks = np.zeros((3, max(map(len, path.ticks))))
         for own, axis in zip(ticks, path.order):
             own[: len(path.ticks[axis])] = path.ticks[axis]
         weights = path.weights[:, [*path.order, 3]].astype(np.float64, order="C")
         moves, flags = np.rint(path.matrix[[*path.order]]).astype(np.int64), (path.is_float32, path.align_corners)
-        locate, arguments = _on_lattice, (moves, ticks, weights, path.scales, *flags, np.empty((3, length)))
+        locate, arguments = _on_sampling_grid, (moves, ticks, weights, path.scales, *flags, np.empty((3, length)))
     for first in range(0, planes * lines, len(places)):
         slab = places[: planes * lines - first]
         locate(slab, first, lines, layout[3], job.padding, *arguments)
         for channel in range(channels):
             own = rows[channel, first : first + len(slab)]
             start = origin + channel * channel_step
-            _read(flat, start, layout, slab, job.linear, job.padding, fills[channel], points[channel], own, scratch)
+            _read(flat, start, layout, slab, job.linear, job.padding, fills[channel], point_ops[channel], own, scratch)
 
 
 @_inlined
@@ -105,7 +105,7 @@ def _bent(
 
 
 @_kernel
-def _on_lattice(
+def _on_sampling_grid(
     slab: Any,
     first: int,
     lines: int,
@@ -154,7 +154,7 @@ def _read(
     linear: bool,
     padding: int,
     fill: Any,
-    points: Any,
+    point_ops: Any,
     out: Any,
     scratch: Any,
 ) -> None:
@@ -192,8 +192,8 @@ def _read(
                 offset = np.int64(offsets[at])
                 prefetch(source, offset + ahead)
                 row[at] = source[np.uint64(offset)]
-        if points is not None:
-            apply_points(row, points)
+        if point_ops is not None:
+            apply_point_ops(row, point_ops)
         for at in range(len(row) if fills else 0):
             if inside[at] < 1:
                 row[at] = row[at] * inside[at] + (np.float32(1) - inside[at]) * fill if inside[at] else fill

@@ -14,9 +14,9 @@ _fused = kernel(_nrt=False, fastmath={"contract"}, inline="always")
 
 
 @kernel(_nrt=False)
-def apply_points(row: Any, points: Any) -> None:
-    for number in range(len(points)):
-        code, first, second = points[number, 0], points[number, 1], points[number, 2]
+def apply_point_ops(row: Any, point_ops: Any) -> None:
+    for number in range(len(point_ops)):
+        code, first, second = point_ops[number, 0], point_ops[number, 1], point_ops[number, 2]
         if code == ADD:
             for at in range(len(row)):
                 row[at] += first
@@ -42,14 +42,14 @@ def apply_points(row: Any, points: Any) -> None:
 
 
 @kernel(_nrt=False)
-def copy_with_points(channels: Any, tables: Any, out: Any) -> None:
+def copy_with_point_ops(channels: Any, tables: Any, out: Any) -> None:
     """Of flat channels, a run at a time so that it stays in the cache."""
     for channel in range(len(out)):
         for first in range(0, out.shape[1], 2048):
             values, run = channels[channel][first:], out[channel][first : first + 2048]
             for at in range(len(run)):
                 run[at] = values[at]
-            apply_points(run, tables[channel])
+            apply_point_ops(run, tables[channel])
 
 
 @_fused

@@ -1,4 +1,4 @@
-"""The `Points` of jobs in plain torch."""
+"""The `PointOps` of jobs in plain torch."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...job import ADD, CLIP, DIVIDE, IS_CLASS, MULTIPLY, STANDARDIZE_NONZERO, Points
+from ...job import ADD, CLIP, DIVIDE, IS_CLASS, MULTIPLY, STANDARDIZE_NONZERO, PointOps
 from ...tasks import of_channel
 from ...transfers import uploaded
 
 
-def apply_points(out: torch.Tensor, points: Points) -> None:
+def apply_point_ops(out: torch.Tensor, point_ops: PointOps) -> None:
     """Change the channel-first `out` in place."""
-    for (number, channel), (code, *numbers) in itertools.product(enumerate(out), points) if points else ():
+    for (number, channel), (code, *numbers) in itertools.product(enumerate(out), point_ops) if point_ops else ():
         own = [of_channel(each, number) for each in numbers]
         _apply(
             channel,
@@ -25,14 +25,14 @@ def apply_points(out: torch.Tensor, points: Points) -> None:
         )
 
 
-def apply_points_to_each(outs: torch.Tensor, points: Sequence[Points]) -> None:
-    """Change each row of `outs` by its own `points`. Neighbors with the same codes share each operation."""
+def apply_point_ops_to_each(outs: torch.Tensor, point_ops: Sequence[PointOps]) -> None:
+    """Change each row of `outs` by its own `point_ops`. Neighbors with the same codes share each operation."""
     first = 0
-    for codes, alike in itertools.groupby(points, lambda own: [point.code for point in own]):
+    for codes, alike in itertools.groupby(point_ops, lambda own: [point.code for point in own]):
         group = list(alike)
         rows, first = outs[first : first + len(group)], first + len(group)
         if len(group) == 1:
-            apply_points(rows[0], group[0])
+            apply_point_ops(rows[0], group[0])
             continue
         for code, column in zip(codes, zip(*group)):
             _apply(rows, code, *(_table([point[at] for point in column], rows) for at in (1, 2)))

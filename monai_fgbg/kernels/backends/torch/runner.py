@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 
 from ...._core.arrays import as_tensor_for_reading, copy_into
 from ...job import Job, as_strides
-from ...tasks import Combine, Derive, Measure, Mix, Task
+from ...tasks import AxisFilter, Combine, Derive, Reduction, Task
 from .elementwise import combine_now
-from .point_ops import apply_points
+from .point_ops import apply_point_ops
 from .warps import kind_of, warp
 
 
@@ -26,7 +26,7 @@ def run(tasks: Sequence[Task]) -> None:
     warps: dict[Hashable, list[Job]] = defaultdict(list)
     for task in tasks:
         if not isinstance(task, Job):
-            {Mix: _mix, Measure: _measure, Combine: combine_now}[type(task)](task)  # type: ignore[operator]
+            {AxisFilter: _mix, Reduction: _measure, Combine: combine_now}[type(task)](task)  # type: ignore[operator]
         elif (strides := as_strides(task)) is not None and _only_permutes(strides[1]):
             _copy(task, *strides)
         else:  # on the host, one job at a time stays in the processor's cache
@@ -54,10 +54,10 @@ def _copy(job: Job, first: list[int], moves: list[list[int]]) -> None:
     else:
         box = (box.int() if box.dtype is torch.uint16 else box).permute(order)
         job.out.copy_(box.flip(flipped) if flipped else box)
-    apply_points(job.out, job.points)
+    apply_point_ops(job.out, job.point_ops)
 
 
-def _mix(task: Mix) -> None:
+def _mix(task: AxisFilter) -> None:
     values, axis = as_tensor_for_reading(task.source).float(), 1 + task.axis
     weights = as_tensor_for_reading(task.weights)
     if task.starts is None:
@@ -75,7 +75,7 @@ def _mix(task: Mix) -> None:
     task.out.copy_(total)
 
 
-def _measure(task: Measure) -> None:
+def _measure(task: Reduction) -> None:
     """Sums about a value of the block lose nothing to a large mean, and give a constant block no variance."""
     values = as_tensor_for_reading(task.source).float().reshape(len(task.out), -1)
     pivot = values[:, values.shape[1] // 2].double()

@@ -12,9 +12,9 @@ from torch.nn.functional import grid_sample
 
 from ...._core.arrays import as_tensor_for_reading
 from ....geometry.maps import extent
-from ...job import BORDER, CONSTANT, EDGED, FARTHEST, MIRROR, SYMMETRIC, VOTE_STEPS, Bend, Job, Lattice
+from ...job import BORDER, CONSTANT, EDGED, FARTHEST, MIRROR, SYMMETRIC, VOTE_STEPS, Displacement, Job, SamplingGrid
 from ...transfers import uploaded
-from .point_ops import apply_points_to_each
+from .point_ops import apply_point_ops_to_each
 
 SLAB_VOXELS = {"cpu": 1 << 16}  # of each job; this bounds the coordinates that exist at once
 DEFAULT_SLAB_VOXELS = 1 << 18
@@ -35,20 +35,20 @@ class _Numbers(NamedTuple):
 
 def kind_of(job: Job) -> Hashable:
     """It is equal for jobs that `warp` can take together."""
-    path = id(job) if isinstance(job.path, Lattice) else job.path and len(job.path.field)
+    path = id(job) if isinstance(job.path, SamplingGrid) else job.path and len(job.path.field)
     return job.out.shape, job.out.dtype, job.source.dtype, job.linear, job.padding, job.votes, path
 
 
 def warp(jobs: Sequence[Job]) -> None:
     """Fill the results of `jobs`, which are of one kind."""
-    jobs = sorted(jobs, key=lambda job: [point.code for point in job.points])
+    jobs = sorted(jobs, key=lambda job: [point.code for point in job.point_ops])
     first, size = jobs[0], jobs[0].out.shape[1:]
     device, path = first.out.device, first.path
     sources, numbers = _packed(jobs), _numbers_of(jobs)
     dtype = _widened(first.out.dtype)
     is_in_place = len(jobs) == 1 and dtype is first.out.dtype
     outs = first.out[None] if is_in_place else first.out.new_empty((len(jobs), *first.out.shape), dtype=dtype)
-    fields = _stacked([job.path.field for job in jobs if isinstance(job.path, Bend)])
+    fields = _stacked([job.path.field for job in jobs if isinstance(job.path, Displacement)])
     leaving = [path is not None or any(_leaves(job, axis) for job in jobs) for axis in range(3)]
     lines = max(SLAB_VOXELS.get(device.type, DEFAULT_SLAB_VOXELS) // size[2], 1)
     planes = max(lines // size[1], 1)
@@ -57,8 +57,8 @@ def warp(jobs: Sequence[Job]) -> None:
         slab = (slice(None), slice(None), slice(plane, plane + planes), slice(line, line + lines))
         i, j, k = steps[0][slab[2], None, None], steps[1][slab[3], None], steps[2]
         coordinates = [(a * i + d + b * j) + c * k for a, b, c, d in numbers.matrix]
-        if isinstance(path, Lattice):
-            coordinates = _on_lattice(path, coordinates, first)
+        if isinstance(path, SamplingGrid):
+            coordinates = _on_sampling_grid(path, coordinates, first)
         elif fields is not None:
             for along, pull in zip(coordinates, numbers.pull[:, -fields.shape[1] :]):
                 for factor, field in zip(pull, fields[slab].unbind(1)):
@@ -107,15 +107,15 @@ def _packed(jobs: Sequence[Job]) -> torch.Tensor:
 
 def _numbers_of(jobs: Sequence[Job]) -> _Numbers:
     def of(job: Job) -> list[Any]:
-        matrix = job.path.matrix[:3] if isinstance(job.path, Lattice) else job.matrix
-        pull = job.path.pull if isinstance(job.path, Bend) else np.zeros((3, 3))
+        matrix = job.path.matrix[:3] if isinstance(job.path, SamplingGrid) else job.matrix
+        pull = job.path.pull if isinstance(job.path, Displacement) else np.zeros((3, 3))
         return [matrix, job.shape, job.origin, job.source.shape[1:], pull, job.fill]
 
     columns = [np.stack(own, -1).astype(np.float64)[..., None, None, None] for own in zip(*map(of, jobs))]
     return _Numbers(*uploaded(columns, jobs[0].out.device))
 
 
-def _on_lattice(path: Lattice, voxels: Coordinates, job: Job) -> Coordinates:
+def _on_sampling_grid(path: SamplingGrid, voxels: Coordinates, job: Job) -> Coordinates:
     ticks = [as_tensor_for_reading(own)[at.round().long()].double() for own, at in zip(path.ticks, voxels)]
     coordinates = []
     for weights, scale, length in zip(path.weights.tolist(), path.scales.tolist(), job.shape):
@@ -154,7 +154,7 @@ def _sample(
             counted = along if linear and padding == CONSTANT else along.round()
             weight = (1 - torch.maximum(-counted, counted - (length - 1))).clamp_(0, 1).float()
             inside = weight if inside is None else inside * weight
-        elif leaves and padding != BORDER and not isinstance(jobs[0].path, Lattice):
+        elif leaves and padding != BORDER and not isinstance(jobs[0].path, SamplingGrid):
             along = _reflected(along.clamp(-FARTHEST, FARTHEST), length, padding)
         places.append(torch.minimum(((along if linear else along.round()) - origin).clamp_(min=0), held - 1))
     if linear:
@@ -162,7 +162,7 @@ def _sample(
         outs.copy_(grid_sample(sources, torch.stack(scaled[::-1], -1), padding_mode="border", align_corners=True))
     else:
         outs.copy_(_gathered(sources, places))
-    apply_points_to_each(outs, [job.points for job in jobs])
+    apply_point_ops_to_each(outs, [job.point_ops for job in jobs])
     if inside is not None:
         inside, fill = inside[:, None], numbers.fill.transpose(0, 1)
         if linear:

@@ -17,7 +17,7 @@ from .rows import number, offsets_of, own_row, real, voxel_count, voxels_at, who
 
 _PADDING, _ORIGIN, _HELD, _SHAPE, _MATRIX, _PATH = map(tl.constexpr, (11, 12, 15, 18, 21, 33))
 _FILL = tl.constexpr(_PATH.value + launch_table.PATH_WORDS)
-_MOVE, _BEND, _LATTICE = map(tl.constexpr, (launch_table.MOVE, launch_table.BEND, launch_table.LATTICE))
+_MOVE, _DISPLACED, _GRID = map(tl.constexpr, (launch_table.MOVE, launch_table.DISPLACED, launch_table.GRID))
 _CONSTANT, _MIRROR, _SYMMETRIC, _EDGED = map(tl.constexpr, (job.CONSTANT, job.MIRROR, job.SYMMETRIC, job.EDGED))
 _ADD, _MULTIPLY, _DIVIDE, _CLIP = map(tl.constexpr, (job.ADD, job.MULTIPLY, job.DIVIDE, job.CLIP))
 _STANDARDIZE_NONZERO, _AT_LEAST = map(tl.constexpr, (job.STANDARDIZE_NONZERO, job.AT_LEAST))
@@ -59,10 +59,10 @@ def _term(
     PATH: tl.constexpr,
 ) -> Any:
     """One of the three values that a path reads for each voxel: a channel of the field, or a tick."""
-    if PATH == _BEND:
+    if PATH == _DISPLACED:
         at = offsets_of(row + _PATH + 3, i, j, k)
         values = tl.load(tl.load(row + _PATH + term).to(floats.dtype) + at, mask=valid, other=0.0)
-    elif PATH == _LATTICE:
+    elif PATH == _GRID:
         at = _whole_steps(row + _MATRIX + 4 * term, i, j, k)
         values = tl.load(tl.load(row + _PATH + term).to(floats.dtype) + at, mask=valid, other=0.0)
     else:
@@ -79,7 +79,7 @@ def _affine(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: t
 
 
 @triton.jit
-def _on_lattice(row: tl.tensor, axis: tl.constexpr, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> Any:
+def _on_sampling_grid(row: tl.tensor, axis: tl.constexpr, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> Any:
     """The coordinates on one axis of the volume, rounded and reflected as by torch's `grid_sample`."""
     padding = whole(row + _PADDING)
     length = tl.load(row + _SHAPE + axis).to(tl.float64)
@@ -129,9 +129,9 @@ def _placed(
         voxel = _whole_steps(row + _MATRIX + 4 * axis, i, j, k)
         rest = tl.zeros(voxel.shape, tl.float32)
         is_half = rest != 0
-    elif PATH == _LATTICE:
-        voxel, rest, is_half = _split(_on_lattice(row, axis, x, y, z))
-    elif PATH == _BEND:
+    elif PATH == _GRID:
+        voxel, rest, is_half = _split(_on_sampling_grid(row, axis, x, y, z))
+    elif PATH == _DISPLACED:
         pull = row + _PATH + 6 + 3 * axis
         bent = _affine(row, axis, i, j, k) + real(pull) * x + real(pull + 1) * y + real(pull + 2) * z
         voxel, rest, is_half = _split(bent)

@@ -13,19 +13,19 @@ import numpy as np
 import torch
 
 from ....geometry.maps import as_whole_steps
-from ...job import Bend, Job, Lattice
-from ...tasks import Combine, Derive, Measure, Mix, Task, inputs_of, of_channel, with_inputs
+from ...job import Displacement, Job, SamplingGrid
+from ...tasks import AxisFilter, Combine, Derive, Reduction, Task, inputs_of, of_channel, with_inputs
 from ...transfers import is_on_host, uploaded
 from ..torch import TORCH
 
-MOVE, AFFINE, BEND, LATTICE, VOTE = range(5)
+MOVE, AFFINE, DISPLACED, GRID, VOTE = range(5)
 PATH_WORDS = 20
 _PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid", "warp of labels")
 _MOST = 2**29  # of voxels and of whole coordinates, which the kernels count in 32 bits
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
-Row = list[int | float]
+Words = list[int | float]
 
 
 class Variant(NamedTuple):
@@ -38,7 +38,11 @@ class Variant(NamedTuple):
     linear: bool = False
 
     def __str__(self) -> str:
-        names = {Job: "linear " * self.linear + _PATH_NAMES[self.path], Mix: "filter", Combine: "intensity change"}
+        names = {
+            Job: "linear " * self.linear + _PATH_NAMES[self.path],
+            AxisFilter: "filter",
+            Combine: "intensity change",
+        }
         return f"{names.get(self.task, 'statistics')} of {self.source} to {self.out}".replace("torch.", "")
 
 
@@ -47,7 +51,7 @@ def variant_of(task: Task) -> Variant | None:
     if isinstance(task, Derive):
         return None
     source: Any = task.out if task.source is None else task.source
-    voxels = source.numel() if isinstance(task, Measure) else math.prod(task.out.shape[1:])
+    voxels = source.numel() if isinstance(task, Reduction) else math.prod(task.out.shape[1:])
     if voxels >= 2 * _MOST or source.dtype not in DTYPES or task.out.dtype not in DTYPES:
         return None
     if not isinstance(task, Job):
@@ -61,14 +65,16 @@ def _reach_of(job: Job) -> float:
     """No coordinate of `job` is further from zero."""
     x, y, z = job.out.shape[1:]
     reach = max([abs(a) * x + abs(b) * y + abs(c) * z + abs(d) for a, b, c, d in job.matrix.tolist()])
-    return float(reach + np.abs(job.path.pull).sum() * job.path.largest if isinstance(job.path, Bend) else reach)
+    return float(
+        reach + np.abs(job.path.pull).sum() * job.path.largest if isinstance(job.path, Displacement) else reach
+    )
 
 
 def _path_of(job: Job) -> int:
     if job.votes:
         return VOTE
     if job.path is not None:
-        return BEND if isinstance(job.path, Bend) else LATTICE
+        return DISPLACED if isinstance(job.path, Displacement) else GRID
     return AFFINE if job.linear or as_whole_steps(job.matrix) is None else MOVE
 
 
@@ -99,17 +105,17 @@ def _triton() -> Any:
     return importlib.import_module(f"{__package__}.launcher")
 
 
-def _table(rows: Sequence[Row]) -> np.ndarray:
+def _table(rows: Sequence[Words]) -> np.ndarray:
     """It begins with the position of each row."""
     words = [*itertools.accumulate(map(len, rows[:-1]), initial=len(rows)), *itertools.chain(*rows)]
     layout = "".join(["d" if isinstance(word, float) else "q" for word in words])
     return np.frombuffer(struct.pack(layout, *words), np.int64)
 
 
-def _rows(task: Any, variant: Variant) -> Iterator[Row]:
+def _rows(task: Any, variant: Variant) -> Iterator[Words]:
     """Words 0 to 2 are the size, 3 to 6 the address and the strides of `out`, and 7 to 10 those of the source."""
     out, source = task.out, task.out if task.source is None else task.source
-    if isinstance(task, Measure):
+    if isinstance(task, Reduction):
         channels = len(source) // len(out)
         for group in range(len(out)):
             places = *_place(out, group), 0, 0, *_place(source, group)
@@ -120,8 +126,8 @@ def _rows(task: Any, variant: Variant) -> Iterator[Row]:
     for channel in range(len(out)):
         row = [*out.shape[1:], *_place(out, channel), *_place(source, channel), *shared]
         if isinstance(task, Job):
-            row += [float(task.fill[channel]), len(task.points)]
-            for code, first, second in task.points:
+            row += [float(task.fill[channel]), len(task.point_ops)]
+            for code, first, second in task.point_ops:
                 row += [code, *_number(first, channel), *_number(second, channel)]
         else:
             row += [channel, *[word for number in numbers for word in _number(number, channel)]]
@@ -140,25 +146,25 @@ def _number(number: Any, channel: int) -> tuple[int, float]:
     return 0, of_channel(number, channel)
 
 
-def _job_words(job: Job, path: int) -> Row:
+def _job_words(job: Job, path: int) -> Words:
     """From word 11: the padding, then the origin, size and shape of the source, the matrix, and the path."""
     matrix, further = job.matrix.astype(np.float64), []
-    if isinstance(job.path, Bend):
+    if isinstance(job.path, Displacement):
         field = job.path.field
         addresses = [_place(field, max(channel + len(field) - 3, 0))[0] for channel in range(3)]
         further = [*addresses, *field.stride()[1:], *job.path.pull.astype(np.float64).ravel().tolist()]
-    elif isinstance(job.path, Lattice):
+    elif isinstance(job.path, SamplingGrid):
         order, weights = list(job.path.order), job.path.weights.astype(np.float64)
         matrix = job.path.matrix[order]
         further = [job.path.ticks[axis].data_ptr() for axis in order] + weights[:, [*order, 3]].ravel().tolist()
         further += [*map(float, job.path.scales), job.path.is_float32, job.path.align_corners]
-    matrix = np.rint(matrix).astype(np.int64) if path in (MOVE, LATTICE) else matrix
+    matrix = np.rint(matrix).astype(np.int64) if path in (MOVE, GRID) else matrix
     further += [0] * (PATH_WORDS - len(further))
     return [job.padding, *job.origin, *job.source.shape[1:], *job.shape, *matrix.ravel().tolist(), *further]
 
 
-def _pass_words(task: Any) -> Row:
-    if isinstance(task, Mix):
+def _pass_words(task: Any) -> Words:
+    if isinstance(task, AxisFilter):
         weights: Any = task.weights
         starts: Any = task.starts
         lengths = task.source.shape[1 + task.axis], weights.shape[-1]

@@ -9,7 +9,7 @@ import torch
 import triton
 
 from ...job import Job
-from ...tasks import Measure, Mix
+from ...tasks import AxisFilter, Reduction
 from .jobs import job_kernel, vote_kernel
 from .launch_table import VOTE, Variant
 from .passes import combine_kernel, mix_kernel, sum_kernel, summary_kernel
@@ -37,12 +37,12 @@ def launch(variant: Variant, table: torch.Tensor, first: int, count: int, voxels
         elif variant.task is Job:
             settings = {"PATH": variant.path, "LINEAR": variant.linear, "TO_BOOL": variant.out is torch.bool}
             _start(job_kernel, grid, *given, outs, floats, **settings, BLOCK=BLOCK)
-        elif variant.task is Measure:
+        elif variant.task is Reduction:
             sums = torch.empty(rows, 6, PARTS, dtype=torch.float64, device=table.device)
             _start(sum_kernel, (PARTS, rows), *given, sums, PARTS=PARTS, BLOCK=BLOCK)
             _start(summary_kernel, (1, rows), *given, sums, PARTS=PARTS)
         else:
-            _start(mix_kernel if variant.task is Mix else combine_kernel, grid, *given, floats, BLOCK=BLOCK)
+            _start(mix_kernel if variant.task is AxisFilter else combine_kernel, grid, *given, floats, BLOCK=BLOCK)
 
 
 def _start(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:

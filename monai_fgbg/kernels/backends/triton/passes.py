@@ -1,4 +1,4 @@
-"""The Triton kernels of `Mix`, `Combine` and `Measure`."""
+"""The Triton kernels of `AxisFilter`, `Combine` and `Reduction`."""
 
 from __future__ import annotations
 

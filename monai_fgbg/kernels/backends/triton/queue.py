@@ -14,13 +14,13 @@ import torch
 from ...tasks import Derive, Numbers, Task
 from ...transfers import Download
 from .launch_table import launch, on_one_device, variant_of
-from .scheduler import waves_of
-from .validation import is_proven
+from .scheduler import schedule_waves
+from .validation import is_validated
 
 Check = Callable[[np.ndarray], None]  # raises if the numbers show bad input
 
 
-class Doubt(NamedTuple):
+class DeferredCheck(NamedTuple):
     """Checks that wait for their numbers."""
 
     numbers: Download
@@ -37,7 +37,9 @@ class _Queue(NamedTuple):
 
 
 _queues: ContextVar[dict[torch.device, _Queue] | None] = ContextVar("monai_fgbg_queues", default=None)
-postponed: ContextVar[list[Doubt] | None] = ContextVar("monai_fgbg_doubts", default=None)  # if set, nobody waits
+deferred_checks: ContextVar[list[DeferredCheck] | None] = ContextVar(
+    "monai_fgbg_doubts", default=None
+)  # if set, nobody waits
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def submit(tasks: Sequence[Task]) -> None:
                 queues[task.out.device].tasks.append(task)
 
 
-def require(numbers: Numbers, check: Check) -> None:
+def check_when_ready(numbers: Numbers, check: Check) -> None:
     if isinstance(numbers, np.ndarray):
         check(numbers)
         return
@@ -76,13 +78,13 @@ def _run(queue: _Queue, device: torch.device) -> None:
     tasks = on_one_device(queue.tasks, device)
     variants = list(map(variant_of, tasks))
     kinds = [task.formula if isinstance(task, Derive) else variant for task, variant in zip(tasks, variants)]
-    proven = {variant for variant in set(variants) if variant and is_proven(variant, device)}
-    waves = [(variants[wave[0]], [tasks[at] for at in wave]) for wave in waves_of(tasks, kinds)]
+    proven = {variant for variant in set(variants) if variant and is_validated(variant, device)}
+    waves = [(variants[wave[0]], [tasks[at] for at in wave]) for wave in schedule_waves(tasks, kinds)]
     launch([(variant if variant in proven else None, wave) for variant, wave in waves], device)
     if queue.checks:
         numbers = Download(torch.cat([own for own, _ in queue.checks]))
-        doubt = Doubt(numbers, [(len(own), check) for own, check in queue.checks])
-        if (doubts := postponed.get()) is None:
-            doubt.settle()
+        check = DeferredCheck(numbers, [(len(own), check) for own, check in queue.checks])
+        if (checks := deferred_checks.get()) is None:
+            check.settle()
         else:
-            doubts.append(doubt)
+            checks.append(check)

@@ -10,7 +10,7 @@ import torch
 from ...tasks import Task, inputs_of
 
 
-def waves_of(tasks: Sequence[Task], kinds: Sequence[Hashable]) -> list[list[int]]:
+def schedule_waves(tasks: Sequence[Task], kinds: Sequence[Hashable]) -> list[list[int]]:
     """The positions of `tasks` by wave. The longest chain leads, and shorter ones join it where their kind is due."""
     followers = _followers(tasks)
     waiting, remaining = [0] * len(tasks), [0] * len(tasks)

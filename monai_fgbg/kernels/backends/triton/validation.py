@@ -14,11 +14,11 @@ import torch
 from ...._core.compiled import on_plain_torch
 from ...._core.warnings import warn
 from ... import tasks
-from ...job import IS_CLASS, Bend, Job, Lattice, Point
-from ...tasks import Combine, Measure, Mix, Task, counted
+from ...job import IS_CLASS, Displacement, Job, PointOp, SamplingGrid
+from ...tasks import AxisFilter, Combine, Reduction, Task, counted
 from ...transfers import Download, uploaded
 from ..torch import TORCH
-from .launch_table import AFFINE, BEND, LATTICE, MOVE, VOTE, Variant, launch, on_one_device
+from .launch_table import AFFINE, DISPLACED, GRID, MOVE, VOTE, Variant, launch, on_one_device
 
 verdicts: dict[tuple[Variant, torch.device], str | None] = {}  # why the kernel is not used, or None if it is
 WRONG_VALUES = "its kernel gave wrong values on a test input"
@@ -28,16 +28,20 @@ _HOST, _SIZE = torch.device("cpu"), (3, 14, 15)  # more voxels than a block has
 
 def usual_variants() -> list[Variant]:
     """Each kernel, for each of its paths, at the dtypes that scans and labels most often have."""
-    floats, paths = torch.float32, (AFFINE, BEND, LATTICE)
+    floats, paths = torch.float32, (AFFINE, DISPLACED, GRID)
     return [
         *(Variant(Job, dtype, floats) for dtype in (floats, torch.uint8, torch.int16)),
         *(Variant(Job, floats, floats, path, linear) for path in paths for linear in (False, True)),
         Variant(Job, torch.int8, torch.int16, VOTE, True),
-        *(Variant(Mix, floats, floats), Variant(Combine, floats, floats), Variant(Measure, floats, torch.float64)),
+        *(
+            Variant(AxisFilter, floats, floats),
+            Variant(Combine, floats, floats),
+            Variant(Reduction, floats, torch.float64),
+        ),
     ]
 
 
-def is_proven(variant: Variant, device: torch.device) -> bool:
+def is_validated(variant: Variant, device: torch.device) -> bool:
     if (variant, device) not in verdicts:
         with _lock:
             if (variant, device) not in verdicts:
@@ -91,13 +95,15 @@ def trials(variant: Variant) -> Iterator[Task]:
     if variant.task is Job:
         for padding in range(1 if variant.path == VOTE else 5):
             yield _job(variant, source, block(variant.out), padding, fractions(3, *_SIZE))
-    elif variant.task is Measure:
+    elif variant.task is Reduction:
         for groups, nonzero in itertools.product((1, 2), (False, True)):
-            yield Measure(source, torch.zeros(groups, 5, dtype=torch.float64, device=_HOST), nonzero)
-    elif variant.task is Mix:
+            yield Reduction(source, torch.zeros(groups, 5, dtype=torch.float64, device=_HOST), nonzero)
+    elif variant.task is AxisFilter:
         for axis, length in enumerate(_SIZE):
-            yield Mix(source, block(torch.float32), axis, fractions(5))
-            yield Mix(source, block(torch.float32), axis, fractions(length, 2), random.integers(0, length - 2, length))
+            yield AxisFilter(source, block(torch.float32), axis, fractions(5))
+            yield AxisFilter(
+                source, block(torch.float32), axis, fractions(length, 2), random.integers(0, length - 2, length)
+            )
     else:
         tables = {tasks.PIECEWISE: [fractions(4)], tasks.BIAS: [fractions(*_SIZE[:2], 3), fractions(3, _SIZE[2])]}
         of_noise = counted(tuple(slice(1, 1 + n) for n in _SIZE), (20,) * 3, np.array([2**32 - 5, 7]), 1, 2)
@@ -108,18 +114,18 @@ def trials(variant: Variant) -> Iterator[Task]:
 
 def _job(variant: Variant, source: torch.Tensor, out: torch.Tensor, padding: int, field: np.ndarray) -> Job:
     matrix = np.array([[0, 0, 1, -4], [0, -1, 0, 15], [2, 0, 0, 11]], np.float64)
-    path: Bend | Lattice | None = None
+    path: Displacement | SamplingGrid | None = None
     if variant.path != MOVE:
         matrix = np.array([[0.713, 0.119, -0.071, -0.331], [0.2, 1.137, 0.171, -1.913], [-0.3, 0.053, 1.213, -0.717]])
-    if variant.path == BEND:
-        path = Bend(np.eye(4), matrix[:, :3], field, 1.0)
-    elif variant.path == LATTICE:
+    if variant.path == DISPLACED:
+        path = Displacement(np.eye(4), matrix[:, :3], field, 1.0)
+    elif variant.path == GRID:
         ticks = tuple(np.arange(length, dtype=np.float32) - (length - 1) / 2 for length in _SIZE)
         weights = matrix.astype(np.float32)
-        path = Lattice(np.eye(4), ticks, (2, 0, 1), weights, 2 / np.array(_SIZE), padding % 2 == 0, padding == 2)
-    points = [Point(code, torch.from_numpy(np.array([2.0, 3.0])), 7.0) for code in range(5)] if padding else []
+        path = SamplingGrid(np.eye(4), ticks, (2, 0, 1), weights, 2 / np.array(_SIZE), padding % 2 == 0, padding == 2)
+    point_ops = [PointOp(code, torch.from_numpy(np.array([2.0, 3.0])), 7.0) for code in range(5)] if padding else []
     if not variant.linear and padding > 2:
-        points = [Point(IS_CLASS + 3 - padding, [2.0, 3.0])]
-    points = points if variant.out is torch.float32 else []
-    how = variant.linear, padding, np.array([1.0, 0]), tuple(points), path, variant.path == VOTE
+        point_ops = [PointOp(IS_CLASS + 3 - padding, [2.0, 3.0])]
+    point_ops = point_ops if variant.out is torch.float32 else []
+    how = variant.linear, padding, np.array([1.0, 0]), tuple(point_ops), path, variant.path == VOTE
     return Job(source, (0, 0, 0), _SIZE, matrix, out, *how)

@@ -1,19 +1,20 @@
-"""The random state of a cropper, also in DataLoader workers that nobody has seeded."""
+"""The state that a cropper keeps between calls: its generator, also in unseeded workers, and its latest draw."""
 
 from __future__ import annotations
 
 import itertools
 import os
+import threading
 from collections.abc import Iterator
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from monai.transforms import Randomizable
 from torch.utils.data import get_worker_info
 
 from .._core.warnings import warn
-from ..sampling.controls import NO_ORDER, Order
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 
 Self = TypeVar("Self", bound="Seeded")
 
@@ -30,7 +31,7 @@ class Seeded(Randomizable):
             self.cropper.set_random_state(seed, state)
         return self
 
-    def _random(self, order: Order = NO_ORDER) -> np.random.RandomState:
+    def _random(self, order: DrawOptions = DEFAULT_DRAW) -> np.random.RandomState:
         """`R`, renewed in a worker that inherited it: torch's loader would have every worker repeat one stream."""
         if order.random is not None:
             return order.random
@@ -51,3 +52,25 @@ class Seeded(Randomizable):
 @cache
 def _stream_numbers(process: int) -> Iterator[int]:
     return itertools.count()
+
+
+class Latest:
+    """What `randomize` left for a later call with ``randomize=False``. A thread sees its own, if it has any."""
+
+    def __init__(self, value: Any) -> None:
+        self._of_any_thread = value
+        self._thread = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Latest, (self.get(),)
+
+    def get(self) -> Any:
+        return getattr(self._thread, "value", self._of_any_thread)
+
+    def set(self, value: Any) -> None:
+        self._of_any_thread = self._thread.value = value
+
+
+def has_own_randomize(transform: Any) -> bool:
+    """Whether a user's code has replaced `randomize`, which then decides the centers."""
+    return not str(getattr(transform.randomize, "__module__", "")).startswith("monai_fgbg.")

@@ -1,0 +1,157 @@
+"""Steps that give each voxel from itself alone, in MONAI's order of arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from .._core.names import digits
+from ..geometry.grid import Shape
+from ..geometry.plan import Window
+from ..kernels.backends.triton.queue import check_when_ready
+from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, PointOp
+from ..kernels.operations import measured
+from ..kernels.tasks import LOW
+from ..patches.deferred import IntensityMap
+from ..patches.views import Block, Input, Pass, Turn, View
+from .op import (
+    TO_FLOAT,
+    Action,
+    ArraySpecs,
+    Effect,
+    Effects,
+    Generators,
+    KeyedOp,
+    Kind,
+    Pointwise,
+    Range,
+    first_of,
+    for_all,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntensityMapOp(KeyedOp):
+    """A linear map and a clip. A fixed one can be noted on a Volume as its `intensity_map`."""
+
+    kind = Kind.POINT
+    needs_float32 = True
+
+    @property
+    def intensity_map(self) -> IntensityMap:
+        raise NotImplementedError
+
+
+def _drawn(
+    op: KeyedOp, generators: Generators, specs: ArraySpecs, code: int, base: float, bounds: Range, by_channel: bool
+) -> Effects:
+    """Numbers are drawn for the channels of the first key, and a key with fewer takes the first of them."""
+    if not op.fires_inside(generators, bool(specs)):
+        return {}
+    if not by_channel:
+        return for_all(
+            specs,
+            Pointwise((PointOp(code, base + (bounds[0] if op.prob is None else generators[1].uniform(*bounds))),)),
+        )
+    numbers = base + generators[1].uniform(*bounds, first_of(specs).channels)
+    return {
+        key: Effect((Pointwise((PointOp(code, numbers[[*range(spec.channels)]]),)),)) for key, spec in specs.items()
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shift(IntensityMapOp):
+    offsets: Range
+    by_channel: bool = False
+
+    @property
+    def intensity_map(self) -> IntensityMap:
+        return IntensityMap(1, self.offsets[0])
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        return _drawn(self, generators, specs, ADD, 0, self.offsets, self.by_channel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(IntensityMapOp):
+    factors: Range  # less one
+    by_channel: bool = False
+
+    @property
+    def intensity_map(self) -> IntensityMap:
+        return IntensityMap(1 + self.factors[0], 0)
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        return _drawn(self, generators, specs, MULTIPLY, 1, self.factors, self.by_channel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntensityWindow(IntensityMapOp):
+    given: Range
+    wanted: Range = (0, 1)
+    bounds: Range = (-math.inf, math.inf)
+
+    @property
+    def intensity_map(self) -> IntensityMap:
+        factor = (self.wanted[1] - self.wanted[0]) / (self.given[1] - self.given[0])
+        return IntensityMap(factor, self.wanted[0] - self.given[0] * factor, *self.bounds)
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        point_ops = [PointOp(ADD, -self.given[0]), PointOp(DIVIDE, self.given[1] - self.given[0])]
+        if self.wanted != (0, 1):
+            point_ops += [PointOp(MULTIPLY, self.wanted[1] - self.wanted[0]), PointOp(ADD, self.wanted[0])]
+        if self.bounds != (-math.inf, math.inf):
+            point_ops.append(PointOp(CLIP, *self.bounds))
+        return for_all(specs, Pointwise(tuple(point_ops)))
+
+
+@dataclass(frozen=True)
+class OneHot(Pass):
+    classes: int
+
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return self.classes, given.size, torch.float32
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        labels = given.values(window)
+        check_when_ready(measured(labels, moments=False), self._require_classes)
+        shape = (self.classes, *labels.shape[1:])
+        repeated = np.broadcast_to(labels, shape) if isinstance(labels, np.ndarray) else labels.expand(shape)
+        return Block(repeated, (PointOp(IS_CLASS, np.arange(self.classes)),))
+
+    def _require_classes(self, found: np.ndarray) -> None:
+        for extreme in found[0, LOW:].tolist():
+            if not -1 < extreme < self.classes:
+                raise ValueError(f"to_onehot={self.classes} has no class for the label value {digits(extreme)}.")
+
+    def turned(self, turn: Turn, size: Shape) -> Pass:
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class Discretize(KeyedOp):
+    classes: Mapping[Hashable, int | None]
+    thresholds: Mapping[Hashable, float | None]
+    kind = Kind.POINT
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        effects = {}
+        for key in specs:
+            classes, threshold = self.classes[key], self.thresholds[key]
+            actions: list[Action] = [TO_FLOAT if classes is None else OneHot(classes)]
+            effects[key] = Effect(
+                (*actions, *([] if threshold is None else [Pointwise((PointOp(AT_LEAST, threshold),))]))
+            )
+        return effects
+
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        for key, spec in specs.items():
+            if self.classes[key] is not None and spec.channels > 1:
+                return "its input has several channels"
+            if self.thresholds[key] is not None and spec.dtype.is_floating_point and spec.dtype is not torch.float32:
+                return "its input is not float32; cast it first"
+        return None
