@@ -83,3 +83,10 @@ def _is_immutable(value: Any) -> bool:
     if isinstance(value, tuple):
         return _all_plain(map(type, value)) or all(map(_is_immutable, value))
     return issubclass(type(value), _IMMUTABLE)
+
+
+def with_own_memory(value: Any) -> Any:
+    """A copy of the array or tensor `value`, with its metadata."""
+    if isinstance(value, MetaTensor):
+        return with_metadata_of(value, value.as_tensor().clone())
+    return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)

@@ -13,6 +13,7 @@ from ..compiler.frontend.reader import read
 from ..compiler.frontend.rule import ReadContext
 from ..runtime.compose import leaves, runs_in_order, step_name
 from ..runtime.fused import Fused
+from ..runtime.program import leaves_of
 from ..transforms.cropper import LARGE_BYTES, Cropper, Cropperd
 from ..volumes.volume import Volume
 
@@ -44,7 +45,7 @@ def why_slow(rest: Compose, sample: Any) -> str | None:
         each.steps if isinstance(each, Fused) else [read(each, ReadContext({}))]
         for each in leaves(rest, any_order=True)
     )
-    crop = next((step for steps in stages for step in steps if step.crops), None)
+    crop = next((step for steps in stages for step in steps if step.traits.crops), None)
     if crop is None:
         return None
     first = next(leaves(rest))
@@ -62,7 +63,8 @@ def why_slow(rest: Compose, sample: Any) -> str | None:
     if not isinstance(sample, Mapping):
         return None
     if isinstance(first, Fused):
-        name, first = crop.name, first.crops[0].indexed or first.crops[0].cropper
+        own = next(leaf for leaf in leaves_of(first.steps) if leaf.crop)
+        name, first = crop.name, own.indexed or own.transform
     loaded = [key for key, value in sample.items() if isinstance(value, Array) and key not in first._consumed_keys()]
     if large := [key for key in loaded if plain(sample[key]).nbytes >= LARGE_BYTES]:
         return f"{name} does not crop {large}. Add them to its keys, or remove them with DeleteItemsd before it"

@@ -11,20 +11,16 @@ from monai.transforms import Compose
 
 from .._core.warnings import warn
 from ..kernels.backend import host_backend
-from ..runtime.compose import acts_as_flat, runs_in_order, split, step_name, with_steps
+from ..runtime.compose import is_lazy, runs_in_order, split, step_name, with_steps
 from ..runtime.fused import Fused
 from ..runtime.introspection import Uncached
-from ..runtime.label_checks import warn_of_blended_labels, warn_of_separate_draws, with_labels_named
-from ..runtime.program import crops_in
+from ..runtime.program import Placement, Step, crops_in, has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
-from .frontend.copies import own_copy
-from .frontend.reader import read
+from .compile import compile, stages_of
+from .frontend.copies import as_eager, own_copy
 from .frontend.rule import ReadContext
-from .passes.boxes import box_paths
-from .passes.groups import Policy
-from .passes.lazy import adopt_overrides, is_lazy, with_lazy_moves_folded
-from .passes.stages import Staging
-from .report import Report
+from .passes.labels import warn_of_blended_labels, warn_of_separate_draws
+from .report import Report, lines_of
 from .verify import why_cropper_differs
 
 
@@ -74,19 +70,11 @@ class Accelerated(Compose):
         names = ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
         super().__init__((), **{name: getattr(original, name) for name in names} if in_order else {"lazy": None})
         self._seeded, self.R = original, original.R
-        lazy = in_order and is_lazy(original)
-        if lazy and options.resample_once:
-            self.lazy = lazy = False
-            adopt_overrides(original)
-        context = ReadContext(user_ids, options.fast_noise)
-        self._steps = with_labels_named(
-            [read(each, context) for each in (_flat(original, self) if in_order else [original])]
-        )
-        steps = with_lazy_moves_folded(self._steps, self) if lazy else self._steps
-        obstacle = "the chain has unpack_items or no map_items" if self.unpack_items or not self.map_items else None
-        staging = Staging(steps, Policy(options.resample_once, obstacle, lazy, box_paths(steps)))
-        self.transforms = tuple(staging.stages)
-        self._lines, self._crops, self._unfolded = staging.lines, staging.crops, [] if lazy else staging.unfolded
+        if in_order and options.resample_once and is_lazy(original):
+            self.lazy = False
+            original = as_eager(original)
+        self._program = compile(original, ReadContext(user_ids, options.fast_noise), options.resample_once)
+        self.transforms, self._lines = tuple(stages_of(self._program)), lines_of(self._program)
 
     def _warned(self, strict: bool = False) -> Accelerated:
         """Say what is slow or suspect about it."""
@@ -94,12 +82,14 @@ class Accelerated(Compose):
         problem = " ".join(f"{line.name}: {line.reason}." for line in slow)
         if slow and strict:
             raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
-        if self._crops and not all(line.is_unavoidable for line in slow):
+        if has_patches(self._program.nodes) and not all(line.is_unavoidable for line in slow):
             warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=3)
         if astray := [f"{line.name}: {line.reason}." for line in self._lines if line.leaves_boxes]:
             warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=3)
-        warn_of_separate_draws(self._steps)
-        warn_of_blended_labels(self._unfolded, [crop.label_key for crop in crops_in(self._steps)])
+        steps, nodes = self._program.steps, () if self._program.is_lazy else self._program.nodes
+        warn_of_separate_draws(steps)
+        unfolded = [node for node in nodes if isinstance(node, Step) and node.placement is not Placement.DEFERRED]
+        warn_of_blended_labels(unfolded, [crop.label_key for crop in crops_in(steps)])
         return self
 
     @property
@@ -139,7 +129,9 @@ class Accelerated(Compose):
     def inverse(self, data: Any) -> Any:
         """It does not matter which thread, copy or cache has made `data`."""
         own_ids = {
-            user: id(own) for step in self._steps for own, user in zip(traceable_parts(step.transform), step.user_ids)
+            user: id(own)
+            for step in self._program.steps
+            for own, user in zip(traceable_parts(step.transform), step.user_ids)
         }
         return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
 
@@ -157,8 +149,3 @@ def _own_chain(chain: Any, drawing: Sequence[Uncached]) -> tuple[Compose, dict[i
 def _inlined(steps: Sequence[Any]) -> Iterator[Any]:
     for step in steps:
         yield from _inlined(step.transforms) if type(step) is Compose else [step]
-
-
-def _flat(chain: Compose, outer: Compose) -> Iterator[Any]:
-    for step in chain.transforms:
-        yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]

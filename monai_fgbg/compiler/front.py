@@ -9,18 +9,14 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-import torch
 from monai.data import MetaTensor
 from monai.transforms import InvertibleTransform, MapTransform, Transform
 
-from .._core.copies import with_metadata_of
+from .._core.copies import with_metadata_of, with_own_memory
 from .._core.warnings import warn_once
-from ..ops.intensities import IntensityMapOp
 from ..ops.op import KeyedOp
-from ..ops.warps import WarpOp
 from ..patches.deferred import Deferred, IntensityMap, deferred_on, has_deferred_steps, is_deferred
 from ..runtime.compose import step_name
 from ..runtime.inversion import inverse_of
@@ -81,10 +77,11 @@ class Deferring(MapTransform, InvertibleTransform):
             return self.step({**data, **{key: volume.load() for key, volume in volumes.items()}})
         reason = next(filter(None, map(why_not_a_patch, sources.values())), None)
         if reason is None:
-            op = TABLE[type(self.step)].read(self.step, ReadContext({}))
-            assert isinstance(op, KeyedOp)
+            op = cast(KeyedOp, TABLE[type(self.step)].read(self.step, ReadContext({})))
             wrapped = {key: volumes.get(key) or volume_of_array(source) for key, source in sources.items()}
-            if (reason := op.obstacle({key: patch_of(volume) for key, volume in wrapped.items()})) is None:
+            if (reason := op.obstacle(specs := {key: patch_of(volume) for key, volume in wrapped.items()})) is None:
+                if suspicion := op.suspicion(specs):
+                    warn_once(self, "suspicion", suspicion)
                 return {**data, **{key: noted.noted() for key, noted in _deferring(op, wrapped).items()}}
         warn_once(self, "whole", f"{step_name(self.step)} loads whole volumes, because {reason}.")
         return self.step({**data, **{key: loaded(volume) for key, volume in volumes.items()}})
@@ -99,9 +96,9 @@ class Deferring(MapTransform, InvertibleTransform):
 
 def _deferring(op: KeyedOp, volumes: Mapping[Hashable, Volume]) -> dict[Hashable, Deferred]:
     deferred = {key: deferred_on(volume) for key, volume in volumes.items()}
-    if isinstance(op, IntensityMapOp):
+    if op.intensity_map is not None:
         return {key: earlier.with_intensity_map(op.intensity_map) for key, earlier in deferred.items()}
-    op = replace(op, merges=True) if isinstance(op, WarpOp) else op
+    op = cast(KeyedOp, op.merged() or op)
     for key, effect in op.draw((), {key: patch_of(volume) for key, volume in volumes.items()}).items():
         view, intensity_map, records = deferred[key]
         for action in effect.actions:
@@ -168,14 +165,8 @@ class Copied(MapTransform):
         if isinstance(data, (list, tuple)):
             return type(data)(map(self, data))
         if not isinstance(data, Mapping):
-            return self._copy(data)
-        return {**data, **{key: self._copy(data[key]) for key in self.key_iterator(data)}}
-
-    @staticmethod
-    def _copy(value: Any) -> Any:
-        if isinstance(value, MetaTensor):
-            return with_metadata_of(value, value.as_tensor().clone())
-        return value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+            return with_own_memory(data)
+        return {**data, **{key: with_own_memory(data[key]) for key in self.key_iterator(data)}}
 
 
 for _step in (Unstored, Protected, Deferring, Indexing, Copied):

@@ -11,14 +11,24 @@ import torch
 from monai.transforms import Compose
 
 from .._core.compiled import is_numba_installed
-from ..ops.fields import Noise
-from ..ops.moves import Crop, Flip, FlipAnyAxis, QuarterTurns
-from ..ops.op import KeyedOp, Kind
-from ..ops.warps import WarpOp
-from ..patches.boxes import BoxKeys
+from ..ops.moves import Crop
+from ..ops.op import Kind
 from ..runtime.compose import is_cacheable, with_steps
 from ..runtime.fused import Fused
-from ..runtime.program import Group, Step, crops_in, leaves_of
+from ..runtime.program import (
+    Group,
+    Node,
+    Placement,
+    Program,
+    Step,
+    crops_in,
+    has_patches,
+    is_in_front,
+    leaves_of,
+    nodes_by_stage,
+    steps_of,
+)
+from .front import Protected
 from .frontend.copies import own_copy
 
 CACHED, FOLDED, AS_IT_IS = "cached", "folded", "run as it is"
@@ -88,69 +98,85 @@ class Report:
 _AFTER_THE_CROP = "move it after the crop"
 
 
-class Remark(NamedTuple):
-    """A line of the report before its stage is known."""
+def lines_of(program: Program) -> list[Line]:
+    """A line for each step of `program`, which says what became of it and why."""
+    lines: list[Line] = []
+    earlier: list[Node] = []
+    for stage, nodes in enumerate(nodes_by_stage(program)):
+        if isinstance(step := nodes[0], Step):
+            own = [_of_step(step, earlier)]
+        else:
+            own = list(_of_groups([node for node in nodes if isinstance(node, Group)], has_patches(earlier)))
+        lines += [line._replace(stage=stage) for line in own]
+        earlier += nodes
+    return lines
 
-    name: str
-    status: str
-    reason: str
-    whole_volume: bool = False
-    leaves_boxes: bool = False
-    is_unavoidable: bool = False
 
-    def line(self, stage: int) -> Line:
-        return Line(*self[:3], stage, self.whole_volume, None, *self[4:])
+def _line(step: Step, status: str, reason: str, **flags: Any) -> Line:
+    return Line(step.name, status, reason, 0, **flags)
 
 
-def as_it_is(step: Step, reason: str, cropped: bool, left: BoxKeys | None) -> Remark:
-    whole = not cropped and (step.scans or not step.crops) and not isinstance(step.transform, Fused)
-    if whole and step.crops:
+def _of_step(step: Step, earlier: Sequence[Node]) -> Line:
+    if step.is_added:
+        return _line(step, CACHED if is_in_front(step) else AS_IT_IS, step.reason)
+    if not is_in_front(step):
+        return _of_unfolded(step, has_patches(earlier))
+    reason = "it does not say that it is random" if step.traits.is_users_code else "it is the same at every fetch"
+    if step.placement is Placement.DEFERRED:
+        if any(each.traits.loads == "Volumes" or isinstance(each.transform, Protected) for each in steps_of(earlier)):
+            return _line(step, FOLDED, "into the crop")
+        reason += "; on Volumes it is folded into the crop"
+    return _line(step, CACHED, "; ".join(filter(None, [reason, step.box_path.obstacle])))
+
+
+def _of_unfolded(step: Step, cropped: bool) -> Line:
+    reason, traits, left = step.reason, step.traits, step.box_path.left_behind
+    whole = not cropped and (traits.scans or not traits.crops) and not isinstance(step.transform, Fused)
+    if whole and traits.crops:
         reason += ". It scans a whole volume at each fetch; give it indices from the cached front"
     elif whole:
-        wrap = ", or wrap it in Lambda so that it is cached" if step.is_plain_function else ""
+        wrap = ", or wrap it in Lambda so that it is cached" if traits.is_plain_function else ""
         reason += f". It gets the whole volume at each fetch; {_AFTER_THE_CROP}{wrap}"
     if left is not None:
         reason += f". It moves the image but not the boxes {left.key!r}; use MONAI's box transforms instead"
-    is_weighted = isinstance(step.op, Crop) and step.op.weights_key is not None
-    return Remark(step.name, AS_IT_IS, reason, whole, left is not None, is_weighted)
+    is_weighted = step.crop is not None and step.crop.weights_key is not None
+    return _line(step, AS_IT_IS, reason, whole_volume=whole, leaves_boxes=left is not None, is_unavoidable=is_weighted)
 
 
-def folded(groups: Sequence[Group], cropped: bool) -> Iterator[Remark]:
-    """For the groups of one stage, whose input is `cropped` already or not."""
+def _of_groups(groups: Sequence[Group], cropped: bool) -> Iterator[Line]:
+    """The lines for the groups of one stage, whose input is `cropped` already or not."""
     members = [(group, step) for group in groups for step in group.steps]
-    ends = [at for at, (_, step) in enumerate(members) if step.crops or (isinstance(step.op, WarpOp) and step.op.crops)]
-    crop_at = -1 if cropped else min(ends, default=None)
+    crop_at = -1 if cropped else next((at for at, (_, step) in enumerate(members) if step.gives_patches), None)
     has_said = False
     for at, (group, step) in enumerate(members):
+        assert step.op is not None
         if at == crop_at and crops_in([step]):
             yield _of_first_crop(
                 step, group, [each for own, each in members[:at] if own is not group or not group.on_source]
             )
-        elif crop_at is None and step.op is not None and (step.children or step.op.kind is not Kind.BOOKKEEPING):
+        elif crop_at is None and (step.children or not step.op.kind.is_bookkeeping):
             reason = f"into a pass over the whole volume at each fetch; {_AFTER_THE_CROP}"
-            yield Remark(step.name, FOLDED, reason + _hints(step, group), whole_volume=not has_said)
+            yield _line(step, FOLDED, reason + _hints(step), whole_volume=not has_said)
             has_said = True
         elif crop_at is not None and at < crop_at and (work := _whole_volume_work(step)):
-            yield Remark(step.name, FOLDED, f"{work}, which is the whole volume; {_AFTER_THE_CROP}", whole_volume=True)
+            yield _line(step, FOLDED, f"{work}, which is the whole volume; {_AFTER_THE_CROP}", whole_volume=True)
         else:
-            yield Remark(step.name, FOLDED, _where(step, crop_at is not None and at < crop_at) + _hints(step, group))
+            yield _line(step, FOLDED, _where(step, crop_at is not None and at < crop_at) + _hints(step))
 
 
 def _whole_volume_work(step: Step) -> str | None:
-    return next(
-        filter(None, (leaf.op.whole_volume_work() for leaf in step.leaves() if isinstance(leaf.op, KeyedOp))), None
-    )
+    return next(filter(None, (leaf.op.whole_volume_work() for leaf in step.leaves() if leaf.op)), None)
 
 
 def _where(step: Step, before_the_crop: bool) -> str:
     assert step.op is not None
-    if isinstance(step.op, Crop):
+    if step.crop is not None:
         return "each patch is read and written once"
     if step.children:
         return "what it chooses is folded"
-    if step.op.kind is Kind.BOOKKEEPING:
+    if step.op.kind.is_bookkeeping:
         return "it copies nothing"
-    if step.op.merges if isinstance(step.op, WarpOp) else step.joins or step.moves_voxels:
+    if step.op.is_merged if step.kind is Kind.WARP else step.traits.joins or step.moves_voxels:
         return "into the crop" if before_the_crop else "into the copy of the patch"
     where = "the box that a patch needs" if before_the_crop else "the patch"
     return f"one pass over {where}, " + (
@@ -158,35 +184,35 @@ def _where(step: Step, before_the_crop: bool) -> str:
     )
 
 
-def _hints(step: Step, group: Group) -> str:
-    ops = [leaf.op for leaf in step.leaves()]
-    if any(isinstance(op, Noise) and not op.is_counted for op in ops):
+def _hints(step: Step) -> str:
+    if any(leaf.op is not None and leaf.op.has_faster_noise for leaf in step.leaves()):
         return "; fast_noise=True would draw it faster"
-    if isinstance(step.op, WarpOp) and step.op.can_merge and not step.op.merges and not step.children:
-        return "; resample_once=True would share one pass among the warps"
-    return ""
+    can_merge = step.op is not None and not step.op.is_merged and step.op.merged() is not None
+    return "; resample_once=True would share one pass among the warps" if can_merge else ""
 
 
-def _of_first_crop(step: Step, group: Group, earlier: Sequence[Step]) -> Remark:
+def _of_first_crop(step: Step, group: Group, earlier: Sequence[Step]) -> Line:
     reason = "each patch is read and written once"
     for crop in crops_in([step]):
         if crop.weights_key is not None:
             reason += ". It sums the whole weight map at each fetch; a label cropper would need only cached indices"
-            return Remark(step.name, FOLDED, reason, whole_volume=True, is_unavoidable=True)
+            return _line(step, FOLDED, reason, whole_volume=True, is_unavoidable=True)
         if crop.scans_label:
             reason += ". It scans the whole label at each fetch; move the steps that are not cached after the crop"
-            return Remark(step.name, FOLDED, reason, whole_volume=True)
-        if changing := [leaf for leaf in leaves_of(earlier) if crop.indexed and _changes(leaf, crop)]:
-            once = ", or pass resample_once=True" * (not group.resample_once and all(leaf.joins for leaf in changing))
+            return _line(step, FOLDED, reason, whole_volume=True)
+        if changing := [leaf for leaf in leaves_of(earlier) if crop.late_index_keys and _changes(leaf, crop)]:
+            once = ", or pass resample_once=True" * (
+                not group.resample_once and all(leaf.traits.joins for leaf in changing)
+            )
             names = " or ".join(dict.fromkeys(leaf.name for leaf in changing))
             reason += f". It scans a whole volume again whenever {names} fires; {_AFTER_THE_CROP}{once}"
-            return Remark(step.name, FOLDED, reason, whole_volume=True)
-    return Remark(step.name, FOLDED, reason)
+            return _line(step, FOLDED, reason, whole_volume=True)
+    return _line(step, FOLDED, reason)
 
 
 def _changes(step: Step, crop: Crop) -> bool:
     """Whether `step` can make the cached indices of `crop` useless."""
     touched: frozenset[Hashable] = crop.scanned & set(step.keys)
-    if isinstance(step.op, (Flip, FlipAnyAxis, QuarterTurns)) and crop.turns_indices and touched == crop.scanned:
+    if step.op is not None and step.op.only_reorients and crop.turns_indices and touched == crop.scanned:
         return False
-    return bool(touched) and step.op is not None and step.op.kind is not Kind.BOOKKEEPING
+    return bool(touched) and step.op is not None and not step.op.kind.is_bookkeeping

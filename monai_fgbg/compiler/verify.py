@@ -17,11 +17,8 @@ from monai.utils import TraceKeys, ensure_tuple
 
 from .._core.compiled import on_plain_torch
 from .._core.warnings import warn_once
-from ..ops.bookkeeping import Choice, Convert, Rearrange
-from ..ops.intensities import Discretize, IntensityWindow
-from ..ops.moves import Squeeze
+from ..geometry.grid import Shape
 from ..ops.op import Kind
-from ..ops.statistics import Normalize
 from ..runtime.compose import step_name
 from ..runtime.fused import Fused
 from ..runtime.introspection import reachable
@@ -67,17 +64,17 @@ def _reported(transform: Any, difference: str | None) -> str | None:
 
 def _op_differences(step: Step) -> Iterator[str | None]:
     assert step.op is not None
-    small = _shrunk(step.transform, isinstance(step.op, Choice))
+    small = _shrunk(step.transform, step.kind is Kind.CHOICE)
     for shape, prob in [(_SHAPES[0], 1.0), (_SHAPES[1], 1.0), *[(_SHAPES[0], 0.0)] * (step.op.prob is not None)]:
         if step.op.prob is not None:
             small.prob = prob
         theirs, mine = _twins(small)
         own = replace(read(mine, ReadContext({})), is_lazy=step.is_lazy and len(shape) == 3)
         sample = _phantom(own, shape)
-        data = [sample, copy.deepcopy(sample)] if isinstance(step.op, Choice) and len(shape) == 2 else sample
+        data = [sample, copy.deepcopy(sample)] if step.kind is Kind.CHOICE and len(shape) == 2 else sample
         chain = mt.Compose(lazy=own.is_lazy)
         # A converter is folded only on patches, which an earlier step must have made.
-        earlier = [mt.Flipd(step.keys)] if isinstance(step.op, Convert) else []
+        earlier = [mt.Flipd(step.keys)] if step.kind is Kind.CONVERT else []
         chain.transforms = (*earlier, theirs)
         ours = copy.copy(chain)
         ours.transforms = (Fused([Group((*(read(each, ReadContext({})) for each in earlier), own))]),)
@@ -139,26 +136,23 @@ def _twins(transform: Any) -> list[Any]:
     return twins
 
 
-def _phantom(step: Step, shape: tuple[int, ...]) -> dict[Any, Any]:
-    op, channels = step.op, 2
-    if isinstance(op, Normalize) and op.by_channel:
-        channels = len(op.means or op.deviations or (0, 0))
-    if isinstance(op, Squeeze):
-        shape = tuple(1 if axis == op.dimension % 4 - 1 else length for axis, length in enumerate(shape))
-    if isinstance(op, Rearrange):
-        return {key: _label(shape) for key in ("a key that it does not name", *step.keys)}
-    if isinstance(op, Discretize):
-        return {key: _label(shape) if op.classes[key] else _image(1, shape, op.thresholds[key]) for key in step.keys}
-    return {key: _image(channels, shape, *op.given if isinstance(op, IntensityWindow) else ()) for key in step.keys}
+def _phantom(step: Step, shape: Shape) -> dict[Any, Any]:
+    assert step.op is not None
+    wanted = {key: step.op.test_input(key, shape) for key in step.keys}
+    others = {"a key that it does not name": _label(shape)} if step.kind is Kind.REKEY else {}
+    return others | {
+        key: _label(own.shape) if own.is_label else _image(own.channels, own.shape, *own.values)
+        for key, own in wanted.items()
+    }
 
 
 def _label(shape: tuple[int, ...]) -> MetaTensor:
     return _on_a_grid((_pattern(1, shape) % 2).float())
 
 
-def _image(channels: int, shape: tuple[int, ...], *named: float | None) -> MetaTensor:
+def _image(channels: int, shape: tuple[int, ...], *named: float) -> MetaTensor:
     """Values with zeros among them. They lie below, between and above those that the step's arguments have `named`."""
-    ends = [value for value in named if value is not None] or [0.0]
+    ends = named or (0.0,)
     span = max(ends) - min(ends) or max(abs(ends[0]), 1)
     return _on_a_grid((min(ends) + (_pattern(channels, shape) - 4) / 6 * span).float())
 

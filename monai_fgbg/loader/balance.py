@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from .._core.checks import weights
 from .._core.warnings import warn
 from ..index.region_index import RegionIndex
-from ..ops.moves import Crop
+from ..runtime.program import Step
 from ..sampling.groups import choose_groups
 from ..sampling.placement import ANYWHERE
+from ..transforms.cropper import Cropperd
 from ..transforms.pos_neg_crop import RandCropByPosNegLabel
 from ..transforms.region_crop import RandCropByRegions
 
@@ -22,15 +23,16 @@ class Balance:
     """Each patch first gets its group. If its case has no voxel of that group, it is cut from a case that has."""
 
     def __init__(
-        self, crop: Crop | None, samples: Iterable[Mapping[Hashable, Any]], chances: np.ndarray | None
+        self, step: Step | None, samples: Iterable[Mapping[Hashable, Any]], chances: np.ndarray | None
     ) -> None:
-        if crop is None or crop.label_key is None or not crop.index_keys or crop.indexed:
+        crop = None if step is None else step.crop
+        if step is None or crop is None or crop.label_key is None or not crop.given_index_keys:
             raise ValueError(
                 "balance=True needs a cropper that draws from cached indices, such as RandCropByPosNegLabeld, as the "
                 "first step that is not cached. The report of accelerate(chain) shows what is in the way."
             )
-        inner = crop.cropper.cropper
-        self._has = np.array([_groups_of(crop, sample) for sample in samples])
+        inner = cast(Cropperd, step.transform).cropper
+        self._has = np.array([_groups_of(inner, [sample[key] for key in crop.index_keys]) for sample in samples])
         self._chances = self._has.T * (1.0 if chances is None else chances)  # of each case, for each group
         if is_pos_neg := isinstance(inner, RandCropByPosNegLabel):
             shares, self._uniform_share = [inner.pos_ratio, 1 - inner.pos_ratio], inner._uniform_share
@@ -61,11 +63,10 @@ class Balance:
         return [(source, (group, count)) for (source, group), count in draws.items()]
 
 
-def _groups_of(crop: Crop, sample: Mapping[Hashable, Any]) -> list[bool]:
-    indices = [sample[key] for key in crop.index_keys]
+def _groups_of(inner: Any, indices: Sequence[Any]) -> list[bool]:
     if len(indices) == 1:
         return [len(index) > 0 for index in indices[0]]
     sizes = [len(index) for index in indices]
-    if isinstance(indices[0], RegionIndex) and isinstance(inner := crop.cropper.cropper, RandCropByRegions):
+    if isinstance(indices[0], RegionIndex) and isinstance(inner, RandCropByRegions):
         sizes[0] = len(inner._choice.eligible(indices[0]).rows)
     return [size > 0 for size in sizes]

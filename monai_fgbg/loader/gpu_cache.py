@@ -83,7 +83,7 @@ def _cut_by(stage: object) -> Sequence[Hashable]:
     """Without what a cropper may scan for its centers, since a draw from the device would wait for it."""
     if not isinstance(stage, Fused):
         return ()
-    scanned = {key for crop in stage.crops if crop.indexed or not crop.index_keys for key in crop.scanned}
+    scanned = {key for crop in stage.crops if not crop.given_index_keys for key in crop.scanned}
     return [key for key in stage.array_keys if key not in scanned]
 
 

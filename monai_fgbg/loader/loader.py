@@ -22,7 +22,6 @@ from .._core.warnings import warn, warn_once
 from ..compiler.accelerate import Accelerated, Options
 from ..compiler.frontend.copies import own_copy
 from ..kernels.backends.triton.queue import DeferredCheck
-from ..ops.fields import Noise
 from ..runtime.compose import split, with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import warn_of_unseeded_steps
@@ -206,7 +205,9 @@ class PatchLoader:
         warn_of_unseeded_steps(opaque)
         copies = PerThread(own_copy(opaque, {}))
         threads = threads_for(copies, self._wanted_threads)
-        listed = [key for step in chain._steps if step.boxes for key in step.boxes.names]  # also without their note
+        listed = [
+            key for step in chain._program.steps if step.boxes for key in step.boxes.names
+        ]  # also without their note
         ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
         collate = (ours or PatchCollate())._for_loader(
             BufferPool(4 * (threads + 2), mapped=True), bool(self._gpu) or self._pins, listed
@@ -243,9 +244,12 @@ class PatchLoader:
         self.dataset = self._source.dataset if is_users else PreparedDataset(self._source.cases, chain, self._prepared)
 
     def _balance(self, first: object) -> Balance:
-        crop = first.crops[0] if isinstance(first, Fused) and first.groups[0].crop_at is not None else None
-        samples = (self._prepared.open(at, crop.index_keys if crop else ())[0] for at in range(self._schedule.cases))
-        return Balance(crop, samples, self._schedule.weights)
+        steps = first.groups[0].steps if isinstance(first, Fused) else ()
+        step = next((step for step in steps if step.crop), None)
+        keys = step.crop.index_keys if step and step.crop else ()
+        return Balance(
+            step, (self._prepared.open(at, keys)[0] for at in range(self._schedule.cases)), self._schedule.weights
+        )
 
     def _follow_edits(self) -> None:
         """Take on what the user has changed in the dataset or the chain since the latest pass began."""
@@ -406,8 +410,8 @@ class PatchLoader:
             return [self._gpu_worker.fault]
         return [
             f"{step.name} draws on the host and sends its noise, which accelerate(chain, fast_noise=True) spares."
-            for step in leaves_of(self._chain._steps)
-            if isinstance(step.op, Noise) and not step.op.is_counted
+            for step in leaves_of(self._chain._program.steps)
+            if step.op is not None and step.op.has_faster_noise
         ]
 
     def summary(self) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import time
 from collections import defaultdict, deque
@@ -13,7 +12,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from monai.transforms import Compose, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
@@ -24,18 +22,16 @@ from .._core.warnings import warn
 from ..cache.patch_cache import ATTEMPTS
 from ..compiler.frontend.copies import own_copy
 from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
-from ..ops.op import Generators
 from ..patches.renderer import device_of
 from ..patches.views import origin_of
 from ..runtime.compose import step_name, with_steps
 from ..runtime.fused import Fused
-from ..runtime.generators import Reseeder
+from ..runtime.generators import Reseeder, SharedGenerator
 from ..runtime.patch import Patch
 from ..runtime.per_thread import PerThread
-from ..runtime.program import Step, Transform
-from ..runtime.samples import Data, make, samples_in
+from ..runtime.program import Transform
+from ..runtime.samples import Data, materialize, samples_in
 from ..runtime.trace_ids import Retraced
-from ..sampling.controls import DrawOptions
 from ..transforms.cropper import Cropperd
 from .balance import Balance
 from .collate import PatchCollate
@@ -96,34 +92,17 @@ class _Piece:
     data: Data
 
 
-class SharedGenerator:
-    """The hands of a thread. Every op draws from `random`, and the first crop has the `aim` of its piece."""
-
-    def __init__(self, random: np.random.RandomState) -> None:
-        self._random, self._generators = random, (random,) * 4
-        self._copies: dict[Step, Transform] = {}
-        self.aim: Aim = None
-
-    def generators(self, step: Step) -> Generators:
-        return self._generators
-
-    def order(self, step: Step) -> DrawOptions:
-        return DrawOptions(self._random, self.aim)
-
-    def live(self, step: Step) -> Transform:
-        if step not in self._copies:
-            self._copies[step] = copy.deepcopy(step.transform)
-            Reseeder(self._copies[step], self._random)
-        return self._copies[step]
-
-
 class BatchWorker:
     def __init__(self, setup: Setup, opaque: Compose) -> None:
         self._setup, self._reseeder, rest = setup, Reseeder(opaque), setup.rest
         self._generator_source, own = SharedGenerator(self._reseeder.random), iter(opaque.transforms)
         self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
-        self._runs = {
-            id(stage): stage.runs(self._generator_source) for stage in self._stages if isinstance(stage, Fused)
+        self._runners = {
+            id(stage): [
+                (group.name, runner) for group, runner in zip(stage.groups, stage.runners(self._generator_source))
+            ]
+            for stage in self._stages
+            if isinstance(stage, Fused)
         }
         self._on_gpu = setup.device not in (None, HOST)
         self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
@@ -214,26 +193,31 @@ class BatchWorker:
         return apply_pending_transforms(data, None, self._setup.rest.overrides) if self._is_case_by_case else data
 
     def _draw(self, stage: Fused, pieces: Sequence[_Piece]) -> None:
-        for piece in pieces:
-            with self._timed(stage.groups[0].name, [piece.case]):
-                piece.data = stage.entered(self._without_pending(piece.data))
-        for group, run in zip(stage.groups, self._runs[id(stage)]):
-            for turn in (run.begin, run.end):
+        source, at_work = self._generator_source, [pieces[0].case]  # an error names the case in that list
+        for number, (name, runner) in enumerate(self._runners[id(stage)]):
+            with self._timed(name, at_work):
+                for piece in pieces if number == 0 else ():
+                    at_work[0] = piece.case
+                    piece.data = stage.entered(
+                        self._without_pending(piece.data) if self._is_case_by_case else piece.data
+                    )
+                runner.has_suspended = False
                 for piece in pieces:
-                    self._generator_source.aim, piece.aim = piece.aim, None
-                    with self._timed(group.name, [piece.case]):
-                        piece.data = turn(piece.data)
+                    at_work[0], source.aim, piece.aim = piece.case, piece.aim, None
+                    piece.data = runner.run(piece.data)
+                source.aim = None
+                for piece in pieces if runner.has_suspended else ():
+                    at_work[0] = piece.case
+                    piece.data = runner.resume(piece.data)
 
     def _make_patches(
         self, stage: Fused, pieces: Sequence[_Piece], filled: dict[Hashable, torch.Tensor] | None
     ) -> None:
         with self._timed(_FOLDED, [piece.case for piece in pieces]):
-            for piece in pieces:
-                piece.data = stage.left(piece.data)
-                if self._setup.is_trial and isinstance(piece.data, list):
-                    piece.data = _listed(piece.data)[:_TRIAL_PATCHES]
-            samples = [sample for piece in pieces for sample in samples_in(piece.data)]
-            make(samples, memory=partial(self._rows, stage, filled))
+            for piece in pieces if self._setup.is_trial else ():
+                piece.data = _listed(piece.data)[:_TRIAL_PATCHES] if isinstance(piece.data, list) else piece.data
+            samples = samples_in(stage.left([piece.data for piece in pieces]))
+            materialize(samples, memory=partial(self._rows, stage, filled))
 
     def _rows(
         self, stage: Fused, filled: dict[Hashable, torch.Tensor] | None, key: Hashable, patches: Sequence[Patch]

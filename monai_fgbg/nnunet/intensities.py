@@ -16,9 +16,9 @@ from ..kernels.backends.triton.queue import batched
 from ..kernels.job import MIRROR, MULTIPLY, Job, PointOp
 from ..kernels.operations import as_volumes, combine, resize, run_jobs, smooth
 from ..kernels.tasks import NOISE, counted
+from ..ops.op import Mode
 from ..ops.resizing import resampling
 from ..ops.statistics import scaled_about_mean, with_gamma
-from ..ops.warps import Mode
 from ..patches.renderer import with_point_ops
 from ..patches.views import whole
 from .patches import Amount, Patches, Random

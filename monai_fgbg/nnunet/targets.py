@@ -13,8 +13,8 @@ from .._core.buffers import new_like
 from ..kernels.backend import backend_for
 from ..kernels.backends.triton.queue import batched
 from ..kernels.transfers import uploaded
+from ..ops.op import Mode
 from ..ops.resizing import resampling
-from ..ops.warps import Mode
 from .patches import Patches, Random
 
 

@@ -18,7 +18,11 @@ class Convert(KeyedOp):
 
     dtypes: Mapping[Hashable, torch.dtype | None]
     retype: Retype | None = None
-    kind = Kind.BOOKKEEPING
+    kind = Kind.CONVERT
+
+    @property
+    def casts(self) -> Mapping[Hashable, torch.dtype]:
+        return {key: dtype for key, dtype in self.dtypes.items() if dtype is not None}
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         effects = {}
@@ -40,7 +44,11 @@ class Rearrange(Op):
 
     copies: tuple[tuple[Hashable, Hashable], ...] = ()
     drops: bool = False
-    kind = Kind.BOOKKEEPING
+    kind = Kind.REKEY
+
+    @property
+    def copied_keys(self) -> Sequence[tuple[Hashable, Hashable]]:
+        return self.copies
 
     def origins(self, present: Sequence[Hashable]) -> dict[Hashable, Hashable]:
         """For each key of the result, that of the input whose value it has."""
@@ -62,7 +70,7 @@ class Choice(Op):
 
     count: int
     takes_lists: bool  # one choice serves all the patches of a case, and leaves no record
-    kind = Kind.BOOKKEEPING
+    kind = Kind.CHOICE
 
     def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
         return range(self.count), {}

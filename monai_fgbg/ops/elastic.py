@@ -17,8 +17,8 @@ from ..kernels.operations import normal, uniform
 from ..patches.views import Turn, plain_view
 from .filters import Blur, gaussian
 from .moves import middle
-from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, Range, Warp, first_of
-from .warps import Ranges, Size, WarpOp, centered_scaling, draw_parameters, on_centered_grids, result_size
+from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, Range, Size, Warp, first_of
+from .warps import Ranges, WarpOp, centered_scaling, draw_parameters, on_centered_grids, result_size
 
 _MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with a chance below 1e-15
 
@@ -41,6 +41,7 @@ class Elastic(WarpOp):
     ranges: Ranges
     magnitudes: Range
     rank: int
+    is_affine = False
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
         fits = all(len(spec.size) == self.rank for spec in specs.values())

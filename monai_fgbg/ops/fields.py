@@ -16,8 +16,7 @@ from ..geometry.plan import Window, all_channels
 from ..kernels.operations import combine, measured, normal, uniform
 from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD, counted
 from ..patches.views import Block, Input, Pass, Turn, whole
-from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, first_of, for_all
-from .warps import Size
+from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, Size, first_of, for_all
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,10 @@ class Noise(KeyedOp):
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
         return "its keys differ in shape" if len({(spec.channels, spec.size) for spec in specs.values()}) > 1 else None
+
+    @property
+    def has_faster_noise(self) -> bool:
+        return not self.is_counted
 
     def whole_volume_work(self) -> str | None:
         return None if self.is_counted else "without fast_noise=True, it draws a number for each voxel of its input"

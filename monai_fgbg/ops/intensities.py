@@ -29,6 +29,7 @@ from .op import (
     Kind,
     Pointwise,
     Range,
+    TestInput,
     first_of,
     for_all,
 )
@@ -40,10 +41,6 @@ class IntensityMapOp(KeyedOp):
 
     kind = Kind.POINT
     needs_float32 = True
-
-    @property
-    def intensity_map(self) -> IntensityMap:
-        raise NotImplementedError
 
 
 def _drawn(
@@ -100,6 +97,9 @@ class IntensityWindow(IntensityMapOp):
         factor = (self.wanted[1] - self.wanted[0]) / (self.given[1] - self.given[0])
         return IntensityMap(factor, self.wanted[0] - self.given[0] * factor, *self.bounds)
 
+    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
+        return TestInput(shape, values=self.given)
+
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         point_ops = [PointOp(ADD, -self.given[0]), PointOp(DIVIDE, self.given[1] - self.given[0])]
         if self.wanted != (0, 1):
@@ -147,6 +147,14 @@ class Discretize(KeyedOp):
                 (*actions, *([] if threshold is None else [Pointwise((PointOp(AT_LEAST, threshold),))]))
             )
         return effects
+
+    @property
+    def thresholds_values(self) -> bool:
+        return any(threshold is not None for threshold in self.thresholds.values())
+
+    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
+        threshold = self.thresholds[key]
+        return TestInput(shape, 1, bool(self.classes[key]), () if threshold is None else (threshold,))
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
         for key, spec in specs.items():

@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 
 import numpy as np
 import torch
 
 from .._core.limits import within_patch_limit
-from ..geometry.grid import Shape
+from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import flip_map, shift_map, turn_map
 from ..geometry.plan import Window
 from ..patches.padding import PADDINGS, Padding
 from ..patches.records import Record
 from ..patches.views import Block, Input, Pass, View
-from ..transforms.cropper import Cropperd
-from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Move, Op, TraceId, first_of, record_of
+from .op import (
+    ArraySpecs,
+    Effect,
+    Effects,
+    Generators,
+    KeyedOp,
+    Kind,
+    Move,
+    Op,
+    Size,
+    TestInput,
+    TraceId,
+    first_of,
+    record_of,
+)
 
 Widths = Sequence[tuple[int, int]]  # before and after each axis, that of the channels first
 
@@ -31,23 +44,30 @@ def _axes(given: tuple[int, ...] | None, rank: int) -> tuple[int, ...]:
     return found
 
 
-def _moving(op: KeyedOp, before: Shape, matrix: np.ndarray, size: Shape, extra_info: Record) -> Effect:
-    return Effect((Move(matrix, size),), op.record(before, extra_info), matrix)
+def _moving(op: KeyedOp, before: Shape, move: Move, extra_info: Record) -> Effect:
+    return Effect((move,), op.record(before, extra_info), move.matrix)
+
+
+@lru_cache(maxsize=256)
+def _flip(size: Shape, axes: int | tuple[int, ...] | None) -> Move:
+    return Move(flip_map(size, _axes(axes if axes is None or isinstance(axes, tuple) else (axes,), len(size))), size)
 
 
 def _flipping(op: KeyedOp, specs: ArraySpecs, axes: int | Sequence[int] | None) -> Effects:
-    given = None if axes is None else tuple(axes) if isinstance(axes, Sequence) else (axes,)
-    sizes = {key: spec.size for key, spec in specs.items()}
-    return {
-        key: _moving(op, size, flip_map(size, _axes(given, len(size))), size, {"axes": copy.copy(axes)})
-        for key, size in sizes.items()
-    }
+    effects, is_list = {}, not (axes is None or isinstance(axes, (int, tuple, np.integer)))
+    for key, spec in specs.items():
+        move = _flip(spec.size, tuple(axes) if is_list else axes)  # type: ignore[arg-type]
+        effects[key] = Effect(
+            (move,), op.record(spec.size, {"axes": copy.copy(axes) if is_list else axes}), move.matrix
+        )
+    return effects
 
 
 @dataclass(frozen=True, kw_only=True)
 class Flip(KeyedOp):
     axes: int | Sequence[int] | None
     kind = Kind.MOVE
+    only_reorients = True
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return _flipping(self, specs, self.axes) if self.fires(generators) else self.skipped(specs)
@@ -56,6 +76,7 @@ class Flip(KeyedOp):
 @dataclass(frozen=True, kw_only=True)
 class FlipAnyAxis(KeyedOp):
     kind = Kind.MOVE
+    only_reorients = True
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         if not specs:
@@ -73,6 +94,7 @@ class QuarterTurns(KeyedOp):
     plane: tuple[int, ...]
     turns: int  # the most, if it is random
     kind = Kind.MOVE
+    only_reorients = True
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         turns = (self.turns if self.prob is None else generators[0].randint(self.turns) + 1) % 4
@@ -82,7 +104,7 @@ class QuarterTurns(KeyedOp):
         for key, spec in specs.items():
             one, other = _axes(self.plane, len(spec.size))
             matrix, size = turn_map(spec.size, (one, other), turns)
-            effects[key] = _moving(self, spec.size, matrix, size, {"axes": [one, other], "k": turns})
+            effects[key] = _moving(self, spec.size, Move(matrix, size), {"axes": [one, other], "k": turns})
         return effects
 
 
@@ -116,37 +138,65 @@ def fitting_info(
 
 @dataclass(frozen=True, kw_only=True)
 class FixedCrop(KeyedOp):
-    slices: Callable[[Shape], Sequence[slice]]
+    """Cuts its `slices`, or without those a box of `size` from the middle."""
+
+    slices: tuple[slice, ...] | None = None
+    size: Size = None
     kind = Kind.MOVE
 
+    def _crop(self, size: Shape) -> tuple[Move, Record]:
+        return cropping(size, _middle_of(self.size, size) if self.slices is None else self.slices)
+
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        crops = {key: cropping(spec.size, self.slices(spec.size)) for key, spec in specs.items()}
-        return {key: _moving(self, specs[key].size, *move[:2], info) for key, (move, info) in crops.items()}
+        return {key: _moving(self, spec.size, *self._crop(spec.size)) for key, spec in specs.items()}
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
-        is_empty = any(0 in cropping(spec.size, self.slices(spec.size))[0].size for spec in specs.values())
-        return "it leaves nothing of its input" if is_empty else None
+        return (
+            "it leaves nothing of its input"
+            if any(0 in self._crop(own.size)[0].size for own in specs.values())
+            else None
+        )
+
+
+def _middle_of(wanted: Size, size: Shape) -> list[slice]:
+    return middle(resolve_size(wanted, size, "input", "roi_size"), size)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pad(KeyedOp):
-    """With `slices`, it first crops."""
+    """Pads up to a `size`, to a multiple of `divisor`, or by a `border`. If it `crops_too`, it gives that size."""
 
-    widths: Callable[[Shape], Widths]
+    size: Size = None
+    divisor: Size = None
+    border: tuple[int, ...] | None = None  # one width for all sides, or one for each axis, or one for each side
+    at_end: bool = False  # and not evenly on both sides
+    crops_too: bool = False
     modes: tuple[str, ...]
     value: float
-    name: str
-    slices: Callable[[Shape], Sequence[slice]] | None = None
-    part_trace_ids: tuple[TraceId, ...] = ()  # of that crop and of the pad
+    name: str = field(repr=False)
+    part_trace_ids: tuple[TraceId, ...] = field(default=(), repr=False)  # of that crop and of the pad
     kind = Kind.PAD
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return {key: self._effect(specs[key].size, mode) for key, mode in zip(self.keys, self.modes) if key in specs}
 
+    def _widths(self, size: Shape) -> Widths:
+        if self.border is not None:
+            if len(self.border) not in (1, len(size), 2 * len(size)):
+                raise ValueError(f"spatial_border {self.border} must have 1, {len(size)} or {2 * len(size)} widths.")
+            sides = np.repeat(self.border, 2 * len(size) // len(self.border)).tolist()
+            return ((0, 0), *zip(sides[::2], sides[1::2]))
+        if self.divisor is not None:
+            divisors = resolve_size(self.divisor, (1,) * len(size), "input", "k")
+            lacking = [-length % divisor for length, divisor in zip(size, divisors)]
+        else:
+            lacking = [max(wanted - length, 0) for wanted, length in zip(resolve_size(self.size, size, "input"), size)]
+        return ((0, 0), *[(0, width) if self.at_end else (width // 2, width - width // 2) for width in lacking])
+
     def _effect(self, size: Shape, mode: str) -> Effect:
-        crop = None if self.slices is None else cropping(size, self.slices(size))
+        crop = cropping(size, _middle_of(self.size, size)) if self.crops_too else None
         cropped = size if crop is None else crop[0].size
-        pad = move, info = padding(cropped, self.widths(cropped), mode, self.value, self.name)
+        pad = move, info = padding(cropped, self._widths(cropped), mode, self.value, self.name)
         within_patch_limit(move.size, f"The spatial_size, spatial_border or k of {self.name}")
         if crop is None:
             return Effect((move,) if move.padding else (), self.record(size, info), move.matrix)
@@ -175,6 +225,10 @@ class Squeeze(KeyedOp):
     dimension: int  # which counts the channels too
     updates_affine: bool
     kind = Kind.MOVE
+    is_affine = False
+
+    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
+        return TestInput(tuple(1 if axis == self.dimension % 4 - 1 else length for axis, length in enumerate(shape)))
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return dict.fromkeys(specs, Effect((DropAxis(self.dimension % 4 - 1, self.updates_affine),)))
@@ -186,28 +240,34 @@ class Squeeze(KeyedOp):
 
 @dataclass(frozen=True, kw_only=True)
 class Crop(Op):
-    """The `cropper` is given a generator for each draw and is never changed, so all threads share it."""
+    """A random crop. The runtime asks the cropper of its step for a plan, and turns each box of that into a move."""
 
-    cropper: Cropperd
     label_key: Hashable | None = None
     image_key: Hashable | None = None
     weights_key: Hashable | None = None
-    indexed: Cropperd | None = None  # the same with cached indices, for as long as no step has changed what it scans
-    turns_indices: bool = False  # whether those list all their voxels, so that they also serve after a flip or a turn
-    casts: tuple[tuple[str, Hashable, torch.dtype], ...] = ()  # since those were made: a step's name, a key, a dtype
-    kind = Kind.MOVE
+    makes_list: bool = False  # of samples
+    pads: bool = False  # where a patch reaches beyond the volume
+    can_be_pending: bool = field(default=False, repr=False)  # in MONAI's lazy mode
+    given_index_keys: tuple[Hashable, ...] = ()  # from which the cropper takes its indices
+    late_index_keys: tuple[
+        Hashable, ...
+    ] = ()  # those of indices that serve until a step changes what they were made of
+    turns_indices: bool = field(default=False, repr=False)  # they list all their voxels, so they serve after a turn too
+    earlier_casts: tuple[tuple[str, Hashable, torch.dtype], ...] = ()  # since then: a step's name, a key and a dtype
+    kind = Kind.RANDOM_CROP
 
-    @property
+    @cached_property
     def scanned(self) -> frozenset[Hashable]:
+        """The keys from whose voxels the centers are drawn."""
         return frozenset({self.label_key, self.image_key, self.weights_key} - {None})
+
+    @cached_property
+    def index_keys(self) -> tuple[Hashable, ...]:
+        return self.late_index_keys or self.given_index_keys
 
     @property
     def draws_centers(self) -> bool:
         return self.label_key is not None or self.weights_key is not None
-
-    @property
-    def index_keys(self) -> tuple[Hashable, ...]:
-        return (self.indexed or self.cropper)._consumed_keys()
 
     @property
     def scans_label(self) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import Enum, auto
 from typing import ClassVar, NamedTuple, Protocol
 
@@ -11,14 +12,17 @@ import numpy as np
 import torch
 from monai.utils import TraceKeys
 
+from .._core.codec import dtype_name
 from ..geometry.grid import Shape
-from ..kernels.job import Displacement, PointOps, SamplingGrid
-from ..patches.padding import Padding
+from ..kernels.job import MIRROR, Displacement, PointOps, SamplingGrid
+from ..patches.deferred import IntensityMap
+from ..patches.padding import PADDINGS, Padding
 from ..patches.records import Record
 from ..patches.views import Pass
 
 Generators = Sequence[np.random.RandomState]  # the generator of a step, and then those of the steps that it wraps
 Range = tuple[float, float]
+Size = int | Sequence[int | None] | None  # as MONAI takes a spatial size
 
 _CLASS, _ID, _TRACING, _FIRED = TraceKeys.CLASS_NAME, TraceKeys.ID, TraceKeys.TRACING, TraceKeys.DO_TRANSFORM
 _SIZE, _LAZY, _EXTRA = TraceKeys.ORIG_SIZE, TraceKeys.LAZY, TraceKeys.EXTRA_INFO
@@ -28,16 +32,24 @@ class Kind(Enum):
     """On what a voxel of the result depends."""
 
     MOVE = auto()  # one voxel
+    RANDOM_CROP = auto()  # one voxel, at a place that a cropper draws
     PAD = auto()  # one voxel, or none
     WARP = auto()  # the neighbors of a mapped point
     POINT = auto()  # the same voxel
     STATISTIC = auto()  # the same voxel, and sums or extremes of all
     FILTER = auto()  # a neighborhood
-    BOOKKEEPING = auto()
+    CONVERT = auto()  # the same voxel, in another dtype or container
+    REKEY = auto()  # the same voxel, under another key
+    CHOICE = auto()  # whatever it does for the steps that are chosen
 
     @property
     def moves_voxels(self) -> bool:
-        return self in (Kind.MOVE, Kind.PAD, Kind.WARP)
+        return self in (Kind.MOVE, Kind.RANDOM_CROP, Kind.PAD, Kind.WARP)
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        """Whether an op of this kind computes nothing itself."""
+        return self in (Kind.CONVERT, Kind.REKEY, Kind.CHOICE)
 
 
 class ArraySpec(Protocol):
@@ -112,23 +124,128 @@ class TraceId(NamedTuple):
     id: int | str
 
 
+class Mode(NamedTuple):
+    """How one key is resampled, in the user's words."""
+
+    name: str
+    padding: str = "border"
+    align_corners: bool | None = False
+    dtype: torch.dtype | None = torch.float32  # in which MONAI computes
+
+    @property
+    def linear(self) -> bool:
+        return str(self.name).endswith("linear")
+
+    @property
+    def blends(self) -> bool:
+        return not str(self.name).startswith("nearest")
+
+    @property
+    def beyond(self) -> int:
+        return MIRROR if self.align_corners and str(self.padding) == "reflection" else PADDINGS[str(self.padding)]
+
+    def noted(self, spec: ArraySpec) -> dict[str, object]:
+        aligned = TraceKeys.NONE if self.align_corners is None else self.align_corners
+        return {"mode": self.name, "align_corners": aligned, "dtype": dtype_name(self.dtype or spec.dtype)}
+
+
+class TestInput(NamedTuple):
+    """What the self-check must give an op so that all its arguments have an effect."""
+
+    shape: Shape
+    channels: int = 2
+    is_label: bool = False
+    values: tuple[float, ...] = ()  # that the arguments name
+
+
 @dataclass(frozen=True, kw_only=True)
 class Op:
+    """An immutable description of one step. The compiler learns what it needs from the members below."""
+
     keys: tuple[Hashable, ...]
     trace_ids: tuple[TraceId, ...] = ()  # of the step, and of those whose records lie inside its own
     prob: float | None = None  # None for a fixed step
 
     kind: ClassVar[Kind]
+    only_reorients: ClassVar[bool] = False  # it flips or turns by quarters
+    is_affine: ClassVar[bool] = True  # one matrix, of the input's rank, says where each voxel goes
+
+    @property
+    def key_modes(self) -> Mapping[Hashable, Mode]:
+        """How it resamples each key."""
+        return {}
+
+    @property
+    def is_merged(self) -> bool:
+        """Whether it shares one resampling with the other warps of its group."""
+        return False
+
+    def merged(self) -> Op | None:
+        """The op that shares one resampling with other warps, if it can."""
+        return None
+
+    def why_inexact(self) -> str | None:
+        """Why it cannot give MONAI's values, so that it serves only when it is merged."""
+        return None
+
+    def before_a_scan_of(self, keys: frozenset[Hashable]) -> Op:
+        """The op for a chain in which a later cropper draws its centers from `keys`."""
+        return self
+
+    @property
+    def gives_patches(self) -> bool:
+        """Whether it resamples to a size that it was given, as a crop would cut."""
+        return False
+
+    @property
+    def intensity_map(self) -> IntensityMap | None:
+        """What it does to the values, if that is a linear map and a clip. For a random op, this is one outcome."""
+        return None
+
+    @property
+    def copied_keys(self) -> Sequence[tuple[Hashable, Hashable]]:
+        """Each key that it copies, with the name of the copy."""
+        return ()
+
+    @property
+    def casts(self) -> Mapping[Hashable, torch.dtype]:
+        """The keys whose dtype it sets, and nothing else about their values."""
+        return {}
+
+    @property
+    def thresholds_values(self) -> bool:
+        """Whether it makes blended values discrete again."""
+        return False
+
+    @property
+    def has_faster_noise(self) -> bool:
+        """Whether it draws a field on the host that ``fast_noise=True`` would spare."""
+        return False
+
+    def whole_volume_work(self) -> str | None:
+        """What it does with all of its input, even where a later crop shows only a part."""
+        return "it measures all of its input" if self.kind is Kind.STATISTIC else None
+
+    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
+        """The input at `key` for the self-check, which would otherwise have `shape`."""
+        return TestInput(shape)
 
     def record(self, size: Shape, extra_info: Record) -> Record | None:
+        """Its record in the trace of an input of `size`, or None if it leaves none."""
         for trace_id in reversed(self.trace_ids):
             extra_info = record_of(trace_id, size, extra_info)
         return extra_info if self.trace_ids else None
 
+    def __str__(self) -> str:
+        names = [own.name for own in fields(self) if own.name not in ("keys", "trace_ids") and own.repr]
+        defaults = {own.name: own.default for own in fields(self)}
+        shown = [f"{name}={getattr(self, name)!r}" for name in names if getattr(self, name) is not defaults[name]]
+        return f"{type(self).__name__}({textwrap.shorten(', '.join(shown), 60, placeholder=' ...')})"
+
 
 @dataclass(frozen=True, kw_only=True)
 class KeyedOp(Op):
-    """One that changes the arrays at its `keys`."""
+    """An op that changes the arrays at its `keys`, and needs to know only their specs in order to draw."""
 
     needs_float32: ClassVar[bool] = False
 
@@ -138,28 +255,40 @@ class KeyedOp(Op):
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
         """Why it cannot stand in for its step on these inputs. This is asked before anything is drawn."""
-        if self.needs_float32 and any(spec.dtype is not torch.float32 for spec in specs.values()):
-            return "its input is not float32; cast it first"
+        for spec in specs.values() if self.needs_float32 else ():
+            if spec.dtype is not torch.float32:
+                return "its input is not float32; cast it first"
         return None
 
-    def whole_volume_work(self) -> str | None:
-        """What it does with all of its input, even where a later crop shows only a part."""
-        return "it measures all of its input" if self.kind is Kind.STATISTIC else None
+    @property
+    def has_obstacles(self) -> bool:
+        """Whether `obstacle` can ever give a reason."""
+        return self.needs_float32 or type(self).obstacle is not KeyedOp.obstacle
+
+    def suspicion(self, specs: ArraySpecs) -> str | None:
+        """A warning about inputs on which a warp runs, but is likely to be wrong."""
+        return None
 
     def fires(self, generators: Generators) -> bool:
+        """Draw whether the step applies."""
         return self.prob is None or generators[0].random_sample() < self.prob
 
     def fires_inside(self, generators: Generators, has_input: bool = True) -> bool:
-        """For a step that leaves its work to an inner one, which tosses a coin of its own that always wins."""
-        if (fires := self.fires(generators) and has_input) and self.prob is not None:
+        """The same for a step that leaves its work to an inner one, which draws again with a probability of 1."""
+        if self.prob is None:
+            return has_input
+        if fires := generators[0].random_sample() < self.prob and has_input:
             generators[1].random_sample()
         return fires
 
     def skipped(self, specs: ArraySpecs, *actions: Action) -> Effects:
-        return {
-            key: Effect(actions, record_of(self.trace_ids[0], spec.size, {}, fired=False) if self.trace_ids else None)
-            for key, spec in specs.items()
-        }
+        """The effects of a step that has not fired: only `actions`, and a record that says so."""
+        effects = {}
+        for key, spec in specs.items():
+            effects[key] = Effect(
+                actions, record_of(self.trace_ids[0], spec.size, {}, False) if self.trace_ids else None
+            )
+        return effects
 
 
 def record_of(trace_id: TraceId, size: Shape, extra_info: Record, fired: bool = True) -> Record:

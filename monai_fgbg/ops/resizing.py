@@ -32,13 +32,15 @@ from .op import (
     Generators,
     KeyedOp,
     Kind,
+    Mode,
     Range,
+    Size,
     TraceId,
     Warp,
     first_of,
     record_of,
 )
-from .warps import Mode, Size, WarpOp, result_size
+from .warps import WarpOp, result_size
 
 _FITTING = tuple(TraceId(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
 

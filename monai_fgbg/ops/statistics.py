@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import Array, numpy_if_on_host, to_numpy
+from ..geometry.grid import Shape
 from ..geometry.plan import Window
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, PointOp, PointOps
 from ..kernels.operations import as_float32, combine, derived, holds, measured
@@ -19,7 +20,7 @@ from ..kernels.transfers import FetchedOnUse
 from ..patches.records import Record
 from ..patches.renderer import with_point_ops
 from ..patches.views import Block, Input, Pass
-from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, first_of, for_all
+from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ class Normalize(KeyedOp):
             info: Record = {"channel_wise": self.by_channel, "nonzero": self.nonzero}
             effects[key] = Effect((TO_FLOAT, Measured(partial(self._measure, info))), self.record(spec.size, info))
         return effects
+
+    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
+        return TestInput(shape, len(self.means or self.deviations or (0, 0)) if self.by_channel else 2)
 
     def _measure(self, info: Record, block: Array) -> Block:
         """The record learns what was measured, since inversion needs that."""

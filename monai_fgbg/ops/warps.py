@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,18 +12,29 @@ import torch
 from monai.data import get_track_meta
 from monai.networks.utils import to_norm_affine
 from monai.transforms.utils import create_rotate, create_scale, create_shear, create_translate
-from monai.utils import TraceKeys, ensure_tuple_rep
+from monai.utils import ensure_tuple_rep
 
-from .._core.codec import dtype_name
 from .._core.limits import within_patch_limit
 from .._core.names import file_name
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
-from ..kernels.job import MIRROR, SamplingGrid
-from ..patches.padding import PADDINGS
-from .op import TO_FLOAT, ArraySpec, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Move, Range, Warp, first_of
-
-Size = int | Sequence[int | None] | None
+from ..kernels.job import SamplingGrid
+from ..volumes.formats.calibration import assumed_axes
+from .op import (
+    TO_FLOAT,
+    ArraySpecs,
+    Effect,
+    Effects,
+    Generators,
+    KeyedOp,
+    Kind,
+    Mode,
+    Move,
+    Range,
+    Size,
+    Warp,
+    first_of,
+)
 
 
 def result_size(spatial_size: Size, before: Shape) -> Shape:
@@ -31,47 +42,32 @@ def result_size(spatial_size: Size, before: Shape) -> Shape:
     return within_patch_limit(resolve_size(spatial_size, before, "input"), "spatial_size")
 
 
-class Mode(NamedTuple):
-    """How one key is resampled, in the user's words."""
-
-    name: str
-    padding: str = "border"
-    align_corners: bool | None = False
-    dtype: torch.dtype | None = torch.float32  # in which MONAI computes
-
-    @property
-    def linear(self) -> bool:
-        return str(self.name).endswith("linear")
-
-    @property
-    def blends(self) -> bool:
-        return not str(self.name).startswith("nearest")
-
-    @property
-    def beyond(self) -> int:
-        return MIRROR if self.align_corners and str(self.padding) == "reflection" else PADDINGS[str(self.padding)]
-
-    def noted(self, spec: ArraySpec) -> dict[str, object]:
-        aligned = TraceKeys.NONE if self.align_corners is None else self.align_corners
-        return {"mode": self.name, "align_corners": aligned, "dtype": dtype_name(self.dtype or spec.dtype)}
-
-
 @dataclass(frozen=True, kw_only=True)
 class WarpOp(KeyedOp):
-    modes: Mapping[Hashable, Mode]
+    modes: Mapping[Hashable, Mode] = field(repr=False)
     inexact: str | None = None  # why it cannot give MONAI's values, so that it serves only if it `merges`
     merges: bool = False
     scanned: frozenset[Hashable] = frozenset()  # the keys from which a later cropper draws, where every tie counts
     kind = Kind.WARP
 
     @property
-    def can_merge(self) -> bool:
-        return all(mode.linear or not mode.blends for mode in self.modes.values())
+    def key_modes(self) -> Mapping[Hashable, Mode]:
+        return self.modes
 
     @property
-    def crops(self) -> bool:
-        """Whether the steps after it get patches of a size that it was given."""
-        return False
+    def is_merged(self) -> bool:
+        return self.merges
+
+    def merged(self) -> WarpOp | None:
+        return (
+            replace(self, merges=True) if all(mode.linear or not mode.blends for mode in self.modes.values()) else None
+        )
+
+    def why_inexact(self) -> str | None:
+        return self.inexact
+
+    def before_a_scan_of(self, keys: frozenset[Hashable]) -> WarpOp:
+        return self if self.merges else replace(self, scanned=keys)
 
     def merging(self, key: Hashable, matrix: np.ndarray | None, size: Shape) -> Effect:
         return Effect((Warp(matrix, size, self.modes[key].linear, self.modes[key].beyond, merges=True),), None, matrix)
@@ -146,7 +142,7 @@ class Affine(WarpOp):
     fixed: Parameters | np.ndarray | None = None
 
     @property
-    def crops(self) -> bool:
+    def gives_patches(self) -> bool:
         return self.prob is not None and self.size is not None
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
@@ -240,7 +236,16 @@ def _sampling_grid_of(matrix: np.ndarray, before: Shape, size: Shape, align_corn
 class Regrid(WarpOp):
     """A new spacing or orientation, whose `grids` follow from the affines. Without `modes`, it only moves voxels."""
 
-    grids: Callable[[ArraySpecs], Mapping[Hashable, tuple[np.ndarray, Shape]]]
+    grids: Callable[[ArraySpecs], Mapping[Hashable, tuple[np.ndarray, Shape]]]  # a pure function
+
+    def suspicion(self, specs: ArraySpecs) -> str | None:
+        for spec in specs.values() if self.modes else ():
+            if axes := assumed_axes(spec.meta):
+                problem = (
+                    f"{file_name(spec.meta)} states no voxel size for {axes}, so Spacingd works from an assumed one"
+                )
+                return f"{problem}. Write the size into the file, or use Zoomd with your own factors."
+        return None
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         for key, spec in specs.items():

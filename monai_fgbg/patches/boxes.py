@@ -21,7 +21,7 @@ from ..volumes.sources import affine_of
 LISTED = "box_keys"  # the key under which a sample names its boxes and their labels, so that collation can find them
 
 # The matrix from the voxels of a patch to those that the boxes count in, and the size of that patch.
-Placement = tuple[np.ndarray, Shape]
+BoxPlacement = tuple[np.ndarray, Shape]
 
 
 class BoxKeys(NamedTuple):
@@ -51,11 +51,17 @@ class BoxKeys(NamedTuple):
     def names(self) -> tuple[Hashable, ...]:
         return (self.key, *self.labels)
 
+    def note_in(self, sample: dict[Hashable, Any], cropper: Any) -> None:
+        """Name these keys in `sample`, for collation. Raise if it lacks one, unless `cropper` allows missing keys."""
+        if (missing := [key for key in self.names if key not in sample]) and not cropper.allow_missing_keys:
+            raise KeyError(f"The box keys {missing} of {type(cropper).__name__} are not among the keys {list(sample)}.")
+        sample[LISTED] = self.names
+
     def image_in(self, sample: Mapping[Hashable, Any]) -> Hashable | None:
         return next((key for key in self.images if key in sample), None)
 
     def columns(
-        self, sample: Mapping[Hashable, Any], places: Sequence[Placement], resampled: bool
+        self, sample: Mapping[Hashable, Any], places: Sequence[BoxPlacement], resampled: bool
     ) -> dict[Any, list[Any]]:
         """For each of `names`, its value in each patch. `resampled` boxes are floats even if these were integers."""
         if not places or self.key not in sample:

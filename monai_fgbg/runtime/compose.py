@@ -68,3 +68,12 @@ def keys_of(step: Any) -> tuple[Hashable, ...]:
 
 def step_name(step: Any) -> str:
     return getattr(step, "__name__", type(step).__name__)
+
+
+def is_lazy(chain: Compose) -> bool:
+    """Whether MONAI's lazy mode runs any step of `chain`."""
+    if chain.lazy is not None:
+        return bool(chain.lazy)
+    return any(
+        is_lazy(step) if isinstance(step, Compose) else getattr(step, "lazy", False) for step in chain.transforms
+    )

@@ -1,36 +1,40 @@
-"""Drawing the steps of a group for a sample. Its arrays become patches, and no voxel of those is made yet."""
+"""Running the steps of a group on samples. Their arrays become patches, and no voxel of those is made yet."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from monai.data import MetaTensor, get_track_meta
 from monai.transforms import MapTransform, apply_transform
 from monai.utils import LazyAttr, TraceKeys
 
-from .._core.copies import replicate, with_metadata_of
+from .._core.copies import replicate, with_metadata_of, with_own_memory
 from .._core.interop import spatial_rank
 from .._core.warnings import warn_once
 from ..geometry.maps import identity_map
-from ..ops.bookkeeping import Choice, Convert, Rearrange
-from ..ops.intensities import IntensityMapOp
+from ..ops.bookkeeping import Choice, Rearrange
 from ..ops.moves import Crop
 from ..ops.op import TO_FLOAT, Effect, KeyedOp, Kind, Retype
 from ..patches.records import Record
 from ..patches.renderer import render
 from ..patches.views import plain_view
 from ..volumes.volume import Volume
-from .label_checks import check_padded_label, check_warped_labels
+from .generators import GeneratorSource
+from .label_checks import check_padded_label, check_warp
 from .patch import Patch, after, patch_of, remade, restarted, shared, why_not_a_patch, with_one_record
-from .program import GeneratorSource, Group, Step, crops_in
-from .random_crop import cropped
-from .samples import Data, Sample, each, loaded, make, samples_in
+from .program import Group, Step, crops_in
+from .random_crop import crop_patches
+from .samples import Data, Sample, loaded, map_samples, materialize, samples_in
 from .trace_ids import id_table, retraced
 
 _WITH_METADATA = Effect((Retype(has_metadata=True, keeps_trace=True),))
+_NEED_ALL_AXES = Kind.WARP, Kind.FILTER
+
+Runner = Callable[[Any], Data]  # runs one step on a sample, which it may change
 
 
 class Suspended(NamedTuple):
@@ -41,116 +45,166 @@ class Suspended(NamedTuple):
 
 
 class GroupRunner:
-    """One group with the hands that it draws with. The patches of a stage's `is_first` group are as they came."""
+    """Runs a `group` of folded steps on samples, with the generators that it gets from `generator_source`.
+
+    The samples must be dictionaries that it may change. In a stage's `is_first` group, patches are as they came.
+    """
 
     def __init__(self, group: Group, generator_source: GeneratorSource, is_first: bool) -> None:
-        self._group, self._generator_source, self._is_first = group, generator_source, is_first
-        self._keys, self._crop_at, self._is_a_choice = set(group.keys), group.crop_at, group.is_a_choice
-        self._has_warps = group.has_warps
+        self._group, self._source, self._is_first = group, generator_source, is_first
+        self._keys, self._has_warps, crop_at = set(group.keys), group.has_warps, group.crop_at
         self._merges = group.resample_once and self._has_warps
-        self._is_barrier = group.resample_once and (self._has_warps or self._crop_at is not None)
+        self._is_barrier = group.resample_once and (self._has_warps or crop_at is not None)
+        self._restarts = (self._is_barrier or bool(group.boxes)) and not is_first
         self._labels = [(step, key) for step in group.steps for key in step.labels]
+        self._is_a_choice = group.steps[0].kind is Kind.CHOICE
+        self._runners = [self._runner(step) for step in group.steps]
+        # An intensity map that must run as it is draws after the other samples of its batch, as it does unfolded.
+        self._may_suspend = [
+            step.op is not None and step.op.intensity_map is not None and (crop_at is None or at > crop_at)
+            for at, step in enumerate(group.steps)
+        ]
+        self.has_suspended = False  # since this was last reset; only then does `resume` have work to do
 
-    def begin(self, data: Data) -> Data:
-        """What this returns must go through `end`."""
-        if isinstance(data, (list, tuple)) and not self._is_a_choice:
-            return [self.begin(item) for item in data]
-        return self._from(0, each(self._opened, data), may_wait=True)
+    def run(self, data: Data) -> Data:
+        """Run the steps on a sample or a list of samples. What this returns must go through `resume`."""
+        if not (type(data) is dict or self._is_a_choice):
+            return list(map(self.run, cast(list[Data], data)))
+        return self._run_from(0, map_samples(self._restarted, data) if self._restarts else data, may_suspend=True)
 
-    def end(self, data: Data | Suspended) -> Data:
+    def resume(self, data: Data | Suspended) -> Data:
+        """Finish the samples that `run` has suspended."""
         if isinstance(data, Suspended):
-            return self._from(data.at, data.data, may_wait=False)
-        return [self.end(item) for item in data] if isinstance(data, list) else data
+            return self._run_from(data.at, data.data, may_suspend=False)
+        return list(map(self.resume, data)) if isinstance(data, list) else data
 
-    def _from(self, first: int, data: Data, may_wait: bool) -> Data:
-        for at, step in enumerate(self._group.steps[first:], first):
-            if may_wait and isinstance(step.op, IntensityMapOp) and (self._crop_at is None or at > self._crop_at):
-                sample = next(samples_in(data), {})
-                if _lift(step, sample) is None and step.op.obstacle(_patches_at(step, sample)):
-                    return Suspended(data, at)  # type: ignore[return-value]
-            data = self._apply(step, data)
-        return each(self._closed, data)
+    def _run_from(self, first: int, data: Data, may_suspend: bool) -> Data:
+        for at in range(first, len(self._runners)):
+            if may_suspend and self._may_suspend[at] and _will_run_as_it_is(self._group.steps[at], data):
+                self.has_suspended = True
+                return cast(Data, Suspended(data, at))
+            run, takes_lists = self._runners[at]
+            data = run(data) if takes_lists or type(data) is dict else map_samples(run, data)
+        return map_samples(self._finished, data) if self._labels or self._is_barrier or self._group.boxes else data
 
-    def _opened(self, sample: Sample) -> Sample:
-        sample = dict(sample)
-        if (self._is_barrier or self._group.boxes) and not self._is_first:
-            for key in self._keys:
-                if type(sample.get(key)) is Patch:
-                    sample[key] = restarted(sample[key], self._is_barrier)
+    def _runner(self, step: Step) -> tuple[Runner, bool]:
+        """The function that runs `step`, and whether it takes a whole list of samples."""
+        op: Any = step.op
+        if op.kind is Kind.CHOICE:
+            return partial(self._choose, step, op, list(map(self._runner, step.children))), op.takes_lists
+        run: Any = {Kind.REKEY: self._rekey, Kind.RANDOM_CROP: self._crop, Kind.CONVERT: self._convert}.get(op.kind)
+        if run is not None:
+            return partial(run, step, op), False
+        checks_rank = op.kind in _NEED_ALL_AXES and not step.traits.joins
+        return partial(self._draw, step, op, checks_rank or op.has_obstacles, op.kind is Kind.WARP), False
+
+    def _draw(self, step: Step, op: KeyedOp, may_refuse: bool, is_warp: bool, sample: Sample) -> Data:
+        patches = {}
+        for key in step.keys:
+            patch = patches[key] = sample.get(key)
+            if type(patch) is not Patch or not patch.metadata.has_metadata:
+                if reason := _lift(step, sample):
+                    return self._as_it_is(step, sample, reason)
+                patches = _with_metadata(step, sample)
+                break
+        given = cast(dict[Hashable, Patch], patches)
+        if may_refuse and (reason := op.obstacle(given) or _rank_obstacle(step, given)):
+            return self._as_it_is(step, sample, reason)
+        effects = op.draw(self._source.generators(step), given)
+        for key, own in given.items():
+            if (effect := effects.get(key)) is not None:
+                own = after(own, _as_if_lazy(effect, own) if step.is_lazy else effect, self._merges)
+            sample[key] = own
+        if is_warp:
+            check_warp(step, self._group, given, sample, effects)
         return sample
 
-    def _closed(self, sample: Sample) -> Sample:
-        for step, key in self._labels:
+    def _crop(self, step: Step, op: Crop, sample: Sample) -> Data:
+        reason = _lift(step, sample)
+        if step.boxes is not None:
+            step.boxes.note_in(sample, step.transform)
+        if reason:
+            return self._as_it_is(step, sample, reason)
+        return crop_patches(
+            step, op, self._group, sample, _with_metadata(step, sample), self._source.draw_options(step)
+        )
+
+    def _convert(self, step: Step, op: KeyedOp, sample: Sample) -> Data:
+        """Values that are not patches, such as the class of an image, are left to the step itself."""
+        _require_keys(step, sample)
+        if others := {key: sample[key] for key in step.keys if key in sample and type(sample[key]) is not Patch}:
+            lenient: Any = copy.copy(step.transform)
+            lenient.allow_missing_keys = True
+            sample.update(retraced(lenient(others), id_table(lenient, step.user_ids)))
+        if reason := op.obstacle(patches := _patches_at(step, sample)):
+            return self._as_it_is(step, sample, reason)
+        return sample | {key: after(patches[key], effect) for key, effect in op.draw((), patches).items()}
+
+    def _rekey(self, step: Step, op: Rearrange, sample: Sample) -> Data:
+        if not op.drops:
+            _require_keys(step, sample)
+        origins = op.origins(list(sample))
+        for origin in {origin for key, origin in origins.items() if key != origin and type(sample[origin]) is Patch}:
+            sample[origin] = shared(sample[origin])
+        return {
+            key: sample[origin] if key == origin or type(sample[origin]) is Patch else replicate(sample[origin], 1)[0]
+            for key, origin in origins.items()
+        }
+
+    def _choose(self, step: Step, op: Choice, children: Sequence[tuple[Runner, bool]], data: Data) -> Data:
+        chosen, info = op.choose(self._source.generators(step))
+        for run, takes_lists in map(children.__getitem__, chosen):
+            data = run(data) if takes_lists else map_samples(run, data)
+        return (
+            _with_choice_noted(op, info, data) if isinstance(data, dict) and op.trace_ids and get_track_meta() else data
+        )
+
+    def _restarted(self, sample: Sample) -> Sample:
+        for key in self._keys:
             if type(sample.get(key)) is Patch:
-                check_padded_label(step, key, sample[key])
+                sample[key] = restarted(sample[key], self._is_barrier)
+        return sample
+
+    def _finished(self, sample: Sample) -> Sample:
+        for step, key in self._labels:
+            if type(patch := sample.get(key)) is Patch and patch.channels > 1:
+                check_padded_label(step, key, patch)
         if not (self._is_barrier or self._group.boxes):
             return sample
         patches: dict[Hashable, Patch] = {key: sample[key] for key in self._keys if type(sample.get(key)) is Patch}
-        resampled = self._merges or (
-            self._is_barrier and any(each.view.linear is not None for each in patches.values())
-        )
+        resampled = self._merges or (self._is_barrier and any(own.view.linear is not None for own in patches.values()))
         if (boxes := self._group.boxes) and (image := boxes.image_in(patches)) is not None:
             place = patches[image].matrix, patches[image].size
             columns = boxes.columns(sample, [place], resampled or self._has_warps)
             sample |= {key: column[0] for key, column in columns.items()}
-        return sample | {key: with_one_record(each, self._is_first) for key, each in patches.items() if resampled}
-
-    def _apply(self, step: Step, data: Data) -> Data:
-        op = step.op
-        if isinstance(data, (list, tuple)) and not (isinstance(op, Choice) and op.takes_lists):
-            return [self._apply(step, item) for item in data]
-        if isinstance(op, Choice):
-            chosen, info = op.choose(self._generator_source.generators(step))
-            for number in chosen:
-                data = self._apply(step.children[number], data)
-            return _noting(op, info, data) if isinstance(data, dict) and op.trace_ids and get_track_meta() else data
-        assert isinstance(data, dict)
-        if not all(key in data for key in step.keys) and not (isinstance(op, Rearrange) and op.drops):
-            assert isinstance(step.transform, MapTransform)
-            list(step.transform.key_iterator(data))  # raises, unless it allows missing keys
-        if isinstance(op, Rearrange):
-            return _rearranged(op, data)
-        if isinstance(op, Crop):
-            data = op.cropper._naming_boxes(data)
-        reason = _converted_apart(step, data) if isinstance(op, Convert) else _lift(step, data)
-        patches = _patches_at(step, data)
-        if not isinstance(op, Convert):
-            patches |= {
-                key: after(each, _WITH_METADATA) for key, each in patches.items() if not each.metadata.has_metadata
-            }
-        if isinstance(op, Crop):
-            order = self._generator_source.order(step)
-            return self._as_it_is(step, data, reason) if reason else cropped(step, self._group, data | patches, order)
-        assert isinstance(op, KeyedOp)
-        if reason := reason or op.obstacle(patches) or _rank_obstacle(step, patches):
-            return self._as_it_is(step, data, reason)
-        effects = op.draw(self._generator_source.generators(step), patches)
-        for key, patch in patches.items():
-            if (effect := effects.get(key)) is not None:
-                patch = after(patch, _lazily(effect, patch) if step.is_lazy else effect, self._merges)
-            data[key] = patch
-        if op.kind is Kind.WARP:
-            check_warped_labels(step, self._group, patches, data, effects)
-        return data
+        return sample | {key: with_one_record(own, self._is_first) for key, own in patches.items() if resampled}
 
     def _as_it_is(self, step: Step, sample: Sample, reason: str) -> Data:
-        if not isinstance(step.op, Crop) or len(self._group.steps) > 1:
+        """Run the transform of `step`, since its op cannot take this sample."""
+        assert step.op is not None
+        if step.crop is None or len(self._group.steps) > 1:
             left = " The detection boxes do not follow it." if self._group.boxes and step.moves_voxels else ""
             warn_once(step, reason, f"{step.name} runs as it is, and is not folded, because {reason}.{left}")
-        live, patches = self._generator_source.live(step), _patches_at(step, sample)
-        if isinstance(step.op, IntensityMapOp) and all(key in patches for key in step.keys if key in sample):
+        live, patches = self._source.transform(step), _patches_at(step, sample)
+        if step.op.intensity_map is not None and all(key in patches for key in step.keys if key in sample):
             values = live(sample | dict(zip(patches, render([patch.view for patch in patches.values()]))))
-            return sample | {key: remade(each._replace(view=plain_view(values[key]))) for key, each in patches.items()}
-        sample = self._closed(sample)
-        make([sample], None if step.crops else step.keys)
-        if not step.crops or self._group.on_source:
+            return sample | {key: remade(own._replace(view=plain_view(values[key]))) for key, own in patches.items()}
+        sample = self._finished(sample)
+        materialize([sample], None if step.traits.crops else step.keys)
+        if not step.traits.crops or self._group.on_source:
             sample |= {key: loaded(sample[key]) for key in step.keys if isinstance(sample.get(key), Volume)}
         if self._group.on_source and step.moves_voxels:  # the indices count in a source that is now left behind
             sample = _without_indices(sample, self._group.steps)
-        elif isinstance(step.op, Crop) and step.op.indexed:
+        elif step.indexed is not None:
             sample = _without_indices(sample, [step])
         result = retraced(apply_transform(live, sample, lazy=False), id_table(live, step.user_ids))
-        return each(_restarted_all, result)
+        return map_samples(partial(_after_running_as_it_is, step), result)
+
+
+def _after_running_as_it_is(step: Step, sample: Sample) -> Sample:
+    sample = {key: restarted(value) if type(value) is Patch else value for key, value in sample.items()}
+    viewed = [key for key in step.keys if key in sample] if step.crop else []  # no later step may write into a cache
+    return sample | {key: with_own_memory(sample[key]) for key in viewed}
 
 
 def _without_indices(sample: Sample, steps: Sequence[Step]) -> Sample:
@@ -158,50 +212,59 @@ def _without_indices(sample: Sample, steps: Sequence[Step]) -> Sample:
     return {key: value for key, value in sample.items() if key not in stale}
 
 
-def _restarted_all(sample: Sample) -> Sample:
-    return {key: restarted(value) if type(value) is Patch else value for key, value in sample.items()}
+def _will_run_as_it_is(step: Step, data: Data) -> bool:
+    sample = data if type(data) is dict else next(iter(samples_in(data)), {})
+    for key in step.keys:
+        if type(patch := sample.get(key)) is not Patch or patch.dtype is not torch.float32:
+            present = [key for key in step.keys if key in sample]
+            return _as_patches(present, sample) is None and bool(
+                cast(KeyedOp, step.op).obstacle(_patches_at(step, sample))
+            )
+    return False
 
 
 def _patches_at(step: Step, sample: Sample) -> dict[Hashable, Patch]:
     return {key: sample[key] for key in step.keys if type(sample.get(key)) is Patch}
 
 
+def _with_metadata(step: Step, sample: Sample) -> dict[Hashable, Any]:
+    """The patches at the keys of `step`. As in MONAI, a step gives metadata to those that have none."""
+    return {
+        key: patch if patch.metadata.has_metadata else after(patch, _WITH_METADATA)
+        for key in step.keys
+        if type(patch := sample.get(key)) is Patch
+    }
+
+
+def _require_keys(step: Step, sample: Sample) -> None:
+    if not all(map(sample.__contains__, step.keys)):
+        list(cast(MapTransform, step.transform).key_iterator(sample))  # raises, unless it allows missing keys
+
+
 def _lift(step: Step, sample: Sample) -> str | None:
     """Make patches of the values at the keys of `step`, or say why not."""
-    arrays = [key for key in step.keys if key in sample and type(sample[key]) is not Patch]
+    if set(map(type, map(sample.get, step.keys))) == {Patch}:
+        return None
+    _require_keys(step, sample)
+    return _as_patches([key for key in step.keys if key in sample], sample)
+
+
+def _as_patches(keys: Sequence[Hashable], sample: Sample) -> str | None:
+    arrays = [key for key in keys if type(sample[key]) is not Patch]
     if not (reason := next(filter(None, (why_not_a_patch(sample[key]) for key in arrays)), None)):
         sample.update({key: remade(patch_of(sample[key])) for key in arrays})
     return reason
 
 
-def _converted_apart(step: Step, sample: Sample) -> str | None:
-    """Leave the values that are not patches, such as the class of an image, to the step itself."""
-    if others := {key: sample[key] for key in step.keys if key in sample and type(sample[key]) is not Patch}:
-        lenient = copy.copy(step.transform)
-        assert isinstance(lenient, MapTransform)
-        lenient.allow_missing_keys = True
-        sample.update(retraced(lenient(others), id_table(lenient, step.user_ids)))
+def _rank_obstacle(step: Step, patches: dict[Hashable, Patch]) -> str | None:
+    if not step.traits.joins and step.op is not None and step.op.kind in _NEED_ALL_AXES:
+        for patch in patches.values():
+            if spatial_rank(patch.metadata.header, len(patch.size)) != len(patch.size):
+                return "the metadata of its input has fewer spatial axes than its shape"
     return None
 
 
-def _rank_obstacle(step: Step, patches: dict[Hashable, Patch]) -> str | None:
-    if step.joins or step.op is None or step.op.kind not in (Kind.WARP, Kind.FILTER):
-        return None
-    fits = all(spatial_rank(patch.metadata.header, len(patch.size)) == len(patch.size) for patch in patches.values())
-    return None if fits else "the metadata of its input has fewer spatial axes than its shape"
-
-
-def _rearranged(op: Rearrange, sample: Sample) -> Sample:
-    origins = op.origins(list(sample))
-    for origin in {origin for key, origin in origins.items() if key != origin and type(sample[origin]) is Patch}:
-        sample[origin] = shared(sample[origin])
-    return {
-        key: sample[origin] if key == origin or type(sample[origin]) is Patch else replicate(sample[origin], 1)[0]
-        for key, origin in origins.items()
-    }
-
-
-def _noting(op: Choice, info: Record, sample: Sample) -> Sample:
+def _with_choice_noted(op: Choice, info: Record, sample: Sample) -> Sample:
     """A choice is noted on every value that has a trace."""
     for key, value in sample.items():
         if type(value) is Patch and value.metadata.has_metadata:
@@ -212,7 +275,7 @@ def _noting(op: Choice, info: Record, sample: Sample) -> Sample:
     return sample
 
 
-def _lazily(effect: Effect, patch: Patch) -> Effect:
+def _as_if_lazy(effect: Effect, patch: Patch) -> Effect:
     """What MONAI's lazy mode makes of a move: float32, and a record that still has the pending shape and matrix."""
     record = inner = effect.record
     while inner and TraceKeys.LAZY in inner:

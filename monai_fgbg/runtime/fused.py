@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import monai.transforms as mt
@@ -10,13 +11,15 @@ import numpy as np
 from monai.utils import MAX_SEED
 
 from .._core.interop import TakesLists
-from ..ops.bookkeeping import Convert, Rearrange
+from ..ops.op import Kind
+from ..transforms.cropper import with_masks_enlarged
 from ..volumes.volume import Volume
 from .executor import GroupRunner
+from .generators import GeneratorSource, StepGenerators
 from .inversion import group_inverted
-from .patch import patch_of, why_not_a_patch
-from .program import GeneratorSource, Group, StepGenerators, crops_in, leaves_of
-from .samples import Data, Sample, each, loaded, make, samples_in
+from .patch import patch_of_volume
+from .program import Group, crops_in, leaves_of
+from .samples import Data, loaded, materialize, samples_in
 
 
 class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists):
@@ -29,7 +32,8 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
         mt.MapTransform.__init__(self, keys or (None,), allow_missing_keys=False)
         self.array_keys = array_keys_of(groups)
         self.index_keys = tuple(key for crop in self.crops for key in crop.index_keys)
-        self._spare_keys = {key for crop in self.crops if crop.indexed for key in crop.index_keys}
+        self._spare_keys = {key for crop in self.crops for key in crop.late_index_keys}
+        self._masks = (self.crops[0].keys, self.crops[0].given_index_keys) if self.crops else ((), ())
 
     def __repr__(self) -> str:
         return f"Fused({', '.join(step.name for step in self.steps)})"
@@ -46,32 +50,41 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
 
     def __call__(self, data: Any) -> Any:
         data = self.entered(data)
-        for run in self.runs(StepGenerators()):
-            data = run.end(run.begin(data))
-        make(list(samples_in(data := self.left(data))))
+        for runner in self._runners:
+            data = runner.resume(runner.run(data))
+        materialize(samples_in(data := self.left(data)))
         return data
 
-    def runs(self, generator_source: GeneratorSource) -> list[GroupRunner]:
-        return [GroupRunner(group, generator_source, is_first=not number) for number, group in enumerate(self.groups)]
+    def runners(self, generator_source: GeneratorSource) -> list[GroupRunner]:
+        """One for each group. A sample goes through `entered`, through each of these, and through `left`."""
+        return [GroupRunner(group, generator_source, is_first=not at) for at, group in enumerate(self.groups)]
+
+    @cached_property
+    def _runners(self) -> list[GroupRunner]:
+        return self.runners(StepGenerators())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_runners"}
 
     def entered(self, data: Data) -> Data:
-        """Volumes stand for arrays at the keys that the steps work on."""
-        first = self.groups[0]
-
-        def enter(sample: Sample) -> Sample:
-            sample = self.crops[0].cropper._on_fine_grid(sample) if self.crops else dict(sample)
-            volumes = [key for key in self.array_keys if isinstance(sample.get(key), Volume)]
-            suited = [key for key in volumes if not why_not_a_patch(sample[key])]
-            return sample | {key: patch_of(sample[key], key in first.clipped_first) for key in suited}
-
-        return each(enter, data)
+        """A copy of `data` with a patch for each Volume that the steps work on."""
+        if isinstance(data, (list, tuple)):
+            return list(map(self.entered, data))
+        sample = with_masks_enlarged(data, *self._masks)
+        for key in self.array_keys:
+            if type(volume := sample.get(key)) is Volume:
+                sample[key] = patch_of_volume(volume, key in self.groups[0].clipped_first) or volume
+        return sample
 
     def left(self, data: Data) -> Data:
-        def leave(sample: Sample) -> Sample:
-            sample |= {key: loaded(sample[key]) for key in self.array_keys if isinstance(sample.get(key), Volume)}
-            return {key: value for key, value in sample.items() if key not in self._spare_keys}
-
-        return each(leave, data)
+        """`data`, which this changes, without what only the steps needed. Volumes at their keys are loaded."""
+        for sample in samples_in(data):
+            for key in self.array_keys:
+                if type(sample.get(key)) is Volume:
+                    sample[key] = loaded(sample[key])
+            for key in self._spare_keys:
+                sample.pop(key, None)
+        return data
 
     def inverse(self, data: Any) -> Any:
         """Return the patches of a sample, or of each of a list, to their place in volumes of zeros."""
@@ -90,5 +103,5 @@ def array_keys_of(groups: Sequence[Group]) -> tuple[Hashable, ...]:
     """The keys that the steps take as arrays, whatever else they are given as."""
     leaves = leaves_of(step for group in groups for step in group.steps)
     return tuple(
-        dict.fromkeys(key for leaf in leaves if not isinstance(leaf.op, (Convert, Rearrange)) for key in leaf.keys)
+        dict.fromkeys(key for leaf in leaves if leaf.kind not in (Kind.CONVERT, Kind.REKEY) for key in leaf.keys)
     )

@@ -1,16 +1,70 @@
-"""Seeding a chain for each batch. MONAI's way makes a generator for each step, which takes longer than the batch."""
+"""Where folded steps get their random generators: from their own transforms, or in a loader from one for all."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from monai.transforms import Randomizable
 
 from .._core.warnings import warn
+from ..ops.op import Generators
+from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from .compose import leaves, step_name
 from .introspection import generators_of, is_users_code, reachable
+from .program import Step, Transform
+
+
+class GeneratorSource(Protocol):
+    """Gives the runtime what each folded step draws with."""
+
+    def generators(self, step: Step) -> Generators:
+        """Those that the op of `step` draws from."""
+
+    def draw_options(self, step: Step) -> DrawOptions:
+        """Those for the cropper of `step`."""
+
+    def transform(self, step: Step) -> Transform:
+        """The transform of `step`, or a copy of it, for input that its op does not take."""
+
+
+class StepGenerators:
+    """A `GeneratorSource` by which each step draws from its own transform, which is seeded as in any `Compose`."""
+
+    def generators(self, step: Step) -> Generators:
+        return [part.R for part in step.generators]
+
+    def draw_options(self, step: Step) -> DrawOptions:
+        return DEFAULT_DRAW
+
+    def transform(self, step: Step) -> Transform:
+        return step.transform
+
+
+class SharedGenerator:
+    """A `GeneratorSource` by which all steps draw from `random`. Set `aim` to choose the group of the next crop.
+
+    A loader seeds each batch, and MONAI's way of that, with a new generator for each step, takes longer than the batch.
+    """
+
+    def __init__(self, random: np.random.RandomState) -> None:
+        self._random, self._generators = random, (random,) * 4
+        self._copies: dict[Step, Transform] = {}
+        self.aim: tuple[int, int] | None = None
+
+    def generators(self, step: Step) -> Generators:
+        return self._generators
+
+    def draw_options(self, step: Step) -> DrawOptions:
+        return DrawOptions(self._random, self.aim)
+
+    def transform(self, step: Step) -> Transform:
+        if step not in self._copies:
+            self._copies[step] = copy.deepcopy(step.transform)
+            Reseeder(self._copies[step], self._random)
+        return self._copies[step]
 
 
 class Reseeder:

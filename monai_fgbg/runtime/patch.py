@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from .._core.arrays import plain, torch_dtype
 from .._core.copies import replicate
 from ..geometry.grid import Shape
 from ..geometry.maps import as_whole_steps, identity_map, with_rank
-from ..geometry.plan import Note
+from ..geometry.plan import Note, Plan
 from ..kernels.job import ADD, CLIP, CONSTANT, DIVIDE, MULTIPLY, Displacement
 from ..ops.moves import DropAxis
 from ..ops.op import Action, Cast, Effect, Move, Pointwise, Retype, TraceId, Warp, record_of
@@ -102,6 +102,23 @@ def patch_of(source: Source, clips_first: bool = False) -> Patch:
     return Patch(view, view.matrix, deferred.records, metadata, start, affine_of(header))
 
 
+def patch_of_volume(volume: Volume, clips_first: bool) -> Patch | None:
+    """`patch_of`, or None if the kernels cannot read `volume`. Most of the work is done once for each Volume."""
+    if (parts := volume._derived.get("patch")) is None or clips_first:
+        patch = None if why_not_a_patch(volume) else patch_of(volume, clips_first)
+        if patch is not None and not clips_first:
+            volume._derived["patch"] = (
+                patch.view[1:],
+                patch.records,
+                patch.metadata,
+                patch.start[1:],
+                patch.start_affine,
+            )
+        return patch
+    view = View(volume, *parts[0])
+    return Patch(view, view.matrix, parts[1], parts[2], View(volume, *parts[3]), parts[4])
+
+
 def restarted(patch: Patch, is_barrier: bool = False) -> Patch:
     """`patch` as the input of a new group. If it `is_barrier`, no warp of that group sees past its edges."""
     view = patch.view
@@ -118,6 +135,20 @@ def shared(patch: Patch, note: Note = ()) -> Patch:
     """`patch` as one of several that go on from here."""
     metadata = patch.metadata._replace(shared=len(patch.records), note=(*patch.metadata.note, *note), needs_memory=True)
     return patch._replace(metadata=metadata)
+
+
+def cut_each(patch: Patch, plan: Plan, moves: np.ndarray, records: Sequence[Record | None]) -> list[Patch]:
+    """A patch for each box of `plan`, none of which is padded. Each has one of the `moves` and of the `records`."""
+    view, matrix, earlier, (header, dropped, _, note, has_metadata, _, is_remade) = patch[:4]
+    of_views = list(view.matrix @ moves)
+    patches = []
+    for box, own_note, record, of_view, of_patch in zip(
+        plan.boxes, plan.notes, records, of_views, of_views if matrix is view.matrix else matrix @ moves
+    ):
+        metadata = PatchMeta(header, dropped, len(earlier), note + own_note, has_metadata, True, is_remade)
+        trace = earlier if record is None else (*earlier, record)
+        patches.append(Patch(View(view.source, of_view, box.size, *view[3:]), of_patch, trace, metadata, *patch[4:]))
+    return patches
 
 
 def remade(patch: Patch) -> Patch:

@@ -1,55 +1,102 @@
-"""A step of a chain as all but the readers see it, and the groups in which steps draw."""
+"""The types of a compiled chain: a `Program` of steps and of groups of folded steps. All are immutable."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from ..ops.bookkeeping import Choice
+from .._core.tables import aligned
 from ..ops.moves import Crop
-from ..ops.op import Generators, Kind, Op
+from ..ops.op import Kind, Op
 from ..patches.boxes import BoxKeys
-from ..sampling.controls import DEFAULT_DRAW, DrawOptions
+from .compose import keys_of
 
 Transform = Callable[[Any], Any]
 
 
 class HasGenerator(Protocol):
+    """A `Randomizable` of MONAI. Seeding replaces its generator, so that is looked up at each draw."""
+
     R: np.random.RandomState
 
 
-@dataclass(frozen=True, eq=False)
-class Step:
-    """Our own copy of a user's `transform`, and the `op` that describes it. Without an op it is opaque."""
+class Traits(NamedTuple):
+    """What the frontend knows of a transform, whether or not it has an op."""
 
-    name: str
-    transform: Transform
-    keys: tuple[Hashable, ...] = ()
-    op: Op | None = None
-    why_opaque: str = ""
-    children: tuple[Step, ...] = ()
-    generators: tuple[HasGenerator, ...] = ()  # in the order of the op's dice
-    user_ids: tuple[int, ...] = ()  # of the user's objects for which the traceable parts of `transform` stand
-    joins: bool = False  # it draws along with the crop before it; see `Group`
     is_fixed: bool = False  # the same at every fetch, as far as it says
     is_users_code: bool = False
     is_plain_function: bool = False  # which no cache keeps
     is_spatial: bool = False
     discretizes: bool = False
     can_be_lazy: bool = False
-    is_lazy: bool = False  # folded, with the records and the dtype of MONAI's lazy mode
     may_write: bool = True  # to its input
     crops: bool = False  # the steps after it get patches
     scans: bool = False  # a whole volume, in order to crop
+    joins: bool = False  # it draws along with the crop before it; see `Group`
+    loads: Literal["arrays", "Volumes", None] = None  # what it makes of files
+
+
+class BoxPath(NamedTuple):
+    """What becomes of a cropper's detection boxes at a step that moves their image and not them."""
+
+    carried: BoxKeys | None = None  # they follow the step if it is folded
+    obstacle: str | None = None  # why they cannot
+    left_behind: BoxKeys | None = None  # they no longer match the image unless the step is folded
+
+
+class Placement(Enum):
+    """When and how a step outside of any group runs."""
+
+    AS_IT_IS = "run as it is"  # at each fetch
+    CACHED = "cached"  # once for each case
+    DEFERRED = "deferred"  # it is noted on the cached Volumes, and the crop carries it out
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Our own copy of a user's `transform`, and the `op` that describes it, if one does."""
+
+    name: str
+    transform: Transform
+    keys: tuple[Hashable, ...] = ()
+    op: Op | None = None
+    traits: Traits = Traits()  # noqa: RUF009 (it is immutable)
+    children: tuple[Step, ...] = ()  # of a container
+    generators: tuple[HasGenerator, ...] = ()  # in the order in which the op takes them
+    user_ids: tuple[int, ...] = ()  # of the user's objects for which the traceable parts of `transform` stand
     boxes: BoxKeys | None = None  # that it keeps in line with its patches
-    labels: frozenset[Hashable] = field(default_factory=frozenset)  # those of its keys that should stay labels
+    # The passes of the compiler decide the rest.
+    reason: str = ""  # why it is not folded, or why the compiler has added it
+    placement: Placement = Placement.AS_IT_IS
+    wrapper: Transform | None = None  # what runs in the place of `transform`
+    indexed: Transform | None = None  # a copy of a cropper that takes the `late_index_keys` of its op
+    labels: frozenset[Hashable] = frozenset()  # those of its keys that should stay labels
+    box_path: BoxPath = BoxPath()  # noqa: RUF009
+    is_lazy: bool = False  # folded, with the records and the dtype of MONAI's lazy mode
+    is_added: bool = False  # by the compiler
+
+    @property
+    def crop(self) -> Crop | None:
+        """The op, if this is a random crop that can be folded."""
+        return cast(Crop, self.op) if self.op is not None and self.op.kind is Kind.RANDOM_CROP else None
+
+    @property
+    def kind(self) -> Kind | None:
+        return None if self.op is None else self.op.kind
 
     @property
     def moves_voxels(self) -> bool:
         return self.op is not None and self.op.kind.moves_voxels
+
+    @property
+    def gives_patches(self) -> bool:
+        """Whether the steps after it work on patches: it is a crop, or a warp to a size of its own."""
+        return self.traits.crops or (self.op is not None and self.op.gives_patches)
 
     def leaves(self) -> Iterator[Step]:
         """Itself, or the steps inside it."""
@@ -58,23 +105,26 @@ class Step:
         for child in self.children:
             yield from child.leaves()
 
-    def changing_leaves(self, change: Callable[[Step], Step]) -> Step:
+    def with_leaves(self, change: Callable[[Step], Step]) -> Step:
+        """This step with a `change` of each of its `leaves`."""
         if not self.children:
             return change(self)
-        return replace(self, children=tuple(child.changing_leaves(change) for child in self.children))
+        return replace(self, children=tuple(child.with_leaves(change) for child in self.children))
 
 
 def leaves_of(steps: Iterable[Step]) -> Iterator[Step]:
+    """`steps`, with the steps inside each container in its place."""
     return (leaf for step in steps for leaf in step.leaves())
 
 
 def crops_in(steps: Iterable[Step]) -> list[Crop]:
-    return [leaf.op for leaf in leaves_of(steps) if isinstance(leaf.op, Crop)]
+    """The ops of the random crops among `steps` and inside them."""
+    return [leaf.crop for leaf in leaves_of(steps) if leaf.crop is not None]
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Steps that draw for one sample before any of them draws for the next.
+    """Folded steps that draw for one sample before any of them draws for the next.
 
     In a loader all steps share one generator, so the groups decide the seeded batches, and must stay as they are. They
     do not decide what is merged. Only under `resample_once` are they also the reach of one resampling.
@@ -96,37 +146,86 @@ class Group:
 
     @property
     def crop_at(self) -> int | None:
-        return next((at for at, step in enumerate(self.steps) if isinstance(step.op, Crop)), None)
+        """The position of its random crop."""
+        return next((at for at, step in enumerate(self.steps) if step.crop is not None), None)
 
     @property
     def has_warps(self) -> bool:
-        return self.on_source or any(leaf.op and leaf.op.kind is Kind.WARP for leaf in leaves_of(self.steps))
+        return self.on_source or any(leaf.kind is Kind.WARP for leaf in leaves_of(self.steps))
+
+    def with_leaves(self, change: Callable[[Step], Step]) -> Group:
+        """This group with a `change` of each step that is not a container."""
+        return replace(self, steps=tuple(step.with_leaves(change) for step in self.steps))
+
+
+Node = Step | Group
+
+
+def steps_of(nodes: Iterable[Node]) -> list[Step]:
+    """`nodes`, with the steps of each group in its place."""
+    return [step for node in nodes for step in (node.steps if isinstance(node, Group) else [node])]
+
+
+def is_in_front(node: Node) -> bool:
+    """Whether `node` runs only once for each case."""
+    return isinstance(node, Step) and node.placement is not Placement.AS_IT_IS
+
+
+@dataclass(frozen=True)
+class Program:
+    """A chain as `nodes` that run in order. Print it to see them."""
+
+    nodes: tuple[Node, ...]
+    resample_once: bool = False
+    is_lazy: bool = False  # MONAI's lazy mode runs the chain
+    folds_lazy_moves: bool = False  # its settings are such that lazy crops, flips and turns give what eager ones would
+    obstacle: str | None = None  # what keeps every step from being folded, if anything does
 
     @property
-    def is_a_choice(self) -> bool:
-        return isinstance(self.steps[0].op, Choice)
+    def steps(self) -> list[Step]:
+        return steps_of(self.nodes)
+
+    def with_nodes(self, nodes: Iterable[Node]) -> Program:
+        return replace(self, nodes=tuple(nodes))
+
+    def __str__(self) -> str:
+        rows = []
+        for node in self.nodes:
+            if isinstance(node, Step):
+                rows.append((node.placement.value, node.name, _keys_text(node), ""))
+            for at, step in enumerate(node.steps if isinstance(node, Group) else ()):
+                rows.append(("" if at else "group", step.name, _keys_text(step), str(step.op)))
+        return "\n".join(aligned(rows))
 
 
-class GeneratorSource(Protocol):
-    """What one run of folded steps draws with."""
-
-    def generators(self, step: Step) -> Generators: ...
-
-    def order(self, step: Step) -> DrawOptions:
-        """For the cropper of `step`."""
-
-    def live(self, step: Step) -> Transform:
-        """The transform of `step` or a copy of it, for input that its op does not take."""
+def _keys_text(step: Step) -> str:
+    return ", ".join(map(str, step.keys))
 
 
-class StepGenerators:
-    """Each step draws from the generators of its transform, which are seeded as in any `Compose`."""
+def nodes_by_stage(program: Program) -> list[list[Node]]:
+    """The nodes of each stage: one step, or all groups that follow each other."""
+    stages: list[list[Node]] = []
+    for are_groups, nodes in itertools.groupby(program.nodes, lambda node: isinstance(node, Group)):
+        run = list(nodes)
+        stages += [run] if are_groups else [[node] for node in run]
+    return stages
 
-    def generators(self, step: Step) -> Generators:
-        return [part.R for part in step.generators]
 
-    def order(self, step: Step) -> DrawOptions:
-        return DEFAULT_DRAW
+def count_fixed(steps: Sequence[Step]) -> int:
+    """How many of `steps`, from the first, are the same at every fetch."""
+    return next((at for at, step in enumerate(steps) if not step.traits.is_fixed), len(steps))
 
-    def live(self, step: Step) -> Transform:
-        return step.transform
+
+def has_patches(nodes: Iterable[Node]) -> bool:
+    """Whether `nodes`, after their cached front, have cut patches, so that what follows gets no whole volumes."""
+    return any(
+        node.traits.crops if isinstance(node, Step) else any(step.gives_patches for step in node.steps)
+        for node in nodes
+        if not is_in_front(node)
+    )
+
+
+def added_step(name: str, transform: Transform, purpose: str, placement: Placement = Placement.AS_IT_IS) -> Step:
+    """A step that the compiler adds for a `purpose`. Its name stands in parentheses."""
+    keys = keys_of(transform)
+    return Step(f"({name})", transform, keys, reason=f"added, {purpose}", placement=placement, is_added=True)

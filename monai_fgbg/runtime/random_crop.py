@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from operator import attrgetter
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from monai.utils import ImageMetaKey, MetaKeys
 from .._core.arrays import as_tensor_for_reading
 from .._core.interop import meta_state, meta_tensor_like
 from .._core.limits import require_paddable
-from .._core.names import describe
+from .._core.names import Naming, describe
 from .._core.warnings import warn_once
 from ..geometry.maps import shift_map, turn_of, turned_map, with_rank
 from ..geometry.plan import Box, is_inside, translations
@@ -23,20 +24,19 @@ from ..kernels.job import BORDER, CONSTANT
 from ..ops.moves import Crop
 from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
 from ..patches.deferred import deferred_on, has_deferred_steps
-from ..patches.records import CropTrace
+from ..patches.records import CropTrace, Record
 from ..patches.renderer import device_of, render, values_of
 from ..patches.views import PassOutput, Turn, View
-from ..sampling.controls import DrawOptions
-from ..sampling.placement import center_bounds, jitter_offsets
-from ..transforms.cropper import Cropperd, Planned
-from ..volumes.agreement import lie_apart
+from ..sampling.controls import DrawOptions, MovedGrid
+from ..transforms.cropper import CropPlan, assemble
+from ..volumes.agreement import lie_apart, require_aligned
 from ..volumes.formats.reader import Reader
 from ..volumes.header import no_voxels
 from ..volumes.sources import Source, grid_of
 from ..volumes.volume import Volume, volume_from_reader
-from .patch import Patch, after, patch_of, shared, source_dtype
+from .patch import Patch, after, cut_each, patch_of, shared, source_dtype
 from .program import Group, Step
-from .samples import Data, Sample, make
+from .samples import Data, Sample, materialize
 
 Patches = dict[Hashable, Patch]
 
@@ -50,54 +50,69 @@ class _NoVoxels(Reader):
         return False  # which keeps the checks that read voxels away
 
 
-def cropped(step: Step, group: Group, sample: Sample, order: DrawOptions) -> Data:
-    """The samples that the crop of `step` makes of `sample`, which has patches at its keys, and is used up."""
-    op = step.op
-    assert isinstance(op, Crop)
-    patches = {key: sample[key] for key in op.keys if key in sample}
-    make([sample], sample.keys() - patches.keys())
+class Planner(Protocol):
+    """The transform of a folded random crop."""
+
+    def _plan_patches(self, sample: Sample, options: DrawOptions) -> CropPlan | None: ...
+
+
+def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: Patches, options: DrawOptions) -> Data:
+    """The samples that the crop `step` makes of `sample`, which is used up. It has `patches` at the step's keys."""
+    if len(patches) < len(sample):
+        materialize([sample], sample.keys() - patches.keys())
     if group.resample_once:
         patches = _on_one_grid(op, patches)
-    reference = patches.get(op.label_key or op.weights_key)
-    carries = group.on_source and reference is not None
-    seen = sample | {key: stand_in(patch) for key, patch in patches.items()}
-    scanned = {key: _at_start(patch) if carries else patch for key, patch in patches.items() if key in op.scanned}
-    if carries and reference is not None and op.image_key in scanned:
-        scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(reference), op.image_key)
-    _warn_of_casts(step, op, scanned)
-    cropper, drawn_on = _ready_to_draw(op, seen, scanned)
-    if carries and reference is not None and reference.view.is_moved:
-        is_fixed = all(earlier.is_fixed for earlier in group.steps[: group.crop_at])
-        planned, moves = _carried(step, cropper, drawn_on, reference, order, is_fixed)
-    elif (drawn := cropper._plan(drawn_on, order)) is None or not patches:
+    label_key = op.label_key or op.weights_key
+    reference = patches.get(label_key) if group.on_source else None
+    seen = sample | dict(zip(patches, map(stand_in, patches.values())))
+    cropper, drawn_on = _ready_to_draw(step, op, seen, patches, reference) if op.scanned else (step.transform, seen)
+    drawn: CropPlan | None
+    if reference is not None and reference.view.is_moved:
+        drawn, moves = _carried(step, group, cast(Planner, cropper), drawn_on, reference, options)
+        for key in patches:
+            with Naming(seen, {"label": label_key, "input": key}):
+                require_aligned(cropper, seen[key], "input", reference.size, seen.get(label_key), "label")
+    elif (drawn := cast(Planner, cropper)._plan_patches(drawn_on, options)) is None or not patches:
         rest = {key: sample[key] for key in drawn_on}
-        return cast(Data, cropper._assemble(rest, {}, len(drawn.plan.boxes) if drawn else 1))
+        return cast(Data, assemble(cropper, rest, {}, len(drawn.plan.boxes) if drawn else 1))
     else:
-        planned, moves = drawn, translations([box.start for box in drawn.plan.boxes], len(drawn.plan.shape))
-    cropper._for_each_key(seen, planned, lambda _: None)
+        moves = translations(list(map(attrgetter("start"), drawn.plan.boxes)), len(drawn.plan.shape))
 
-    plan, merging = planned.plan, group.resample_once
-    trace = op.trace_ids and CropTrace(plan, [record_of(trace_id, (), {}) for trace_id in op.trace_ids], step.is_lazy)
-    casts = (TO_FLOAT,) if step.is_lazy else ()
-    columns: dict[Hashable, list[Patch]] = {key: [] for key in patches}
+    plan, columns = drawn.plan, {}
+    trace = CropTrace(plan, [record_of(own, (), {}) for own in op.trace_ids], step.is_lazy) if op.trace_ids else None
     for key, patch in patches.items():
-        records = trace and (trace.pending_records(len(plan.shape)) if step.is_lazy else trace.records())
-        for number, (box, note, matrix) in enumerate(zip(plan.boxes, plan.notes, moves)):
-            padding = cropper._padding_of(key)
-            if padding := None if padding is None or is_inside(box, plan.shape) else padding:
+        if trace is None:
+            records: Sequence[Record | None] = [None] * len(moves)
+        else:
+            records = trace.pending_records(len(plan.shape)) if step.is_lazy else trace.records()
+        if drawn.paddings[key] is None and not step.is_lazy and patch.view.path is None:
+            columns[key] = cut_each(patch, plan, moves, records)
+            continue
+        columns[key] = []
+        for box, note, matrix, record in zip(plan.boxes, plan.notes, moves, records):
+            if padding := None if is_inside(box, plan.shape) else drawn.paddings[key]:
                 require_paddable(box.size)
-            effect = Effect((Move(matrix, box.size, padding), *casts), records[number] if records else None, matrix)
-            columns[key].append(after(shared(patch, note), effect, merging))
-    return cast(Data, cropper._assemble({key: sample[key] for key in drawn_on}, columns, len(plan.boxes)))
+            effect = Effect((Move(matrix, box.size, padding), *[TO_FLOAT] * step.is_lazy), record, matrix)
+            columns[key].append(after(shared(patch, note), effect, group.resample_once))
+    return cast(Data, assemble(cropper, dict(zip(drawn_on, map(sample.get, drawn_on))), columns, len(plan.boxes)))
 
 
-def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, Sample]:
-    """A cropper, and a sample with the indices that it needs, or else with the voxels of what it `scanned`."""
-    sample, has_indices = dict(seen), bool(op.index_keys) and all(key in seen for key in op.index_keys)
-    if has_indices and op.indexed is None:
-        return op.cropper, sample | {key: stand_in(patch) for key, patch in scanned.items()}
-    indices = [sample.pop(key, None) for key in op.index_keys] if op.indexed else []
-    if has_indices and op.indexed is not None and None not in (turns := set(map(_turn_of, scanned.values()))):
+def _ready_to_draw(step: Step, op: Crop, seen: Sample, patches: Patches, carried: Patch | None) -> tuple[Any, Sample]:
+    """A cropper, and a sample with the indices that it needs, or else with the voxels that it scans.
+
+    With a `carried` label, both are those of the group's input.
+    """
+    sample, has_indices = dict(seen), bool(op.index_keys) and all(map(seen.__contains__, op.index_keys))
+    if has_indices and step.indexed is None and carried is None:
+        return step.transform, sample
+    scanned = {key: _at_start(patch) if carried else patch for key, patch in patches.items() if key in op.scanned}
+    if carried is not None and op.image_key in scanned:
+        scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(carried), op.image_key)
+    _warn_of_casts(step, op, scanned)
+    if has_indices and step.indexed is None:
+        return step.transform, sample | {key: stand_in(patch) for key, patch in scanned.items()}
+    indices = [sample.pop(key, None) for key in op.late_index_keys]
+    if has_indices and None not in (turns := set(map(_turn_of, scanned.values()))):
         is_moved = any(patch.view.is_moved for patch in scanned.values())
         if not is_moved or (op.turns_indices and len(turns) == 1):
             sample |= {key: stand_in(patch) for key, patch in scanned.items()}
@@ -105,13 +120,13 @@ def _ready_to_draw(op: Crop, seen: Sample, scanned: Patches) -> tuple[Cropperd, 
                 grid = grid_of(sample[op.label_key], "label")
                 pair = turned_indices(indices if len(indices) == 2 else indices[0], *turn, grid)
                 indices = pair if len(indices) == 2 else [pair]
-            return op.indexed, sample | dict(zip(op.index_keys, indices))
-    return op.cropper, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
+            return step.indexed, sample | dict(zip(op.index_keys, indices))
+    return step.transform, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
 
 
 def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
     """The report cannot say this, since only the data shows whether a cast changes anything."""
-    for name, key, dtype in op.casts:
+    for name, key, dtype in op.earlier_casts:
         if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, PassOutput):
             continue
         if not _has_harmless_dtype(view):
@@ -202,34 +217,24 @@ def _on_one_grid(op: Crop, patches: Patches) -> Patches:
 
 
 def _carried(
-    step: Step, cropper: Cropperd, sample: Sample, reference: Patch, order: DrawOptions, is_fixed: bool
-) -> tuple[Planned, np.ndarray]:
-    """Centers that are drawn in the input of the group, and carried through the steps before the crop."""
-    inner, view = cropper.cropper, reference.view
-    random, request = inner._random(order), inner._request(view.size, order)
-    planned = cropper._plan(sample, order._replace(single_voxels=True))
-    assert planned is not None
-    voxels = np.array([box.start for box in planned.plan.boxes])
+    step: Step, group: Group, cropper: Planner, sample: Sample, reference: Patch, options: DrawOptions
+) -> tuple[CropPlan, np.ndarray]:
+    """A plan whose centers are drawn in the input of `group` and carried up to the crop, and a move for each box."""
     try:
         back = np.linalg.inv(reference.matrix)
     except np.linalg.LinAlgError as error:
         label = describe("label", reference.metadata.header)
         raise ValueError(f"A transform before {step.name} flattens the {label}.") from error
-    exact = voxels @ back[:-1, :-1].T + back[:-1, -1]
-    points = np.rint(exact).astype(np.int64)
-
-    # A warp can move a voxel out of its grid. The patch then follows it, and shows what the source has there.
-    lows, highs = center_bounds(request.size, view.size, request.allow_smaller, request.controls)
-    size = request.size if request.controls.padded else tuple(map(min, request.size, view.size))
-    halves = np.array(size) // 2
-    centers = np.clip(points + jitter_offsets(random, request, len(points)), lows, highs)
-    starts = np.clip(centers - halves, points - size + 1, points)
-    moves = translations(starts.tolist(), len(size))
-    for move, voxel, point, place in zip(moves, voxels, points, exact):
-        if not _shows(view, voxel, point, Box(tuple(move[:-1, -1]), size), look_around=is_fixed):
+    drawn = cropper._plan_patches(sample, options._replace(moved_by=MovedGrid(back, reference.size)))
+    assert drawn is not None and drawn.voxels is not None
+    is_fixed = all(earlier.traits.is_fixed for earlier in group.steps[: group.crop_at])
+    moves = translations([box.start for box in drawn.plan.boxes], len(reference.size))
+    for move, box, voxel, place in zip(
+        moves, drawn.plan.boxes, drawn.voxels, drawn.voxels @ back[:-1, :-1].T + back[:-1, -1]
+    ):
+        if not _shows(reference.view, voxel, point := np.rint(place).astype(np.int64), box, look_around=is_fixed):
             move[:-1, -1] += place - point  # by less than a voxel, so that no thin structure falls between two
-    plan = planned.plan._replace(shape=view.size, boxes=tuple(Box(tuple(start), size) for start in starts.tolist()))
-    return planned._replace(plan=plan.noting("crop_center", map(tuple, (starts + halves).tolist()))), moves
+    return drawn, moves
 
 
 def _shows(view: View, voxel: np.ndarray, point: np.ndarray, box: Box, look_around: bool) -> bool:

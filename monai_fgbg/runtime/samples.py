@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -16,19 +16,23 @@ Data = Sample | list["Data"]  # a cropper makes a list of each sample
 Memory = Callable[[Hashable, Sequence[Patch]], Sequence[torch.Tensor | None]]  # where the patches of a key go
 
 
-def each(change: Callable[[Sample], Data], data: Data) -> Data:
-    return [each(change, item) for item in data] if isinstance(data, (list, tuple)) else change(data)
+def map_samples(change: Callable[[Sample], Data], data: Data) -> Data:
+    """`data` with a `change` of each sample, however deep that lies in lists."""
+    if not isinstance(data, (list, tuple)):
+        return change(data)
+    return [change(item) if type(item) is dict else map_samples(change, item) for item in data]
 
 
-def samples_in(data: Data) -> Iterator[Sample]:
-    if isinstance(data, (list, tuple)):
-        for item in data:
-            yield from samples_in(item)
-    else:
-        yield data
+def samples_in(data: Data) -> list[Sample]:
+    """The samples of `data`, however deep they lie in lists."""
+    if not isinstance(data, (list, tuple)):
+        return [data]
+    return [sample for item in data for sample in ([item] if type(item) is dict else samples_in(item))]
 
 
-def make(samples: Sequence[Sample], keys: Collection[Hashable] | None = None, memory: Memory | None = None) -> None:
+def materialize(
+    samples: Sequence[Sample], keys: Collection[Hashable] | None = None, memory: Memory | None = None
+) -> None:
     """Put a tensor in the place of each patch of `samples`, or of each at `keys`. All are rendered together."""
     columns: dict[Hashable, list[Sample]] = {}
     for sample in samples:

@@ -37,12 +37,20 @@ class Controls:
 NO_CONTROLS = Controls()
 
 
+class MovedGrid(NamedTuple):
+    """A grid of `size` that earlier steps make of the indexed one. `matrix` leads from voxels of that to its own."""
+
+    matrix: np.ndarray
+    size: Shape
+
+
 class DrawOptions(NamedTuple):
     """For one draw, in place of a cropper's own generator and some of its settings."""
 
     random: np.random.RandomState | None = None
     aim: tuple[int, int] | None = None  # the group that all patches come from, and their number
     single_voxels: bool = False  # the caller places the patches around them
+    moved_by: MovedGrid | None = None  # the patches are cut from this grid, around voxels of the indexed one
 
 
 DEFAULT_DRAW = DrawOptions()

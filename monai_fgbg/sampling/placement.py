@@ -47,6 +47,23 @@ def plan_at_given(centers: Sequence[Any], request: Request) -> Plan:
     return plan_at(points, request).noting("crop_center", centers)
 
 
+def carried_plan(random: np.random.RandomState, voxels: Plan, matrix: np.ndarray, request: Request) -> Plan:
+    """Patches around the places to which `matrix` takes the single `voxels` of another plan.
+
+    A warp can move a voxel out of its grid. The patch then follows it, and shows what the source has there.
+    """
+    points = np.rint(np.array([box.start for box in voxels.boxes]) @ matrix[:-1, :-1].T + matrix[:-1, -1]).astype(
+        np.int64
+    )
+    lows, highs = center_bounds(request.size, request.shape, request.allow_smaller, request.controls)
+    size = request.size if request.controls.padded else tuple(map(min, request.size, request.shape))
+    halves = np.array(size) // 2
+    centers = np.clip(points + jitter_offsets(random, request, len(points)), lows, highs)
+    starts = np.clip(centers - halves, points - size + 1, points)
+    plan = voxels._replace(shape=request.shape, boxes=tuple(Box(tuple(start), size) for start in starts.tolist()))
+    return plan.noting("crop_center", map(tuple, (starts + halves).tolist()))
+
+
 def centers_around(random: np.random.RandomState, positions: Sequence[int], request: Request) -> Centers:
     shape, size, _, allow_smaller, controls = request
     lows, highs = center_bounds(size, shape, allow_smaller, controls)

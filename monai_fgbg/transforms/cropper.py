@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,11 +21,12 @@ from ..geometry.plan import Plan
 from ..index.blended_labels import is_named_like_a_label, warn_if_blended
 from ..index.coarse import on_fine_grid
 from ..index.voxel_index import is_coarse
-from ..patches.boxes import LISTED, BoxKeys
+from ..patches.boxes import BoxKeys
 from ..patches.cutter import Cutter
 from ..patches.padding import Padding
 from ..patches.records import Record, put_back
 from ..sampling.controls import DEFAULT_DRAW, Controls, DrawOptions
+from ..sampling.placement import carried_plan
 from ..volumes.agreement import require_aligned
 from .options import Sample, built_from, pad_mode_of, per_key
 
@@ -84,6 +86,14 @@ class Planned(NamedTuple):
     key: Hashable
 
 
+class CropPlan(NamedTuple):
+    """A `plan` for all keys, with the padding of each. On a `MovedGrid`, also the `voxels` that were drawn."""
+
+    plan: Plan
+    paddings: Mapping[Hashable, Padding | None]
+    voxels: np.ndarray | None = None
+
+
 class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
     """The base of the dictionary croppers. It builds the array `cropper` from the `arguments` of the subclass."""
 
@@ -122,31 +132,35 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
     def __call__(self, data: Sample, lazy: bool | None = None) -> Any:
         sample = self._prepared(data)
         if (planned := self._plan(sample)) is None:
-            return self._assemble(sample, {}, 1)
+            return assemble(self, sample, {}, 1)
         cutter = self.cropper._cutter(planned.plan, self.lazy if lazy is None else lazy)
         columns = self._for_each_key(sample, planned, lambda key: cutter(sample[key], self._padding_of(key)))
         if self._boxes is not None and columns:
             places = [(shift_map(start), size) for start, size in planned.plan.boxes]
             columns |= self._boxes.columns(sample, places, resampled=False)
-        return self._assemble(sample, columns, len(planned.plan.boxes))
+        return assemble(self, sample, columns, len(planned.plan.boxes))
+
+    def _plan_patches(self, sample: dict[Hashable, Any], options: DrawOptions) -> CropPlan | None:
+        """All that the runtime asks of a cropper: draw a plan, and check that each key lies on its grid.
+
+        It takes the indices out of `sample`, reads no other voxels than it must scan, and changes nothing else.
+        """
+        if (
+            planned := self._plan(sample, options._replace(single_voxels=True) if options.moved_by else options)
+        ) is None:
+            return None
+        if options.moved_by is None:
+            return CropPlan(planned.plan, self._for_each_key(sample, planned, self._padding_of))
+        request = self.cropper._request(options.moved_by.size, options)
+        plan = carried_plan(self.cropper._random(options), planned.plan, options.moved_by.matrix, request)
+        paddings = {key: self._padding_of(key) for key in self.keys}
+        return CropPlan(plan, paddings, np.array([box.start for box in planned.plan.boxes]))
 
     def _prepared(self, data: Sample) -> dict[Hashable, Any]:
         """A copy of `data` in which coarse masks lie on the grid of their indices, and that names its boxes."""
-        return self._naming_boxes(self._on_fine_grid(data))
-
-    def _on_fine_grid(self, data: Sample) -> dict[Hashable, Any]:
-        sample = dict(data)
-        if (consumed := self._consumed_keys()) and is_coarse(index := sample.get(consumed[0])):
-            sample |= on_fine_grid({key: sample[key] for key in self.keys if key in sample}, index)
-        return sample
-
-    def _naming_boxes(self, sample: dict[Hashable, Any]) -> dict[Hashable, Any]:
+        sample = with_masks_enlarged(data, self.keys, self._consumed_keys())
         if self._boxes is not None:
-            if (missing := [key for key in self._boxes.names if key not in sample]) and not self.allow_missing_keys:
-                raise KeyError(
-                    f"The box keys {missing} of {type(self).__name__} are not among the keys {list(sample)}."
-                )
-            sample[LISTED] = self._boxes.names
+            self._boxes.note_in(sample, self)
         return sample
 
     def _padding_of(self, key: Hashable) -> Padding | None:
@@ -165,28 +179,38 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
                 results[key] = work(key)
         return results
 
-    def _assemble(self, sample: Sample, columns: Mapping[Hashable, Sequence[Any]], count: int) -> Any:
-        """`count` samples with the patches in `columns`, and copies of the other values."""
-        if not isinstance(self, MultiSampleTrait):
-            return {**sample, **{key: patches[0] for key, patches in columns.items()}}
-        ordered = [columns[key] if key in columns else self._copies(key, sample, count) for key in sample]
-        return [dict(zip(sample, values)) for values in zip(*ordered)]
-
-    def _copies(self, key: Hashable, sample: Sample, count: int) -> list[Any]:
-        value = sample[key]
-        if isinstance(value, (np.ndarray, torch.Tensor)) and (size := plain(value).nbytes) >= LARGE_BYTES:
-            warn_once(
-                self,
-                f"uncropped {key!r}",
-                f"The key {key!r} of {file_name(*sample.values()) or 'the sample'} is not among the keys of "
-                f"{type(self).__name__}, so all its {size / 1e6:,.0f} MB are copied for each patch. Add it to the "
-                "keys, or remove it with DeleteItemsd; ToVolumed avoids the copies of a key that the cropper needs.",
-            )
-        return replicate(value, count)
-
     def inverse(self, data: Any) -> Any:
         """Return the patches of a sample, or of each of a list, to their place in volumes of zeros."""
         if isinstance(data, (list, tuple)):
             return [self.inverse(sample) for sample in data]
         restored = {**data, **{key: self.cropper.inverse(data[key]) for key in self.key_iterator(data)}}
         return restored if self._boxes is None else self._boxes.moved_back(data, restored)
+
+
+def with_masks_enlarged(data: Sample, keys: Sequence[Hashable], index_keys: Sequence[Hashable]) -> dict[Hashable, Any]:
+    """A copy of `data` in which the coarse masks among `keys` lie on the grid of the indices at `index_keys`."""
+    sample = dict(data)
+    if index_keys and is_coarse(index := sample.get(index_keys[0])):
+        sample |= on_fine_grid({key: sample[key] for key in keys if key in sample}, index)
+    return sample
+
+
+def assemble(cropper: object, sample: Sample, columns: Mapping[Hashable, Sequence[Any]], count: int) -> Any:
+    """What `cropper` returns: `count` samples with the patches in `columns` and copies of the other values, or one."""
+    if not isinstance(cropper, MultiSampleTrait):
+        return {**sample, **dict(zip(columns, map(operator.itemgetter(0), columns.values())))}
+    ordered = [columns[key] if key in columns else _copies(cropper, key, sample, count) for key in sample]
+    return [dict(zip(sample, values)) for values in zip(*ordered)]
+
+
+def _copies(cropper: object, key: Hashable, sample: Sample, count: int) -> list[Any]:
+    value = sample[key]
+    if isinstance(value, (np.ndarray, torch.Tensor)) and (size := plain(value).nbytes) >= LARGE_BYTES:
+        warn_once(
+            cropper,
+            f"uncropped {key!r}",
+            f"The key {key!r} of {file_name(*sample.values()) or 'the sample'} is not among the keys of "
+            f"{type(cropper).__name__}, so all its {size / 1e6:,.0f} MB are copied for each patch. Add it to the "
+            "keys, or remove it with DeleteItemsd; ToVolumed avoids the copies of a key that the cropper needs.",
+        )
+    return replicate(value, count)

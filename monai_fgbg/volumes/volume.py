@@ -58,7 +58,7 @@ class Volume(SampleObject, NotAnArray):
         ((1, 8, 8), 8.0)
     """
 
-    __slots__ = ("_device", "_dtype", "_header", "_order", "_reader", "_shape")
+    __slots__ = ("_derived", "_device", "_dtype", "_header", "_order", "_reader", "_shape")
     _FORMAT_VERSION = 1
 
     _reader: Reader
@@ -66,6 +66,7 @@ class Volume(SampleObject, NotAnArray):
     _shape: tuple[int, ...]
     _dtype: torch.dtype
     _device: torch.device
+    _derived: dict[str, Any]  # what other modules have worked out from it once; nothing in it may refer to the Volume
     _header: MetaTensor  # has no voxels; it carries the metadata and the trace
 
     def __init__(
@@ -101,7 +102,9 @@ class Volume(SampleObject, NotAnArray):
         self, reader: Reader, order: AxisOrder, dtype: torch.dtype, device: torch.device, header: torch.Tensor
     ) -> Volume:
         shape = order.shape(reader.shape)
-        return self._assign(_reader=reader, _order=order, _shape=shape, _dtype=dtype, _device=device, _header=header)
+        return self._assign(
+            _reader=reader, _order=order, _shape=shape, _dtype=dtype, _device=device, _header=header, _derived={}
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -226,7 +226,7 @@ def test_a_lazy_chain_keeps_its_overrides():
 def test_without_numba_it_says_so(monkeypatch):
     steps = [mt.RandSpatialCropd(KEYS, 8, random_center=False), mt.Rotated(KEYS, 0.3)]
     monkeypatch.setitem(sys.modules, "numba", None)
-    monkeypatch.setattr(ours._core.checks, "_looks", {})
+    monkeypatch.setattr(ours._core.warnings, "_check_counts", {})
     with one_warning("monai_fgbg[numba]"):
         assert_true_affine(once(steps)(world_case((20, 20, 20)))["image"])
 

@@ -150,8 +150,8 @@ def test_resuming(taken, monkeypatch):
     batches.close()
 
     resumed, made = loader(seed=99, num_threads=1), []
-    make = ours.loader.batching.BatchWorker.make
-    monkeypatch.setattr(ours.loader.batching.BatchWorker, "make", lambda *task: made.append(task[1]) or make(*task))
+    make = ours.loader.worker.BatchWorker.make
+    monkeypatch.setattr(ours.loader.worker.BatchWorker, "make", lambda *task: made.append(task[1]) or make(*task))
     resumed.load_state_dict(state)
     resumed.set_epoch(state["epoch"])
     assert images(resumed) == expected[4 + taken : 12 if taken == 4 else 8]

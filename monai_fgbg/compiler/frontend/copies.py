@@ -15,7 +15,7 @@ from monai.transforms import Compose, Randomizable
 from torch.nn.functional import interpolate
 
 from ..._core.arrays import plain
-from ...runtime.compose import with_steps
+from ...runtime.compose import is_cacheable, with_steps
 from ...runtime.introspection import reachable
 from ...runtime.trace_ids import Retraced
 from ...transforms.class_crop import RandCropByLabelClasses, RandCropByLabelClassesd
@@ -134,3 +134,48 @@ def make_thread_safe(own_step: Any) -> Any:
             if type(part) is mt.RandSimulateLowResolution:
                 part.__class__ = RandSimulateLowResolution
     return own_step
+
+
+_RESAMPLERS = (
+    mt.Affined,
+    mt.RandAffined,
+    mt.Rotated,
+    mt.RandRotated,
+    mt.Spacingd,
+    mt.SpatialResampled,
+    mt.ResampleToMatchd,
+)
+
+
+_RESIZERS = mt.Zoomd, mt.RandZoomd, mt.Resized
+
+
+_BY_ORDER = {0: "nearest", 1: "bilinear"}
+
+
+def _adopt_overrides(chain: mt.Compose) -> None:
+    """For running our own copy of a lazy `chain` at once: its warps take the `overrides` as their own options."""
+    for at, step in enumerate(chain.transforms):
+        if isinstance(step, mt.Compose):
+            step.overrides = {**(chain.overrides or {}), **(step.overrides or {})}
+            _adopt_overrides(step)
+        elif chain.overrides and isinstance(step, (*_RESAMPLERS, *_RESIZERS)):
+            own: Any = copy.copy(step) if is_cacheable(step) else step  # deterministic steps are shared
+            for name in [name for name in ("mode", "padding_mode") if name in vars(own)]:
+                given = [
+                    chain.overrides.get(key, {}).get(name, value) for key, value in zip(own.keys, getattr(own, name))
+                ]
+                setattr(own, name, tuple(_BY_ORDER.get(each, each) for each in given))
+            if isinstance(step, mt.Resized):  # torch takes no align_corners for other modes
+                own.align_corners = tuple(
+                    each if "linear" in mode else None for each, mode in zip(own.align_corners, own.mode)
+                )
+            chain.transforms = (*chain.transforms[:at], own, *chain.transforms[at + 1 :])
+
+
+def as_eager(chain: mt.Compose) -> mt.Compose:
+    """Our own copy of a lazy `chain`, with settings under which its steps run at once."""
+    _adopt_overrides(chain)
+    eager = with_steps(chain, chain.transforms)
+    eager._lazy = False  # the property would also set it on the steps, some of which are the user's
+    return eager

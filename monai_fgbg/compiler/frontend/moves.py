@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import monai.transforms as mt
+from monai.utils import ensure_tuple
 
 from ...ops import moves
 from .rule import ReadContext, Rule, numbers, require
@@ -43,28 +43,30 @@ def _pad(step: Any, context: ReadContext) -> moves.Pad:
         and (not padder.kwargs or (is_valued and set(modes) == {"constant"} and numbers(value))),
         "the kernels pad only with a constant `value`, 'edge' or 'reflect'",
     )
+    extent: dict[str, Any] = {"size": getattr(padder, "spatial_size", None), "divisor": getattr(padder, "k", None)}
+    if isinstance(step, mt.BorderPadd):
+        widths = ensure_tuple(padder.spatial_border)
+        require(all(isinstance(width, int) for width in widths), "its spatial_border is not whole numbers")
+        extent = {"border": tuple(max(width, 0) for width in widths)}
     return moves.Pad(
         **context.basics(step, step.padder),
-        widths=padder.compute_pad_width,
+        **extent,
+        at_end=getattr(padder, "method", None) == "end",
+        crops_too=fits,
         modes=modes,
         value=float(value),
         name=type(step).__name__,
-        slices=step.padder.cropper.compute_slices if fits else None,
         part_trace_ids=context.basics(step, step.padder.cropper, padder)["trace_ids"] if fits else (),
     )
 
 
 def _center_crop(step: Any, context: ReadContext) -> moves.FixedCrop:
-    return moves.FixedCrop(**context.basics(step, step.cropper), slices=step.cropper.compute_slices)
+    return moves.FixedCrop(**context.basics(step, step.cropper), size=step.cropper.roi_size)
 
 
 def _crop(step: Any, context: ReadContext) -> moves.FixedCrop:
     require(not step.requires_current_data, "it takes its box from the sample")
-    return moves.FixedCrop(**context.basics(step, step.cropper), slices=partial(_always, step.cropper.slices))
-
-
-def _always(slices: tuple[slice, ...], _: object) -> tuple[slice, ...]:
-    return slices
+    return moves.FixedCrop(**context.basics(step, step.cropper), slices=tuple(step.cropper.slices))
 
 
 def _squeeze(step: mt.SqueezeDimd, context: ReadContext) -> moves.Squeeze:

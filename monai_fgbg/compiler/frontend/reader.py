@@ -1,7 +1,8 @@
-"""From a transform to a `Step`. This and the `readers` are all that knows what MONAI's classes do."""
+"""From a chain to a `Program`, and from a transform to a `Step`."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -10,16 +11,17 @@ from monai.utils import TraceKeys
 
 from ...ops.moves import Crop
 from ...ops.op import Op, TraceId
-from ...runtime.compose import is_cacheable, keys_of, step_name
+from ...runtime.compose import acts_as_flat, is_cacheable, is_lazy, keys_of, runs_in_order, step_name
 from ...runtime.fused import Fused
 from ...runtime.introspection import Uncached, is_users_code
-from ...runtime.program import Step
+from ...runtime.program import Program, Step, Traits
 from ...runtime.trace_ids import traceable_parts
 from ...transforms.class_crop import RandCropByLabelClassesd
 from ...transforms.cropper import Cropper, Cropperd
 from ...transforms.indexer import Indexer, Indexerd
 from ...transforms.pos_neg_crop import RandCropByPosNegLabeld
 from ...transforms.random_state import has_own_randomize
+from ...transforms.to_volume import ToVolumed
 from . import TABLE
 from .copies import OURS, is_ours, parts
 from .limits import require_within_limits
@@ -44,42 +46,68 @@ _SPATIAL = (
 )
 
 
+def read_chain(chain: mt.Compose, context: ReadContext, resample_once: bool) -> Program:
+    """The steps of `chain`, without its nesting where that makes no difference, as a program for the passes."""
+    if not runs_in_order(chain):
+        return Program((read(chain, context),), resample_once)
+    overrides = [own for own in (chain.overrides or {}).values() if isinstance(own, dict)]
+    return Program(
+        tuple(read(step, context) for step in _flat(chain, chain)),
+        resample_once,
+        is_lazy(chain),
+        bool(chain.lazy) and all(set(own) <= {"mode", "padding_mode"} for own in overrides),
+        "the chain has unpack_items or no map_items" if chain.unpack_items or not chain.map_items else None,
+    )
+
+
+def _flat(chain: mt.Compose, outer: mt.Compose) -> Iterator[Any]:
+    for step in chain.transforms:
+        yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]
+
+
 def read(transform: Any, context: ReadContext) -> Step:
+    """The step for one `transform`: with its op, or with the `reason` that it has none."""
     is_container = isinstance(transform, mt.Compose)
     children = tuple(read(each, context) for each in transform.transforms) if is_container else ()
     require_within_limits(transform)
-    rule, op, why_opaque = TABLE.get(type(transform)), None, ""
+    rule, op, reason = TABLE.get(type(transform)), None, ""
     try:
         op = _op_of(transform, context)
-    except UnsupportedError as reason:
-        why_opaque = str(reason)
+    except UnsupportedError as error:
+        reason = str(error)
     inner = [attrgetter(path)(transform) for path in rule.generators] if rule and op else []
     if any(getattr(part, "prob", 1) != 1 for part in inner):
-        op, why_opaque = None, "a step inside it has a prob of its own"
-    own_keys = keys_of(transform)
+        op, reason = None, "a step inside it has a prob of its own"
     crops, scans, boxes = _cropping(transform, children)
-    return Step(
-        step_name(transform),
-        transform,
-        tuple(dict.fromkeys([*own_keys, *(key for child in children for key in child.keys)])),
-        op,
-        why_opaque,
-        children,
-        (transform, *inner) if isinstance(transform, mt.Randomizable) else (),
-        tuple(context.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
-        joins=bool(rule and rule.joins),
+    can_be_lazy = isinstance(transform, mt.LazyTrait)
+    traits = Traits(
         is_fixed=is_cacheable(transform),
         is_users_code=is_users_code(transform),
         is_plain_function=not isinstance(transform, mt.Transform),
         is_spatial=not is_container and (op.kind.moves_voxels if op else isinstance(transform, _SPATIAL)),
         discretizes=isinstance(transform, mt.AsDiscreted) and (any(transform.argmax) or any(transform.rounding)),
-        can_be_lazy=isinstance(transform, mt.LazyTrait),
-        may_write=any(child.may_write for child in children)
-        if is_container
-        else not isinstance(transform, mt.LazyTrait),
+        can_be_lazy=can_be_lazy,
+        may_write=any(child.traits.may_write for child in children) if is_container else not can_be_lazy,
         crops=crops,
         scans=scans,
-        boxes=boxes,
+        joins=bool(rule and rule.joins),
+        loads="arrays"
+        if isinstance(transform, mt.LoadImaged)
+        else "Volumes"
+        if isinstance(transform, ToVolumed)
+        else None,
+    )
+    return Step(
+        step_name(transform),
+        transform,
+        tuple(dict.fromkeys([*keys_of(transform), *(key for child in children for key in child.keys)])),
+        op,
+        traits,
+        children,
+        (transform, *inner) if isinstance(transform, mt.Randomizable) else (),
+        tuple(context.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
+        boxes,
+        reason,
     )
 
 
@@ -115,7 +143,10 @@ def _crop(cropper: Any, context: ReadContext) -> Crop:
     return Crop(
         keys=cropper.keys,
         trace_ids=tuple(trace_ids) if infos[0][TraceKeys.TRACING] else (),
-        cropper=cropper,
+        makes_list=isinstance(cropper, mt.MultiSampleTrait),
+        pads=cropper.cropper._padding is not None,
+        can_be_pending=cropper.cropper._defers(lazy=True),
+        given_index_keys=cropper._consumed_keys(),
         label_key=getattr(cropper, "label_key", None),
         image_key=getattr(cropper, "image_key", None),
         weights_key=getattr(cropper, "w_key", None),
@@ -128,7 +159,7 @@ def _cropping(transform: Any, children: tuple[Step, ...]) -> tuple[bool, bool, A
     if children or isinstance(transform, Fused):
         steps = children or transform.steps
         boxes = next((step.boxes for step in steps if step.boxes), None)
-        return any(step.crops for step in steps), any(step.scans for step in steps), boxes
+        return any(step.traits.crops for step in steps), any(step.traits.scans for step in steps), boxes
     if not isinstance(transform, _CROPPERS) or isinstance(transform, _NO_CROPPERS):
         return False, False, None
     names = ("fg_indices_key", "indices_key", "fg_indices", "indices")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,15 +15,11 @@ from monai.transforms.utils import scale_affine
 from monai.utils import LazyAttr, MetaKeys, ensure_tuple, fall_back_tuple, issequenceiterable
 
 from ..._core.arrays import to_numpy, torch_dtype
-from ..._core.names import file_name
-from ..._core.warnings import warn_once
 from ...geometry.grid import Shape
 from ...geometry.maps import with_rank
 from ...ops import elastic, resizing, warps
-from ...ops.op import ArraySpecs, Range
-from ...ops.warps import Mode
+from ...ops.op import ArraySpecs, Mode, Range
 from ...patches.padding import PADDINGS
-from ...volumes.formats.calibration import assumed_axes
 from .rule import ReadContext, Rule, numbers, require
 
 _MODES = {"bilinear", "trilinear", "linear", "nearest", "nearest-exact"}
@@ -166,16 +162,25 @@ def _regrid(step: Any, context: ReadContext) -> warps.Regrid:
     )
     inexact = "folding it changes its values, so pass resample_once=True to allow that"
     modes = _modes(step) if is_spacing else {}
-    return warps.Regrid(**context.basics(step), modes=modes, inexact=inexact, grids=partial(_lazy_grids, step))
+    if is_spacing:
+        inner = step.spacing_transform
+        arguments = {name: tuple(getattr(inner, name).tolist()) for name in ("pixdim", "min_pixdim", "max_pixdim")}
+        arguments |= {
+            name: getattr(step, name) for name in ("mode", "align_corners", "scale_extent", "ensure_same_shape")
+        }
+        arguments |= {"diagonal": inner.diagonal}
+    else:
+        arguments = {name: getattr(step.ornt_transform, name) for name in ("as_closest_canonical", "axcodes", "labels")}
+    grids = partial(_lazy_grids, type(step), {"keys": step.keys, **arguments})
+    return warps.Regrid(**context.basics(step), modes=modes, inexact=inexact, grids=grids)
 
 
-def _lazy_grids(step: Any, specs: ArraySpecs) -> dict[Hashable, tuple[np.ndarray, Shape]]:
-    """MONAI's own lazy mode works them out, here on a single voxel."""
-    stand_ins = {}
+def _lazy_grids(
+    kind: type, arguments: Mapping[str, Any], specs: ArraySpecs
+) -> dict[Hashable, tuple[np.ndarray, Shape]]:
+    """The map and the size for each key, which the lazy mode of a new step of `kind` works out on a single voxel."""
+    step, stand_ins = kind(**arguments, allow_missing_keys=True), {}
     for key, spec in specs.items():
-        if isinstance(step, mt.Spacingd) and (axes := assumed_axes(spec.meta)):
-            problem = f"{file_name(spec.meta)} states no voxel size for {axes}, so Spacingd works from an assumed one"
-            warn_once(step, "assumed", f"{problem}. Write the size into the file, or use Zoomd with your own factors.")
         ndim, space = len(spec.size) + 1, {name: spec.meta[name] for name in [MetaKeys.SPACE] if name in spec.meta}
         stand_ins[key] = MetaTensor(torch.zeros((1,) * ndim), meta=space | {MetaKeys.AFFINE: spec.affine})
         stand_ins[key].push_pending_operation({LazyAttr.SHAPE: spec.size, LazyAttr.AFFINE: torch.eye(ndim).double()})

@@ -10,7 +10,8 @@ from typing import Any
 from monai.transforms import MapTransform
 
 from ...ops.moves import Crop
-from ...runtime.program import Step
+from ...runtime.compose import step_name
+from ...runtime.program import Placement, Step, Transform, added_step
 from ...transforms.class_crop import RandCropByLabelClassesd
 from ...transforms.class_indices import ClassesToIndicesd
 from ...transforms.content_indices import PatchContentToIndicesd
@@ -19,7 +20,7 @@ from ...transforms.indexer import Indexerd
 from ...transforms.options import built_from
 from ...transforms.region_crop import RandCropByRegionsd
 from ...transforms.region_indices import RegionsToIndicesd
-from ..frontend.copies import is_ours
+from .copies import is_ours
 
 _POSTFIX = "_accelerated"
 
@@ -60,8 +61,14 @@ def with_compact_indexer(earlier: Sequence[Step], crop: Crop) -> list[Step]:
     return steps
 
 
-def add_indexer(cropper: Any, number: str = "") -> Any:
-    """An indexer that finds what `cropper` would scan for. The cropper is told the keys of its indices."""
+def indexer_step(indexer: Any, wrapper: Transform) -> Step:
+    """The step of the cached front in which `wrapper` runs an `indexer` that the compiler has added."""
+    return added_step(step_name(indexer), wrapper, "so that the label is scanned once", Placement.CACHED)
+
+
+def indexer_for(cropper: Any, number: str = "") -> tuple[Any, Any, tuple[Hashable, ...]]:
+    """An indexer that finds what `cropper` would scan for, a copy of that which takes its indices, and their keys."""
+    cropper = copy.copy(cropper)
     inner, label, postfix = cropper.cropper, cropper.label_key, _POSTFIX + number
     options = {"label_channels": inner._rule.channels, "ignore_values": inner._rule.ignored or None}
     options |= {
@@ -73,7 +80,12 @@ def add_indexer(cropper: Any, number: str = "") -> Any:
     }
     if isinstance(cropper, RandCropByLabelClassesd):
         cropper.indices_key = f"{label}{postfix}_cls"
-        return built_from(ClassesToIndicesd, options, indices_postfix=f"{postfix}_cls")
+        return (
+            built_from(ClassesToIndicesd, options, indices_postfix=f"{postfix}_cls"),
+            cropper,
+            cropper._consumed_keys(),
+        )
     cropper.fg_indices_key, cropper.bg_indices_key = f"{label}{postfix}_fg", f"{label}{postfix}_bg"
     kind = RegionsToIndicesd if isinstance(cropper, RandCropByRegionsd) else FgBgToIndicesd
-    return built_from(kind, options, fg_postfix=f"{postfix}_fg", bg_postfix=f"{postfix}_bg")
+    indexer = built_from(kind, options, fg_postfix=f"{postfix}_fg", bg_postfix=f"{postfix}_bg")
+    return indexer, cropper, cropper._consumed_keys()
