@@ -36,6 +36,7 @@ def without_launches() -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(patch.object(launch_table, "_triton", lambda: SimpleNamespace(launch=lambda *_: None)))
+        stack.enter_context(patch.object(launch_table, "TORCH", SimpleNamespace(run=lambda _: None)))
         stack.enter_context(patch.object(torch.Tensor, "data_ptr", address))
         stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
         stack.enter_context(patch.object(queue, "is_validated", lambda *_: True))

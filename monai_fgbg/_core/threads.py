@@ -45,7 +45,7 @@ def map_in_threads(work: Callable[[Item], Result], items: Sequence[Item], limit:
     """Return ``[work(item) for item in items]``, computed on at most `limit` threads."""
     threads = min(limit, len(items), thread_count())
     if threads < 2:
-        return [work(item) for item in items]
+        return list(map(work, items))
 
     results: list[Any] = [None] * len(items)
     waiting = deque(enumerate(items))

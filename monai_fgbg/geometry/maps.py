@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from .grid import Shape
-from .plan import translations
+from .plan import Window
 
 EXACT_WITHIN = 1e-7
 
@@ -33,17 +34,27 @@ def turn_map(shape: Shape, plane: tuple[int, int], turns: int) -> tuple[np.ndarr
     return matrix, shape
 
 
+@lru_cache
 def identity_map(rank: int) -> np.ndarray:
+    """The same array at each call, so that `is` can tell an unmoved view. It must not be changed."""
     return flip_map((1,) * rank, ())
 
 
 def shift_map(offset: Sequence[float]) -> np.ndarray:
-    return translations([offset], len(offset))[0]  # type: ignore[list-item]
+    """The map that adds `offset`."""
+    matrix = identity_map(len(offset)).copy()
+    matrix[:-1, -1] = offset
+    return matrix
+
+
+@lru_cache(maxsize=256)
+def _from_center(shape: Shape, sign: int) -> np.ndarray:
+    return shift_map([sign * (length - 1) / 2 for length in shape])
 
 
 def about_centers(matrix: np.ndarray, shape: Shape, new_shape: Shape) -> np.ndarray:
     """`matrix`, which works on coordinates that are zero in the middle of each grid, as a map of voxels."""
-    return shift_map([(length - 1) / 2 for length in shape]) @ matrix @ shift_map([(1 - n) / 2 for n in new_shape])
+    return _from_center(shape, 1) @ matrix @ _from_center(new_shape, -1)
 
 
 def resize_map(shape: Shape, new_shape: Shape, align_corners: bool) -> np.ndarray:
@@ -55,19 +66,24 @@ def resize_map(shape: Shape, new_shape: Shape, align_corners: bool) -> np.ndarra
 
 
 def with_rank(matrix: np.ndarray, rank: int) -> np.ndarray:
-    """`matrix` for `rank` axes: further axes stay as they are, or the last are dropped."""
-    if len(matrix) == rank + 1:
+    """`matrix`, or a stack of them, for `rank` axes: further axes stay as they are, or the last are dropped."""
+    if matrix.shape[-1] == rank + 1:
         return matrix
-    shared, changed = min(rank, len(matrix) - 1), np.eye(rank + 1)
-    changed[:shared, :shared], changed[:shared, -1] = matrix[:shared, :shared], matrix[:shared, -1]
+    shared, changed = min(rank, matrix.shape[-1] - 1), np.empty((*matrix.shape[:-2], rank + 1, rank + 1))
+    changed[...] = identity_map(rank)
+    changed[..., :shared, :shared], changed[..., :shared, -1] = matrix[..., :shared, :shared], matrix[..., :shared, -1]
     return changed
 
 
 def as_whole_steps(matrix: np.ndarray) -> np.ndarray | None:
     """`matrix` in integers if it puts every voxel exactly on a voxel, so that nothing needs interpolating."""
-    for value in matrix.ravel().tolist():
-        if not (-(2**31) < value < 2**31 and abs(value - round(value)) <= EXACT_WITHIN):
-            return None
+    values = matrix.ravel().tolist()
+    if not (min(values) > -(2**31) and max(values) < 2**31 and math.isfinite(sum(values))):
+        return None
+    if not all(map(float.is_integer, map(float, values))):
+        for value in values:
+            if abs(value - round(value)) > EXACT_WITHIN:
+                return None
     return np.rint(matrix).astype(np.int64)
 
 
@@ -87,9 +103,12 @@ def extent(matrix: np.ndarray, size: Shape) -> list[tuple[float, float]]:
 
 def turn_of(matrix: np.ndarray) -> tuple[tuple[int, ...], tuple[bool, ...]] | None:
     """If `matrix` only shifts, flips and turns: the source's axis for each of the result, and whether it is flipped."""
-    if (whole := as_whole_steps(matrix)) is None:
-        return None
-    columns = whole[:-1, :-1].T.tolist()
+    return None if (whole := as_whole_steps(matrix)) is None else _turn_of(whole[:-1, :-1].T.tobytes(), len(whole) - 1)
+
+
+@lru_cache(maxsize=256)
+def _turn_of(steps: bytes, rank: int) -> tuple[tuple[int, ...], tuple[bool, ...]] | None:
+    columns = np.frombuffer(steps, np.int64).reshape(rank, rank).tolist()
     axes = tuple([max(range(len(column)), key=lambda axis: abs(column[axis])) for column in columns])
     if len(set(axes)) < len(axes) or any(sum(map(abs, column)) != 1 for column in columns):
         return None
@@ -101,3 +120,13 @@ def turned_map(shape: Shape, axes: tuple[int, ...], flipped: tuple[bool, ...]) -
     """The inverse of `turn_of`, with the new shape."""
     flips = flip_map(shape, tuple(axis for axis, is_flipped in zip(axes, flipped) if is_flipped))
     return flips[:, [*axes, -1]], tuple(shape[axis] for axis in axes)
+
+
+def shifted_window(matrix: np.ndarray, size: Shape, shape: Shape) -> Window | None:
+    """The window of `shape` that a result of `size` shows, if `matrix` only shifts it by whole voxels inside."""
+    window = []
+    for (*steps, start), unmoved, length, limit in zip(matrix.tolist(), identity_map(len(size)).tolist(), size, shape):
+        if steps != unmoved[:-1] or start % 1 or not 0 <= start <= limit - length:
+            return None
+        window.append(slice(int(start), int(start) + length))
+    return tuple(window)

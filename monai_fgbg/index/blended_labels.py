@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any
 
 from .._core.names import describe
@@ -32,6 +33,7 @@ def warn_if_blended(transform: Any, label: Source, role: str) -> None:
         )
 
 
+@lru_cache(maxsize=256)
 def is_named_like_a_label(key: Hashable) -> bool:
     """Where a cropper has no label, only the name tells it from an image, which may hold fractions."""
     return _LABEL_NAME.search(str(key)) is not None

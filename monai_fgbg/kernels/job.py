@@ -121,12 +121,16 @@ def linear_taps(places: np.ndarray, length: int) -> Taps:
     return Taps(low, np.minimum(low + 1, length - 1), (places - low).astype(np.float32))
 
 
-def is_plain_picture(job: Job) -> bool:
-    """Whether `out` is a single plane that shows all of `source`, as it is."""
-    if job.shape[0] > 1 or job.point_ops or job.path or job.source.shape != job.out.shape:
-        return False
-    x, y, z = job.origin
-    return job.matrix.tolist() == [[1, 0, 0, x], [0, 1, 0, y], [0, 0, 1, z]]
+def plain_picture(job: Job) -> Array | None:
+    """The box of `source` that `job` shows, if that is a single plane which it shows as it is."""
+    if job.shape[0] > 1 or job.point_ops or job.path:
+        return None
+    (*first, x), (*second, y), (*third, z) = job.matrix.tolist()
+    if [first, second, third] != [[1, 0, 0], [0, 1, 0], [0, 0, 1]] or x or y % 1 or z % 1:
+        return None
+    y, z = int(y) - job.origin[1], int(z) - job.origin[2]
+    box = job.source[:, :, y : y + job.out.shape[2], z : z + job.out.shape[3]]
+    return box if min(y, z) >= 0 and box.shape == job.out.shape else None
 
 
 def as_strides(job: Job) -> tuple[list[int], list[list[int]]] | None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,20 +18,31 @@ from ..geometry.grid import Shape
 from .backend import Backend, backend_for, host_backend
 from .backends.torch import TORCH
 from .backends.triton import TRITON
-from .job import Job, Taps, is_plain_picture
+from .job import Job, Taps, plain_picture
 from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Combine, Derive, Formula, Numbers
 
 _MANY_GROUPS = 16  # for more, a call of a kernel for each takes longer than NumPy
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:
-    """Fill the results of `jobs`: those on the host now, and those on a GPU at the end of `batched`."""
-    by_backend: dict[Backend, list[Job]] = {}
+    """Fill the results of `jobs`: those on the host now, and those on a GPU at the end of `batched`.
+
+    Sources on the host must be aligned, in its byte order, and not empty.
+    """
+    if not jobs:
+        return
+    # Plain crops of pictures are as fast without a kernel, and loading Numba takes 90 MB.
+    pictures = list(itertools.takewhile(partial(operator.is_not, None), map(plain_picture, jobs)))
+    if len(pictures) == len(jobs) and all(job.out.is_cpu for job in jobs):
+        for job, picture in zip(jobs, pictures):
+            copy_into(job.out, cast(Array, picture))
+        return
+    by_dtypes: dict[Hashable, list[Job]] = {}
     for job in jobs:
-        if job.out.is_cpu and is_plain_picture(job):  # as fast as a kernel, and loading Numba takes 90 MB
-            copy_into(job.out, job.source)
-        else:
-            by_backend.setdefault(backend_for(job.out, job.source), []).append(job)
+        by_dtypes.setdefault((job.source.dtype, job.out.dtype, job.out.is_cpu), []).append(job)
+    by_backend: dict[Backend, list[Job]] = {}
+    for alike in by_dtypes.values():
+        by_backend.setdefault(backend_for(alike[0].out, alike[0].source), []).extend(alike)
     if any(job.linear for job in by_backend.get(TORCH, ())) and not (has_numba() or is_on_plain_torch()):
         warn_once(run_jobs, "numba", "Warps run several times faster with Numba: install the extra monai_fgbg[numba].")
     for backend, own in by_backend.items():

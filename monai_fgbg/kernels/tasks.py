@@ -101,6 +101,8 @@ def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
 
 
 def inputs_of(task: Task) -> list[Any]:
+    if type(task) is Job and task.path is None and not task.point_ops:
+        return [task.source]
     found: list[Any] = []
     with_inputs(task, found.append)
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import operator
 import threading
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 from monai.config import KeysCollection
 from monai.data import MetaTensor, get_track_meta, list_data_collate
-from monai.utils import TraceKeys, ensure_tuple
+from monai.utils import MetaKeys, TraceKeys, ensure_tuple
 from torch.utils.data import get_worker_info
 
 from .._core.arrays import plain, to_numpy, torch_can_view, torch_dtype
@@ -24,6 +25,7 @@ from .._core.interop import empty_shared, meta_state, meta_tensor_like
 from .._core.names import digits, file_name
 from .._core.warnings import warn
 from ..patches.boxes import LISTED
+from ..runtime.patch import Patch, batch_meta
 from ..volumes.sources import default_header
 
 _FORM = operator.attrgetter("dtype", "shape")
@@ -88,10 +90,14 @@ class PatchCollate:
         return {
             key: [self._entry(sample[key], key) for sample in samples]
             if key in listed
-            else self._collate([sample[key] for sample in samples], key, filled.get(key))
+            else self._collate(list(map(operator.itemgetter(key), samples)), key, filled.get(key))
             for key in keys
             if not (has_note and key == LISTED)
         }
+
+    def _takes_as_cut(self, key: Hashable) -> bool:
+        """Whether the batch at `key` is just the memory that its patches were cut into, so that none needs a tensor."""
+        return key not in self._dtypes and key not in self._list_keys
 
     def _entry(self, value: Any, key: Hashable) -> Any:
         if not _is_dense_array(value):
@@ -102,6 +108,12 @@ class PatchCollate:
         return entry.to(self._dtypes.get(key, entry.dtype))
 
     def _collate(self, values: list[Any], key: Hashable, filled: torch.Tensor | None) -> Any:
+        if filled is not None and type(values[0]) is Patch:
+            return (
+                _with_metadata_of_patches(filled, values)
+                if values[0].metadata.has_metadata and get_track_meta()
+                else filled
+            )
         if not all(map(_is_dense_array, values)):
             collated = _collate_small(values)
             if key not in self._dtypes:
@@ -179,14 +191,32 @@ def _with_batch_metadata(collated: torch.Tensor, values: list[Any]) -> MetaTenso
             "Some patches of one key have metadata and others have none. PersistentDataset drops it on a hit unless "
             "track_meta=True."
         )
-    metas = [value.meta for value in values]
-    shared = set(metas[0]).intersection(*metas[1:])
-    meta = {name: _collate_small([own[name] for own in metas]) for name in metas[0] if name in shared}
-    traces = [value.applied_operations or TraceKeys.NONE for value in values]
+    meta = _collated_metas([value.meta for value in values])
+    rank = min(getattr(value, "spatial_ndim", 3) for value in values)
+    return _as_batch(collated, meta, [value.applied_operations for value in values], rank)
+
+
+def _with_metadata_of_patches(collated: torch.Tensor, patches: list[Patch]) -> MetaTensor:
+    metas, affines, traces, rank = batch_meta(patches)
+    meta = _collated_metas(metas, MetaKeys.AFFINE) | {MetaKeys.AFFINE: torch.from_numpy(affines)}
+    if isinstance(pixdim := meta.get("pixdim"), torch.Tensor) and pixdim.ndim == 2:  # as `with_spacing_of` does for one
+        axes = min(affines.shape[-1] - 1, 3, pixdim.shape[1] - 1)
+        spacings = np.linalg.norm(affines[:, :axes, :axes], axis=1)
+        pixdim[:, 1 : axes + 1] = torch.from_numpy(spacings + (spacings == 0))
+    return _as_batch(collated, meta, traces, rank)
+
+
+def _collated_metas(metas: Sequence[Mapping[Any, Any]], left_out: Hashable = None) -> dict[Any, Any]:
+    shared = set(metas[0]).intersection(*metas[1:]) - {left_out}
+    return {name: _collate_small(list(map(operator.itemgetter(name), metas))) for name in metas[0] if name in shared}
+
+
+def _as_batch(collated: torch.Tensor, meta: dict[Any, Any], traces: Sequence[Any], rank: int) -> MetaTensor:
+    traces = [trace or TraceKeys.NONE for trace in traces]
     batch = meta_tensor_like(meta_state(default_header(collated.ndim)), collated[...], meta, traces, [])
     batch.is_batch = True
     if hasattr(batch, "spatial_ndim"):  # since MONAI 1.6
-        batch.spatial_ndim = min(*(value.spatial_ndim for value in values), max(collated.ndim - 1, 1))
+        batch.spatial_ndim = min(rank, max(collated.ndim - 1, 1))
     return batch
 
 
@@ -204,6 +234,8 @@ def _collate_small(values: list[Any]) -> Any:
             return torch.from_numpy(np.array(values))
         if kind in (bool, float) or (kind is int and max(map(abs, values)) < 2**63):
             return torch.from_numpy(np.array(values))
+        if kind is tuple and len(set(map(len, values))) == 1 and set(map(type, itertools.chain(*values))) == {int}:
+            return list(map(torch.from_numpy, np.array(values).T.copy()))  # such as the centers of crops
         if issubclass(kind, str):
             return values
         if kind is torch.Tensor and len(set(map(_FORM, values))) == 1 and not _in_worker_process():

@@ -15,11 +15,13 @@ from .._core.arrays import plain
 from .._core.compiled import on_plain_torch
 from .._core.names import root_cause
 from .._core.warnings import warn
+from ..index.compact import CompactIndex
 from ..volumes.volume import Volume
 
 HOST = torch.device("cpu")
 MAX_AHEAD = 3  # batches. Each takes memory from the network, with its intermediate results.
 _TOLERANCE = 1e-3  # of the largest value; also the share of voxels that may round to another neighbor
+_HOLD_NONE = (str, int, float, type, types.ModuleType, CompactIndex)
 
 Make = Callable[[Any, torch.device | None], Any]  # from a task to its batch, on the given device
 
@@ -143,7 +145,7 @@ def tensors_in(values: Any) -> Iterator[torch.Tensor]:
         value = waiting.pop()
         if isinstance(value, torch.Tensor):
             yield plain(value)
-        elif not (isinstance(value, (str, int, float, type, types.ModuleType)) or id(value) in seen):
+        elif not (isinstance(value, _HOLD_NONE) or id(value) in seen):
             seen[id(value)] = value
             waiting += _held_by(value)
 

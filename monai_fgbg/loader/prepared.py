@@ -195,7 +195,8 @@ def _for_steps(sample: Any, only_read: Collection[Hashable]) -> Any:
     if not isinstance(sample, dict):
         return replicate(sample, 1)[0]
     return {
-        key: _sharing_values(value) if key in only_read else replicate(value, 1)[0] for key, value in sample.items()
+        key: value if type(value) is Volume else _sharing_values(value) if key in only_read else replicate(value, 1)[0]
+        for key, value in sample.items()
     }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, S
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
-from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from monai.transforms import Compose, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 
 from .._core.buffers import BufferPool, new_patch, own_pool
+from .._core.limits import require_loadable
 from .._core.names import failed_step, file_name, root_cause
 from .._core.warnings import warn
 from ..cache.patch_cache import ATTEMPTS
@@ -33,6 +34,7 @@ from ..runtime.program import Transform
 from ..runtime.samples import Data, materialize, samples_in
 from ..runtime.trace_ids import Retraced
 from ..transforms.cropper import Cropperd
+from ..volumes.volume import Volume
 from .balance import Balance
 from .collate import PatchCollate
 from .devices import on_device
@@ -43,6 +45,8 @@ from .prepared import Prepared
 BatchRequest = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
 Aim = tuple[int, int] | None
 _FOLDED, _TRIAL_PATCHES = "making the patches", 2
+
+_SPEC = attrgetter("view.channels", "view.size", "view.dtype", "metadata.has_metadata")
 
 
 class _NeedsTheHost(Exception):
@@ -144,15 +148,17 @@ class BatchWorker:
             for case in cases
             for draw in (balance.draws(self._reseeder.random, case) if balance else [(case, None)])
         ]
-        for case, aim in draws:
-            with self._timed("reading the prepared case", [case]):
+        at_work = [cases[0]]  # an error names the case in that list
+        with self._timed("reading the prepared case", at_work):
+            for case, aim in draws:
+                at_work[0] = case
                 sample, handle = self._setup.prepared.open(case, self._only_read)
-            handles.append(handle)
-            if self._on_gpu or self._setup.leaves_gpu:
-                keep_for_this_stream(sample)
-            if self._setup.leaves_gpu:
-                sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
-            pieces.append(_Piece(case, aim, sample))
+                handles.append(handle)
+                if self._on_gpu or self._setup.leaves_gpu:
+                    keep_for_this_stream(sample)
+                if self._setup.leaves_gpu:
+                    sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
+                pieces.append(_Piece(case, aim, sample))
 
         filled: dict[Hashable, torch.Tensor] = {}
         for together in [[piece] for piece in pieces] if self._is_case_by_case else [pieces]:
@@ -217,26 +223,51 @@ class BatchWorker:
             for piece in pieces if self._setup.is_trial else ():
                 piece.data = _listed(piece.data)[:_TRIAL_PATCHES] if isinstance(piece.data, list) else piece.data
             samples = samples_in(stage.left([piece.data for piece in pieces]))
-            materialize(samples, memory=partial(self._rows, stage, filled))
+            # The default collation needs no tensor for each patch, which would cost more than a small one's voxels.
+            is_collated = stage is self._stages[-1] and self._setup.collate_fn is None
+            unwrapped: set[Hashable] = set()
 
-    def _rows(
-        self, stage: Fused, filled: dict[Hashable, torch.Tensor] | None, key: Hashable, patches: Sequence[Patch]
-    ) -> Sequence[torch.Tensor | None]:
-        """Patches go straight into the batch, unless a later stage copies them."""
+            def memory(key: Hashable, patches: Sequence[Patch]) -> Sequence[torch.Tensor | None]:
+                is_copied_later = self._last.get(key, stage) is not stage
+                if filled is None or is_copied_later or (batch := self._batch_for(stage, patches)) is None:
+                    return self._memory_for_each(stage, patches)
+                filled[key] = batch
+                if is_collated and len(patches) == len(samples) and self._setup.collate._takes_as_cut(key):
+                    unwrapped.add(key)
+                return batch.unbind()
+
+            materialize(samples, memory=memory, unwrapped=unwrapped)
+
+    def _batch_for(self, stage: Fused, patches: Sequence[Patch]) -> torch.Tensor | None:
+        """The memory of a batch with a row for each of `patches`, if they are alike and may be made on its device."""
+        specs, devices = set(map(_SPEC, patches)), set(self._devices_of(stage, patches))
+        if len(specs) > 1 or len(devices) > 1 or self._stages.index(stage) + 1 in self._on_host:
+            return None
+        (channels, size, dtype, _), device = specs.pop(), devices.pop()
+        require_loadable((channels, *size), "a patch")
+        return self._setup.collate._empty((len(patches), channels, *size), dtype, device)
+
+    def _memory_for_each(self, stage: Fused, patches: Sequence[Patch]) -> Sequence[torch.Tensor | None]:
+        if not (self._stages.index(stage) + 1 in self._on_host or (self._on_gpu and stage.crops)):
+            return [None] * len(patches)
+        return [new_patch(own.view.shape, own.dtype, at) for own, at in zip(patches, self._devices_of(stage, patches))]
+
+    def _devices_of(self, stage: Fused, patches: Sequence[Patch]) -> list[torch.device]:
         if self._stages.index(stage) + 1 in self._on_host:
-            return [new_patch(each.view.shape, each.dtype, HOST) for each in patches]
-        given = self._setup.device if self._on_gpu else None
-        specs = [(each.view.shape, each.dtype, given or device_of(origin_of(each.view))) for each in patches]
-        if filled is not None and len(set(specs)) == 1 and self._last.get(key, stage) is stage:
-            shape, dtype, device = specs[0]
-            filled[key] = self._setup.collate._empty((len(patches), *shape), dtype, device)
-            return filled[key].unbind()
-        return [new_patch(*form) if self._on_gpu and stage.crops else None for form in specs]
+            return [HOST] * len(patches)
+        if self._on_gpu and self._setup.device is not None:
+            return [self._setup.device] * len(patches)
+        return [
+            own.view.source._device if type(own.view.source) is Volume else device_of(origin_of(own.view))
+            for own in patches
+        ]
 
     def _collated(self, pieces: Sequence[_Piece], filled: Mapping[Hashable, torch.Tensor]) -> object:
         setup = self._setup
-        cases = [piece.case for piece in pieces for _ in _listed(piece.data)]
-        samples = [sample for piece in pieces for sample in _listed(piece.data)]
+        cases, samples = list[int](), list[Data]()
+        for piece in pieces:
+            samples += _listed(piece.data)
+            cases += [piece.case] * (len(samples) - len(cases))
         if setup.collate_fn is None:
             return setup.collate._batch(samples, filled, lambda at: f"case {self._named(cases[at])}")
         if setup.balance is None:
@@ -266,7 +297,9 @@ class BatchWorker:
 
 
 def _listed(data: Data) -> list[Data]:
-    return [sample for item in data for sample in _listed(item)] if isinstance(data, list) else [data]
+    if not isinstance(data, list):
+        return [data]
+    return data if list not in set(map(type, data)) else [sample for item in data for sample in _listed(item)]
 
 
 def only_read_by(rest: Compose) -> tuple[Hashable, ...]:

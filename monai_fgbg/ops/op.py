@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from enum import Enum, auto
+from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -124,7 +125,8 @@ class TraceId(NamedTuple):
     id: int | str
 
 
-class Mode(NamedTuple):
+@dataclass(frozen=True)
+class Mode:
     """How one key is resampled, in the user's words."""
 
     name: str
@@ -132,16 +134,18 @@ class Mode(NamedTuple):
     align_corners: bool | None = False
     dtype: torch.dtype | None = torch.float32  # in which MONAI computes
 
-    @property
+    @cached_property
     def linear(self) -> bool:
         return str(self.name).endswith("linear")
 
-    @property
+    @cached_property
     def blends(self) -> bool:
+        """Whether it makes values that the input does not have."""
         return not str(self.name).startswith("nearest")
 
-    @property
+    @cached_property
     def beyond(self) -> int:
+        """The kernels' code for its padding."""
         return MIRROR if self.align_corners and str(self.padding) == "reflection" else PADDINGS[str(self.padding)]
 
     def noted(self, spec: ArraySpec) -> dict[str, object]:

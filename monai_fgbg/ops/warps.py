@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from monai.data import get_track_meta
 from monai.networks.utils import to_norm_affine
 from monai.transforms.utils import create_rotate, create_scale, create_shear, create_translate
-from monai.utils import ensure_tuple_rep
+from monai.utils import ensure_tuple, ensure_tuple_rep
 
 from .._core.limits import within_patch_limit
 from .._core.names import file_name
@@ -82,8 +83,9 @@ class WarpOp(KeyedOp):
         if key in self.scanned or self.modes[key].linear:
             return key in self.scanned
         for *steps, start in matrix[:-1].tolist():
-            moving = [(step, count) for step, count in zip(steps, size) if abs(step) * (count - 1) > 1e-6] or [(0, 1)]
-            if len(moving) == 1 and (abs((start + moving[0][0] * np.arange(moving[0][1])) % 1 - 0.5) < 1e-4).any():
+            moves = [abs(steps[axis]) * (count - 1) > 1e-6 for axis, count in enumerate(size)]
+            step, count = (steps[moves.index(True)], size[moves.index(True)]) if any(moves) else (0, 1)
+            if sum(moves) < 2 and (abs((start + step * np.arange(count)) % 1 - 0.5) < 1e-4).any():
                 return True
         return False
 
@@ -99,23 +101,47 @@ class Parameters(NamedTuple):
         """`by_torch` gives MONAI's float32 to the last bit, and takes five times as long."""
         rotate = create_rotate if self.rotate_order == "XYZ" else partial(create_rotate, rotate_order=self.rotate_order)
         creators: list[Callable[..., Any]] = [rotate, create_shear, create_translate, create_scale]
-        matrix: Any = torch.eye(rank + 1) if by_torch else np.eye(rank + 1)
+        if by_torch:
+            factors = [create(rank, own, backend="torch") for create, own in zip(creators, self) if own]
+            return np.asarray(reduce(torch.matmul, factors, torch.eye(rank + 1)).numpy(), np.float64)
+        # MONAI's functions take ten times as long as these, for the parameters that are drawn most.
+        creators[0], creators[3] = _rotation if self.rotate_order == "XYZ" else rotate, _scaling
+        matrix = identity_map(rank)
         for create, values in zip(creators, self):
             if values:
-                matrix = matrix @ create(rank, values, backend="torch" if by_torch else "numpy")
-        return np.asarray(matrix.numpy() if by_torch else matrix, np.float64)
+                matrix = matrix @ create(rank, values)
+        return matrix.copy()
+
+
+def _rotation(rank: int, angles: Sequence[float] | float) -> np.ndarray:
+    """About each axis in turn; a picture has only one."""
+    matrix, planes = identity_map(rank), [(0, 1)] if rank == 2 else [(1, 2), (2, 0), (0, 1)]
+    for (one, other), angle in zip(planes, angles if isinstance(angles, list) else ensure_tuple(angles)):
+        turn = identity_map(rank).copy()
+        turn[one, one] = turn[other, other] = math.cos(angle)
+        turn[one, other], turn[other, one] = -math.sin(angle), math.sin(angle)
+        matrix = matrix @ turn
+    return matrix
+
+
+def _scaling(rank: int, factors: Sequence[float] | float) -> np.ndarray:
+    given = (factors if isinstance(factors, list) else ensure_tuple(factors))[:rank]
+    return np.diag([*given, *[1.0] * (rank + 1 - len(given))])
 
 
 Ranges = tuple[tuple[Range, ...], ...]  # of the first four Parameters
 
 
 def draw_parameters(random: np.random.RandomState, ranges: Ranges) -> Parameters:
-    rotate, shear, translate, scale = (
-        [low + (high - low) * random.random_sample() for low, high in own] for own in ranges
-    )
+    drawn: list[list[float]] = [[], [], [], []]
+    for values, own in zip(drawn, ranges):
+        for low, high in own:
+            values.append(low + (high - low) * random.random_sample())
+    rotate, shear, translate, scale = drawn
     return Parameters(rotate, shear, translate, [factor + 1.0 for factor in scale])
 
 
+@lru_cache(maxsize=256)
 def centered_scaling(before: Shape) -> np.ndarray:
     """MONAI scales coordinates as if each axis had two voxels at least, so along one of a single voxel they halve."""
     return np.diag([*(min(length, 2) / 2 for length in before), 1])
@@ -123,12 +149,12 @@ def centered_scaling(before: Shape) -> np.ndarray:
 
 def on_centered_grids(op: WarpOp, key: Hashable, matrix: np.ndarray, before: Shape, size: Shape) -> Warp:
     """As MONAI samples with a `matrix` that works on coordinates which are zero in the middle of each grid."""
-    mode, scales = op.modes[key], np.array([2 / max(length, 2) for length in before])
+    mode = op.modes[key]
     of_voxels = about_centers(centered_scaling(before) @ matrix, before, size)
     if not op.needs_sampling_grid(key, of_voxels, size):
         return Warp(of_voxels, size, mode.linear, mode.beyond)
     ticks = tuple(np.arange(length, dtype=np.float32) - np.float32((length - 1) / 2) for length in size)
-    is_float32 = mode.dtype is torch.float32
+    is_float32, scales = mode.dtype is torch.float32, np.array([2 / max(length, 2) for length in before])
     scales = scales.astype(np.float32).astype(np.float64) if is_float32 else scales
     weights, order = matrix[:-1].astype(np.float32), tuple(range(len(size)))
     grid = SamplingGrid(identity_map(len(size)), ticks, order, weights, scales, is_float32, False)
@@ -151,34 +177,33 @@ class Affine(WarpOp):
         first = first_of(specs).size
         size, fires, given = result_size(self.size, first), self.fires(generators), self.fixed
         if given is None:
-            self._skip_unused_draws(generators)
+            self._skip_unused_draws(generators, 1)
             given = draw_parameters(generators[2], self.ranges) if fires else Parameters()
             if not fires and size == first:
                 return self.unfired(specs)
-            for _ in specs:
-                self._skip_unused_draws(generators)
+            self._skip_unused_draws(generators, len(specs))
         matrix = (
             given.matrix(len(size), bool(self.scanned))
             if isinstance(given, Parameters)
             else with_rank(given, len(size))
         )
-        effects = {}
+        effects, noted = {}, matrix.astype(np.float32)
         for key, spec in specs.items():
             if self.merges or self.prob is None:
                 size = result_size(self.size, spec.size)
             if self.merges:
                 effects[key] = self.merging(key, about_centers(with_rank(matrix, len(size)), spec.size, size), size)
                 continue
-            noted, mode = matrix.astype(np.float32), self.modes[key]
-            info = {"affine": torch.from_numpy(noted) if fires else torch.eye(4, dtype=torch.float64)}
+            mode = self.modes[key]
+            info = {"affine": torch.from_numpy(noted.copy()) if fires else torch.eye(4, dtype=torch.float64)}
             rest = {"mode": mode.name, "padding_mode": mode.padding, "do_resampling": True, "align_corners": False}
             warp = on_centered_grids(self, key, noted.astype(np.float64), spec.size, size)
             effects[key] = Effect((warp,), self.record(spec.size, info | rest), about_centers(noted, spec.size, size))
         return effects
 
-    def _skip_unused_draws(self, generators: Generators) -> None:
-        generators[1].random_sample()
-        generators[2].random_sample(sum(map(len, self.ranges)))
+    def _skip_unused_draws(self, generators: Generators, times: int) -> None:
+        generators[1].random_sample(times)
+        generators[2].random_sample(times * sum(map(len, self.ranges)))
 
 
 @dataclass(frozen=True, kw_only=True)

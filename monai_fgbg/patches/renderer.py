@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from .._core.compiled import is_compilable
 from .._core.limits import require_loadable
 from .._core.names import describe
 from .._core.threads import map_in_threads, thread_count
-from ..geometry.maps import as_whole_steps, extent, identity_map, turn_of, turned_map
+from ..geometry.maps import as_whole_steps, extent, identity_map, shifted_window, turn_of, turned_map
 from ..geometry.plan import Window, all_channels
 from ..kernels.backend import backend_for
 from ..kernels.backends.torch.point_ops import apply_point_ops
@@ -27,7 +28,7 @@ from ..kernels.transfers import is_on_host
 from ..volumes.formats.memory import MemoryReader
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
-from .views import Block, PassOutput, Turn, View, origin_of, plain_view, whole
+from .views import Block, FusionBarrier, PassOutput, Turn, View, origin_of, plain_view, whole
 
 Readers = Mapping[int, Callable[[Window], Array]]  # by the id of a Volume whose windows are best read together
 _HOST = torch.device("cpu")
@@ -38,28 +39,88 @@ def render(views: Sequence[View], out: Sequence[torch.Tensor | None] | None = No
 
     A view is made on the device of its tensor. To a GPU go only the boxes that it reads, as they are stored.
     """
-    for view in views:
-        require_loadable(view.shape, "a patch")
-    origins = list(map(origin_of, views))
-    patches = [
-        new_patch(view.shape, view.dtype, device_of(origin)) if own is None else own
-        for view, origin, own in zip(views, origins, out or [None] * len(views))
-    ]
+    patches, jobs, others = [], [], []
+    for view, patch in zip(views, out or [None] * len(views)):
+        if patch is None:
+            require_loadable(view.shape, "a patch")
+            patch = new_patch(view.shape, view.dtype, device_of(origin_of(view)))
+        patches.append(patch)
+        if (job := _job_on_a_volume(view, patch)) is None:
+            others.append((view, patch))
+        else:
+            jobs.append(job)
+    origins = [origin_of(view) for view, _ in others]
     # A patch for the host, of voxels that are on a GPU, is made there.
     targets = [
         torch.empty_like(patch, device=device_of(origin)) if patch.is_cpu and not is_stored_on_host(origin) else patch
-        for origin, patch in zip(origins, patches)
+        for origin, (_, patch) in zip(origins, others)
     ]
-    readers = _readers(views, origins)
-    takes_long = any(isinstance(view.source, PassOutput) or _is_in_a_file(view.source) for view in views)
-    threads = len(views) if takes_long and all(target.is_cpu for target in targets) else 1  # a stream is a thread's
     with batched():
-        jobs = map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, targets)), threads)
-        run_jobs([job for job in jobs if job is not None])
-    for patch, target in zip(patches, targets):
+        run_jobs([*jobs, *(_last_jobs([view for view, _ in others], origins, targets) if others else ())])
+    for (_, patch), target in zip(others, targets):
         if target is not patch:
             patch.copy_(target)
     return patches
+
+
+def _last_jobs(views: Sequence[View], origins: Sequence[Source], outs: Sequence[torch.Tensor]) -> list[Job]:
+    takes_long = any(isinstance(view.source, PassOutput) or _is_in_a_file(view.source) for view in views)
+    threads = len(views) if takes_long and all(out.is_cpu for out in outs) else 1  # a stream is a thread's
+    readers = _readers(views, origins)
+    return [*filter(None, map_in_threads(lambda pair: _last_job(*pair, readers), list(zip(views, outs)), threads))]
+
+
+def _job_on_a_volume(view: View, out: torch.Tensor) -> Job | None:
+    """The job of a view that only moves a Volume in memory, or warps a crop of one. Most patches are such.
+
+    It is None for any other, which `_last_job` takes through its passes.
+    """
+    source, crop, matrix = view.source, None, view.matrix
+    if type(source) is PassOutput and type(source.work) is FusionBarrier:
+        crop, source = source.given, source.given.source
+    elif view.linear is not None or view.is_padded:  # then not all of the volume is wanted
+        return None
+    if type(source) is not Volume or view.path is not None or view.dtype is not out.dtype:
+        return None
+    block, on_host = source._derived.get("block") or _kernel_block(source)
+    if block is None or not (view.dtype is source._dtype or view.dtype is torch.float32):
+        return None
+    origin: tuple[int, ...]
+    shape, origin, linear = source._shape[1:], (0, 0, 0), bool(view.linear)
+    if crop is not None:
+        if (
+            crop.point_ops
+            or crop.linear
+            or crop.path
+            or crop.dtype is not source._dtype
+            or not math.isfinite(matrix.sum())
+        ):
+            return None
+        if (window := shifted_window(crop.matrix, crop.size, shape)) is None or (
+            linear and as_whole_steps(matrix) is not None
+        ):
+            return None
+        block, shape = block[(..., *window)], crop.size
+    if on_host != out.is_cpu:
+        if not on_host:
+            return None
+        window = source_window(view)  # only this box is sent
+        block, origin = block[(..., *window)], (0, *map(attrgetter("start"), window))[-3:]
+    if len(shape) == 2:  # a volume of one plane
+        shape, matrix, out = (1, *shape), _with_first_axis(matrix, 1), out.unsqueeze(1)
+    fill = fill_of(view) if view.padding in (CONSTANT, EDGED) else _zeros(view.channels)
+    return Job(block, origin, shape, matrix[:-1], out, linear, view.padding, fill, view.point_ops)
+
+
+def _kernel_block(volume: Volume) -> tuple[Any, bool]:
+    """All voxels as a block, if the kernels can read them in place, and whether they are on the host."""
+    held = volume._in_memory()
+    suits = held is not None and _holds(volume.dtype, held.dtype) and (is_compilable(held) or not is_on_host(held))
+    found = (as_volumes(held), is_on_host(held)) if suits and held is not None else (None, True)
+    return cast(tuple[Any, bool], volume._derived.setdefault("block", found))
+
+
+_zeros = cache(np.zeros)
 
 
 def values_of(view: View) -> Array:
@@ -116,7 +177,7 @@ def _bottom_window(view: View) -> Window:
 
 def source_window(view: View) -> Window:
     """The voxels that `view` can read, with those that interpolation and padding add."""
-    if not np.isfinite(view.matrix).all():
+    if not math.isfinite(view.matrix.sum()):
         raise ValueError(f"A transform of the {describe('input', origin_of(view))} has parameters that are not finite.")
     ranges = extent(view.matrix, view.size)
     if isinstance(view.path, Displacement):

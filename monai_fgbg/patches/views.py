@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -16,6 +17,8 @@ from ..geometry.plan import Window
 from ..kernels.job import BORDER, Displacement, PointOps, SamplingGrid
 from ..volumes.sources import Source, spatial_shape
 from ..volumes.volume import Volume
+
+_START, _STOP = operator.attrgetter("start"), operator.attrgetter("stop")
 
 
 class View(NamedTuple):
@@ -38,12 +41,14 @@ class View(NamedTuple):
 
     @property
     def source_size(self) -> Shape:
-        return self.source.size if isinstance(self.source, PassOutput) else spatial_shape(self.source, "input")
+        if type(source := self.source) is Volume:
+            return source._shape[1:]
+        return source.size if isinstance(source, PassOutput) else spatial_shape(source, "input")
 
     @property
     def is_moved(self) -> bool:
         identity = identity_map(len(self.size))
-        same = self.matrix is identity or np.array_equal(self.matrix, identity)
+        same = self.matrix is identity or self.matrix.tolist() == identity.tolist()
         return not same or self.path is not None or self.size != self.source_size
 
     def moved(self, matrix: np.ndarray, size: Shape) -> View:
@@ -52,8 +57,9 @@ class View(NamedTuple):
         return View(self.source, self.matrix @ matrix, size, *self[3:-1], path)
 
     def within(self, window: Window) -> View:
-        size = tuple([axis.stop - axis.start for axis in window])
-        return self if size == self.size else self.moved(shift_map([axis.start for axis in window]), size)
+        starts = tuple(map(_START, window))
+        size = tuple(map(operator.sub, map(_STOP, window), starts))
+        return self if size == self.size else self.moved(shift_map(starts), size)
 
     def then(self, work: Pass) -> View:
         """All of what `work` makes of this view."""
@@ -68,7 +74,7 @@ def plain_view(source: Source) -> View:
 
 
 def whole(size: Shape) -> Window:
-    return tuple([slice(0, length) for length in size])
+    return tuple(map(slice, (0,) * len(size), size))
 
 
 class Input(Protocol):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +12,14 @@ from monai.data import MetaTensor, get_track_meta
 
 from .._core.arrays import plain, torch_dtype
 from .._core.copies import replicate
-from ..geometry.grid import Shape
+from .._core.interop import spatial_rank
 from ..geometry.maps import as_whole_steps, identity_map, with_rank
 from ..geometry.plan import Note, Plan
 from ..kernels.job import ADD, CLIP, CONSTANT, DIVIDE, MULTIPLY, Displacement
 from ..ops.moves import DropAxis
 from ..ops.op import Action, Cast, Effect, Move, Pointwise, Retype, TraceId, Warp, record_of
 from ..patches.deferred import deferred_on, is_deferred
-from ..patches.metadata import template_of
+from ..patches.metadata import Template, template_of
 from ..patches.records import Record
 from ..patches.renderer import fill_of
 from ..patches.views import FusionBarrier, PassOutput, View, origin_of, plain_view
@@ -41,6 +42,11 @@ class PatchMeta(NamedTuple):
     is_remade: bool = False  # its source is not the Volume that the stage was given, so no cached index is of it
 
 
+def _of_the_view(method: Callable[..., None]) -> Any:
+    """A property that reads the view's attribute of that name in C. Ops ask for these at every draw."""
+    return property(attrgetter(f"view.{method.__name__}"))
+
+
 class Patch(NamedTuple):
     view: View
     matrix: np.ndarray  # from a voxel of the patch to one of `start`
@@ -50,17 +56,12 @@ class Patch(NamedTuple):
     start_affine: np.ndarray
     start_records: int = 0
 
-    @property
-    def channels(self) -> int:
-        return self.view.channels
-
-    @property
-    def size(self) -> Shape:
-        return self.view.size
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.view.dtype
+    @_of_the_view
+    def channels(self) -> None: ...
+    @_of_the_view
+    def size(self) -> None: ...
+    @_of_the_view
+    def dtype(self) -> None: ...
 
     @property
     def affine(self) -> np.ndarray:
@@ -137,13 +138,12 @@ def shared(patch: Patch, note: Note = ()) -> Patch:
     return patch._replace(metadata=metadata)
 
 
-def cut_each(patch: Patch, plan: Plan, moves: np.ndarray, records: Sequence[Record | None]) -> list[Patch]:
+def cut_each(patch: Patch, plan: Plan, moves: Sequence[np.ndarray], records: Sequence[Record | None]) -> list[Patch]:
     """A patch for each box of `plan`, none of which is padded. Each has one of the `moves` and of the `records`."""
     view, matrix, earlier, (header, dropped, _, note, has_metadata, _, is_remade) = patch[:4]
-    of_views = list(view.matrix @ moves)
-    patches = []
+    patches, of_views = [], moves if view.matrix is identity_map(len(view.size)) else list(map(view.matrix.dot, moves))
     for box, own_note, record, of_view, of_patch in zip(
-        plan.boxes, plan.notes, records, of_views, of_views if matrix is view.matrix else matrix @ moves
+        plan.boxes, plan.notes, records, of_views, of_views if matrix is view.matrix else map(matrix.dot, moves)
     ):
         metadata = PatchMeta(header, dropped, len(earlier), note + own_note, has_metadata, True, is_remade)
         trace = earlier if record is None else (*earlier, record)
@@ -156,16 +156,22 @@ def remade(patch: Patch) -> Patch:
 
 
 def after(patch: Patch, effect: Effect, merging: bool = False) -> Patch:
-    """With `merging`, pads and points stay in the pass of the warps around them."""
-    for action in effect.actions:
+    """`patch` after the `effect` of a step. With `merging`, pads and point ops stay in the pass of the warps."""
+    (actions, record, step_matrix), view = effect, patch.view
+    for action in actions:
+        if type(action) is Move and action.padding is None and view.path is None:  # the commonest by far
+            view = View(view.source, view.matrix.dot(action.matrix), action.size, *view[3:])
+            continue
         if isinstance(action, (Retype, DropAxis)):
             patch = _with_other_metadata(patch, action)
-    view, matrix, records = patch[:3]
-    for action in effect.actions:
         view = merged(view, action, merging)
-    if effect.matrix is not None:
-        matrix = matrix @ effect.matrix
-    return Patch(view, matrix, records if effect.record is None else (*records, effect.record), *patch[3:])
+    matrix = patch.matrix
+    if step_matrix is not None:  # until a pass or a barrier, the view has the same matrix
+        is_shared = matrix is patch.view.matrix and len(actions) == 1 and view.source is patch.view.source
+        matrix = (
+            view.matrix if is_shared and type(action) is Move and action.matrix is step_matrix else matrix @ step_matrix
+        )
+    return Patch(view, matrix, patch.records if record is None else (*patch.records, record), *patch[3:])
 
 
 def _with_other_metadata(patch: Patch, action: Retype | DropAxis) -> Patch:
@@ -193,13 +199,11 @@ def merged(view: View, action: Action, merging: bool = False) -> View:
             view = _padded(view, action.padding.mode, action.padding.value)._replace(is_padded=True)
         return view.moved(action.matrix, action.size)
     if isinstance(action, Pointwise):
-        is_linear = all(point.code in (ADD, MULTIPLY, DIVIDE) for point in action.point_ops)
-        if (
-            view.linear and view.padding == CONSTANT and not (is_linear or merging)
-        ):  # its edges are blends with the fill
+        has_blended_edges = view.linear and view.padding == CONSTANT and not merging
+        if has_blended_edges and any(own.code not in (ADD, MULTIPLY, DIVIDE) for own in action.point_ops):
             view = view.then(FusionBarrier())
-        view = _cast(view, torch.float32)
-        return view._replace(point_ops=(*view.point_ops, *action.point_ops))
+        view = view if view.dtype is torch.float32 else _cast(view, torch.float32)
+        return View(*view[:9], view.point_ops + action.point_ops, *view[10:])
     if isinstance(action, Warp):
         return _with_warp_merged(view, action) if action.merges else _warped(view, action)
     if isinstance(action, Cast):
@@ -231,8 +235,8 @@ def _warped(view: View, warp: Warp) -> View:
     view = _cast(
         view.then(FusionBarrier()) if view.is_moved or (view.point_ops and warp.linear) else view, torch.float32
     )
-    view = _padded(view, warp.padding, 0.0).moved(warp.matrix, warp.size)
-    return view._replace(linear=warp.linear, path=warp.path)
+    how = warp.linear, warp.padding, 0.0, view.is_padded, view.point_ops, len(view.point_ops), warp.path
+    return View(view.source, view.matrix @ warp.matrix, warp.size, view.channels, view.dtype, *how)
 
 
 def _with_warp_merged(view: View, warp: Warp) -> View:
@@ -293,3 +297,33 @@ def with_one_record(patch: Patch, keeps_markers: bool) -> Patch:
     metadata = patch.metadata._replace(shared=min(patch.metadata.shared, patch.start_records))
     records = (*patch.records[: patch.start_records], record_of(RESAMPLED, patch.start.size, info))
     return patch._replace(records=records, metadata=metadata._replace(dropped=0) if keeps_markers else metadata)
+
+
+class BatchMeta(NamedTuple):
+    """The metadata of the patches of one key. The `metas` share their values, affines too, with the sources."""
+
+    metas: list[dict[Any, Any]]
+    affines: np.ndarray  # those of the patches
+    traces: list[list[Record]]
+    spatial_ndim: int
+
+
+def batch_meta(patches: Sequence[Patch]) -> BatchMeta:
+    """What `finished` would give each of `patches`, at a fraction of the cost. All must have metadata."""
+    metas, traces, ranks = [], [], []
+    templates: dict[int, Template] = {}
+    for patch in patches:
+        header, dropped, shared_records, note = patch.metadata[:4]
+        if id(header) not in templates:
+            templates[id(header)] = template_of(header)
+            ranks.append(spatial_rank(header, len(patch.size)))
+        trace, records = templates[id(header)].new_trace(), patch.records
+        del trace[len(trace) - dropped :]
+        trace += (
+            [*replicate(list(records[:shared_records]), 1)[0], *records[shared_records:]] if shared_records else records
+        )
+        traces.append(trace)
+        metas.append({**header.meta, **dict(note)})
+    starts = np.array(list(map(attrgetter("start_affine"), patches)))
+    matrices = with_rank(np.array(list(map(attrgetter("matrix"), patches))), starts.shape[-1] - 1)
+    return BatchMeta(metas, starts @ matrices, traces, min(ranks))

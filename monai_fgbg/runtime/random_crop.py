@@ -17,7 +17,7 @@ from .._core.limits import require_paddable
 from .._core.names import Naming, describe
 from .._core.warnings import warn_once
 from ..geometry.maps import shift_map, turn_of, turned_map, with_rank
-from ..geometry.plan import Box, is_inside, translations
+from ..geometry.plan import Box, is_inside
 from ..index.blended_labels import is_named_like_a_label
 from ..index.turned import turned_indices
 from ..kernels.job import BORDER, CONSTANT
@@ -76,7 +76,7 @@ def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: Pa
         rest = {key: sample[key] for key in drawn_on}
         return cast(Data, assemble(cropper, rest, {}, len(drawn.plan.boxes) if drawn else 1))
     else:
-        moves = translations(list(map(attrgetter("start"), drawn.plan.boxes)), len(drawn.plan.shape))
+        moves = list(map(shift_map, map(attrgetter("start"), drawn.plan.boxes)))
 
     plan, columns = drawn.plan, {}
     trace = CropTrace(plan, [record_of(own, (), {}) for own in op.trace_ids], step.is_lazy) if op.trace_ids else None
@@ -218,7 +218,7 @@ def _on_one_grid(op: Crop, patches: Patches) -> Patches:
 
 def _carried(
     step: Step, group: Group, cropper: Planner, sample: Sample, reference: Patch, options: DrawOptions
-) -> tuple[CropPlan, np.ndarray]:
+) -> tuple[CropPlan, list[np.ndarray]]:
     """A plan whose centers are drawn in the input of `group` and carried up to the crop, and a move for each box."""
     try:
         back = np.linalg.inv(reference.matrix)
@@ -228,7 +228,7 @@ def _carried(
     drawn = cropper._plan_patches(sample, options._replace(moved_by=MovedGrid(back, reference.size)))
     assert drawn is not None and drawn.voxels is not None
     is_fixed = all(earlier.traits.is_fixed for earlier in group.steps[: group.crop_at])
-    moves = translations([box.start for box in drawn.plan.boxes], len(reference.size))
+    moves = [shift_map(box.start) for box in drawn.plan.boxes]
     for move, box, voxel, place in zip(
         moves, drawn.plan.boxes, drawn.voxels, drawn.voxels @ back[:-1, :-1].T + back[:-1, -1]
     ):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -31,25 +32,33 @@ def samples_in(data: Data) -> list[Sample]:
 
 
 def materialize(
-    samples: Sequence[Sample], keys: Collection[Hashable] | None = None, memory: Memory | None = None
+    samples: Sequence[Sample],
+    keys: Collection[Hashable] | None = None,
+    memory: Memory | None = None,
+    unwrapped: Container[Hashable] = (),
 ) -> None:
-    """Put a tensor in the place of each patch of `samples`, or of each at `keys`. All are rendered together."""
+    """Put a tensor in the place of each patch of `samples`, or of each at `keys`. All are rendered together.
+
+    The patches at the `unwrapped` keys are rendered into their `memory`, and stay in the samples as they are.
+    """
     columns: dict[Hashable, list[Sample]] = {}
     for sample in samples:
         for key, value in sample.items():
             if type(value) is Patch and (keys is None or key in keys):
                 columns.setdefault(key, []).append(sample)
-    places, outs = [], []
+    places, views, outs = [], [], []
     for key, column in columns.items():
-        rows = memory(key, [sample[key] for sample in column]) if memory else [None] * len(column)
-        for sample, out in zip(column, rows):
-            if out is None and (voxels := untouched_voxels(sample[key])) is not None:
-                sample[key] = finished(sample[key], voxels)
+        patches = list(map(itemgetter(key), column))
+        for sample, patch, out in zip(column, patches, memory(key, patches) if memory else [None] * len(column)):
+            if out is None and (voxels := untouched_voxels(patch)) is not None:
+                sample[key] = finished(patch, voxels)
             else:
                 places.append((sample, key))
+                views.append(patch.view)
                 outs.append(out)
-    for (sample, key), voxels in zip(places, render([sample[key].view for sample, key in places], outs)):
-        sample[key] = finished(sample[key], voxels)
+    for (sample, key), voxels in zip(places, render(views, outs) if views else ()):
+        if key not in unwrapped:
+            sample[key] = finished(sample[key], voxels)
 
 
 def loaded(volume: Volume) -> torch.Tensor:

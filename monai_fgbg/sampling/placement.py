@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ..index.segments import FEW
 from .controls import Controls, Request
 
 ANYWHERE = -1  # in place of a flat position or a group: a patch that is tied to no voxel
+_ZEROS, _TWOS = itertools.repeat(0), itertools.repeat(2)
 
 Centers = tuple[tuple[int, ...], ...]
 
@@ -27,14 +29,19 @@ def plan_around(random: np.random.RandomState, positions: Sequence[int], request
 
 def plan_at(centers: Centers, request: Request, fit: bool = False) -> Plan:
     """Patches at `centers`. Unless they are padded or known to `fit`, they are cut down to the source as in MONAI."""
-    shape, size = request.shape, request.size
-    halves = [patch // 2 for patch in size]
-    boxes = [Box(tuple(map(operator.sub, center, halves)), size) for center in centers]
-    if not (fit or request.controls.padded):
-        starts = [tuple([max(at, 0) for at in box.start]) for box in boxes]
-        boxes = [Box(start, tuple(map(min, size, map(operator.sub, shape, start)))) for start in starts]
+    shape, is_whole = request.shape, fit or request.controls.padded
+    boxes = [box_at(center, request.size, shape, is_whole) for center in centers]
     notes = [(("patch_index", number), ("crop_center", center)) for number, center in enumerate(centers)]
     return Plan(shape, tuple(boxes), tuple(notes))
+
+
+def box_at(center: Sequence[int], size: Shape, shape: Shape, is_whole: bool) -> Box:
+    """The box of `size` at `center`. Unless it `is_whole`, it is cut down to a source of `shape`."""
+    start = tuple(map(operator.sub, center, map(operator.floordiv, size, _TWOS)))
+    if is_whole:
+        return Box(start, size)
+    start = tuple(map(max, start, _ZEROS))
+    return Box(start, tuple(map(min, size, map(operator.sub, shape, start))))
 
 
 def plan_at_given(centers: Sequence[Any], request: Request) -> Plan:

@@ -9,7 +9,7 @@ import numpy as np
 from ..geometry.grid import Shape
 from ..geometry.plan import Box, Plan, numbered_plan
 from .controls import Request
-from .placement import center_bounds, plan_at
+from .placement import box_at, center_bounds
 
 
 def sample_uniform(random: np.random.RandomState, request: Request, largest: Shape | None, centered: bool) -> Plan:
@@ -28,5 +28,6 @@ def sample_uniform(random: np.random.RandomState, request: Request, largest: Sha
             center = [random.randint(length) for length in request.shape]
         else:
             center = [random.randint(low, high + 1) for low, high in zip(lows, highs)]
-        boxes += plan_at((tuple(center),), request._replace(size=size)).boxes
+        fits = not (centered or request.controls.keep_center) and all(map(operator.le, size, request.shape))
+        boxes.append(box_at(center, size, request.shape, request.controls.padded or fits))
     return numbered_plan(request.shape, boxes)

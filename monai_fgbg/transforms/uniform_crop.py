@@ -70,7 +70,7 @@ class RandSpatialCrop(Seeded, Cropper):
         )
 
     def _draw(self, shape: Shape, order: DrawOptions = DEFAULT_DRAW) -> Plan:
-        plan = self._sample(self._random(order), shape, 1)._replace(notes=((),))
+        plan = Plan(shape, self._sample(self._random(order), shape, 1).boxes, ((),))
         self._latest.set(plan)
         return plan
 

@@ -14,7 +14,7 @@ from monai.utils import MetaKeys
 from .._core.names import describe
 from .._core.warnings import warn_once
 from ..geometry.grid import TOLERANCE_IN_VOXELS, Grid, Shape, as_matrix, displacement
-from .sources import Source, grid_of, header_of, spatial_shape
+from .sources import Source, affine_of, grid_of, header_of, spatial_shape
 from .volume import Volume
 
 _AFFINE = MetaKeys.AFFINE
@@ -69,9 +69,17 @@ def _rounded(affine: Any) -> list[list[float]]:
 
 def require_aligned(transform: Any, data: Source, role: str, shape: Shape, other: Any, other_role: str) -> None:
     """Refuse `data` unless it has `shape`, and warn if it puts a voxel at another place in the world than `other`."""
+    if type(data) is Volume is type(other) and data._shape[1:] == shape and _affine_key(data) == _affine_key(other):
+        return
     require_shape(data, role, shape, other_role)
     if other is not data:
         warn_if_misplaced(transform, data, role, other, other_role)
+
+
+def _affine_key(volume: Volume) -> bytes:
+    if "affine" not in volume._derived:
+        volume._derived["affine"] = affine_of(volume._header).tobytes()
+    return volume._derived["affine"]
 
 
 def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_role: str) -> None:

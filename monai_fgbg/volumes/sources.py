@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,12 +24,15 @@ Source = np.ndarray | torch.Tensor | Volume
 
 def spatial_shape(data: Source, role: str) -> Shape:
     """The spatial shape of channel-first `data`, after any pending lazy operations."""
-    if isinstance(data, MetaTensor):
+    shape: Any
+    if type(data) is Volume:
+        shape = data._shape
+    elif isinstance(data, MetaTensor):
         if data.pending_operations:
             return tuple(data.peek_pending_shape())
         shape = shape_of(data)
     elif isinstance(data, (np.ndarray, torch.Tensor, Volume)):
-        shape = data.shape  # type: ignore[assignment]
+        shape = data.shape
     else:
         raise TypeError(
             f"The {describe(role)} must be an array, a tensor or a Volume, not {type(data).__name__}. "

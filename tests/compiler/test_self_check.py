@@ -13,7 +13,7 @@ from monai_fgbg.compiler.frontend.rule import ReadContext
 from monai_fgbg.compiler.verify import why_op_differs
 from monai_fgbg.kernels.job import CLIP, MULTIPLY, PointOp
 from monai_fgbg.ops.bookkeeping import Choice, Rearrange
-from monai_fgbg.ops.op import Cast, Effect, Kind, Pointwise, Retype
+from monai_fgbg.ops.op import Cast, Effect, Pointwise, Retype
 from monai_fgbg.runtime.compose import leaves
 from tests.helpers import KEYS, assert_close, one_warning, two_channel_case, unfolded, warnings_are
 
@@ -122,7 +122,7 @@ def breakages(op):
     if isinstance(op, Rearrange):
         return {"loses a key": ("origins", lambda origins: dict([*origins.items()][1:]))}
     ways = {"gives 0": then(CLIP, 0, 0), "gives 1": then(CLIP, 1, 1), "is 1% off": then(MULTIPLY, 1.01)}
-    if op.kind is not Kind.BOOKKEEPING:
+    if not op.kind.is_bookkeeping:
         ways["does nothing"] = idle
     return {
         name: ("draw", lambda effects, way=way: {key: way(effects.get(key, Effect())) for key in op.keys})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -101,7 +102,8 @@ def _rotation(step: mt.Rotated, context: ReadContext) -> warps.Rotate:
 def _or_default(modes: dict[Hashable, Mode], inner: Any) -> dict[Hashable, Mode]:
     """An option that is None is left to the array form."""
     return {
-        key: mode._replace(
+        key: replace(
+            mode,
             align_corners=inner.align_corners if mode.align_corners is None else mode.align_corners,
             dtype=mode.dtype or (inner.dtype and torch_dtype(inner.dtype)),
         )
@@ -195,7 +197,7 @@ def _low_resolution(step: mt.RandSimulateLowResolutiond, context: ReadContext) -
     inner: Any = step.sim_lowres_tfm
     modes = [Mode(str(name)) for name in (inner.downsample_mode, inner.upsample_mode)]
     require({mode.name for mode in modes} <= {*_MODES, "area"}, "the kernels lack its downsample_mode or upsample_mode")
-    down, up = (mode._replace(align_corners=mode.linear and inner.align_corners) for mode in modes)
+    down, up = (replace(mode, align_corners=mode.linear and inner.align_corners) for mode in modes)
     return resizing.LowResolution(**context.basics(step), factors=inner.zoom_range, down=down, up=up)
 
 

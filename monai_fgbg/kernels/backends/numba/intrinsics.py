@@ -96,3 +96,14 @@ def weighted_block(_: Any, values: Any, step: Any, weights: Any, out: Any, at: A
         return context.get_dummy_value()
 
     return types.void(values, types.int64, weights, out, types.int64, width), generate
+
+
+@intrinsic
+def pointer_like(typing_context: Any, address: Any, like: Any) -> Any:
+    """The whole number `address` as a pointer to items of the dtype of the array `like`."""
+    pointer = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, like), generate

@@ -1,9 +1,10 @@
-"""Jobs on the CPU, as serial Numba kernels that hold no GIL."""
+"""Jobs on the CPU: sharing them out among threads, and the kernels of those that pad or warp by a matrix."""
 
 from __future__ import annotations
 
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,15 +13,15 @@ from numba.extending import register_jitable
 
 from ...._core.compiled import flat_view, kernel
 from ...._core.threads import map_in_threads, thread_count
-from ...job import BORDER, CONSTANT, EDGED, FARTHEST, LINEAR, MIRROR, Job, as_strides, as_taps, point_table
+from ...job import BORDER, CONSTANT, EDGED, FARTHEST, LINEAR, MIRROR, Job, as_taps, point_table
 from . import filters, paths, votes
+from .copies import copier
 from .corners import blend, gather, neighbors
 from .intrinsics import prefetch
 from .point_ops import apply_point_ops
 
 RUN = 128  # voxels of a row at a time: float32 offsets from its start stay accurate, and the scratch stays in L1
 TILE = 8  # rows that are neighbors on both outer axes read the same lines of the source
-ROWS_AHEAD = 6
 MIN_THREADED_VOXELS = 1 << 17
 
 # Without reference counts, which would cost as much as the voxels of a row. So the kernels allocate nothing.
@@ -29,10 +30,23 @@ _f = np.float32
 
 
 def run(jobs: Sequence[Job]) -> None:
-    large = sum(job.out.numel() for job in jobs) >= MIN_THREADED_VOXELS
-    threads = thread_count() if large else 1
-    parts = 1 if threads == 1 else -(-2 * threads // len(jobs))
-    map_in_threads(lambda call: call(), [call for job in jobs for call in _calls(job, parts)], threads)
+    """Fill the results of `jobs`, on several threads if they are large."""
+    threads = thread_count()
+    if threads > 1 and sum([job.out.numel() for job in jobs]) < MIN_THREADED_VOXELS:
+        threads = 1
+    by_dtypes: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        may_copy = not job.linear and job.path is None
+        by_dtypes.setdefault(may_copy and (job.source.dtype, job.out.dtype), []).append(job)
+    calls: list[Callable[[], None]] = []
+    others, shares = by_dtypes.pop(False, []), 1 if threads == 1 else 2 * threads
+    for alike in by_dtypes.values():
+        are_copies, copy = copier(alike)
+        others += itertools.compress(alike, ~are_copies)
+        calls += [partial(copy, part, shares) for part in range(shares)] if are_copies.any() else []
+    for job in others:
+        calls += _calls(job, -(-shares // len(others)))
+    map_in_threads(operator.methodcaller("__call__"), calls, threads)
 
 
 def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
@@ -47,22 +61,19 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
         yield partial(filters.resample, source.transpose(0, *np.add(axes, 1)), taps, LINEAR, job.point_ops, outs)
         return
     flat, origin, (channel_step, *steps) = flat_view(source)
-    strides = as_strides(job)
     tables = point_table(job.point_ops, len(outs))
     planes = -(-outs.shape[1] // (parts * TILE)) * TILE
+    layout, matrix = (
+        np.array([steps, job.origin, source.shape[1:], job.shape], np.int64),
+        np.ascontiguousarray(job.matrix),
+    )
     for channel, out in enumerate(outs):
         start, point_ops = origin + channel * channel_step, tables[channel] if outs.dtype == np.float32 else None
-        arguments: tuple[Any, ...]
-        if strides is not None:
-            first, *moves = (sum(map(operator.mul, each, steps)) for each in (strides[0], *strides[1]))
-            in_place = flat.ctypes.data == outs.ctypes.data
-            function, arguments = _copy, (flat, start + first, tuple(moves), out, in_place, point_ops)
-        else:
-            layout = np.array([steps, job.origin, source.shape[1:], job.shape], np.int64)
-            function, fill = _linear if job.linear else _nearest, out.dtype.type(job.fill[channel])
-            arguments = (flat, start, layout, np.ascontiguousarray(job.matrix), job.padding, fill, out, point_ops)
+        arguments = flat, start, layout, matrix, job.padding, out.dtype.type(job.fill[channel]), out, point_ops
         for low in range(0, len(out), planes):
-            yield partial(function, *arguments, *([] if strides else [new_scratch()]), low, min(low + planes, len(out)))
+            yield partial(
+                _linear if job.linear else _nearest, *arguments, new_scratch(), low, min(low + planes, len(out))
+            )
 
 
 @register_jitable
@@ -84,40 +95,6 @@ def _ahead(layout: Any, matrix: Any) -> int:
     for axis in range(3):
         offset += int(np.rint(min(max(matrix[axis, 1] * TILE, -1e6), 1e6))) * layout[0, axis]
     return offset
-
-
-@_kernel
-def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, point_ops: Any, low: int, high: int) -> None:
-    length, line_items = out.shape[2], 64 // source.itemsize
-    # After a turn, the middle loop takes the axis along which the source is dense, so that its lines stay in the cache.
-    swapped = abs(steps[2]) > 1 and abs(steps[0]) < abs(steps[1])
-    for outer in range(out.shape[1] if swapped else high - low):
-        for middle in range(high - low if swapped else out.shape[1]):
-            plane, line = (low + middle, outer) if swapped else (low + outer, middle)
-            first, row = start + plane * steps[0] + line * steps[1], out[plane, line]
-            if abs(steps[2]) == 1:  # rows are too short for the processor to look ahead by itself
-                later = first + ROWS_AHEAD * steps[0 if swapped else 1]
-                for at in range(0, length + line_items, line_items):
-                    prefetch(source, later + at * steps[2])
-            if in_place:
-                pass
-            elif steps[2] == 1:
-                values = source[first:]
-                for at in range(length):
-                    row[at] = values[at]
-            elif steps[2] == -1:
-                values = source[first - length + 1 :]
-                for at in range(length):
-                    row[at] = values[np.uint64(length - 1 - at)]
-            elif steps[2] == 3:  # one color of RGB; with the step as a constant, the loop is vectorized
-                values = source[first:]
-                for at in range(length):
-                    row[at] = values[np.uint64(3 * at)]
-            else:
-                for at in range(length):
-                    row[at] = source[np.uint64(first + at * steps[2])]
-            if point_ops is not None:
-                apply_point_ops(row, point_ops)
 
 
 @_inlined

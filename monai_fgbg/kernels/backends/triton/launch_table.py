@@ -24,6 +24,7 @@ _PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid", "warp o
 _MOST = 2**29  # of voxels and of whole coordinates, which the kernels count in 32 bits
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_FORMATS: Any = {float: "d", np.float64: "d"}  # any other word is an int64
 
 Words = list[int | float]
 
@@ -80,13 +81,16 @@ def _path_of(job: Job) -> int:
 
 def on_one_device(tasks: Sequence[Task], device: torch.device) -> list[Task]:
     """`tasks` with all that they read on `device`."""
-    on_host = {id(each): each for task in tasks for each in inputs_of(task) if is_on_host(each)}
+    foreign = [
+        [each for each in inputs_of(task) if isinstance(each, np.ndarray) or each.device != device] for task in tasks
+    ]
+    on_host = {id(each): each for each in itertools.chain(*foreign) if is_on_host(each)}
     moved = dict(zip(on_host, uploaded(list(on_host.values()), device))) if on_host else {}
 
     def placed(array: Any) -> Any:
         return moved[id(array)] if id(array) in moved else array if array.device == device else array.to(device)
 
-    return [with_inputs(task, placed) for task in tasks]
+    return [with_inputs(task, placed) if own else task for task, own in zip(tasks, foreign)]
 
 
 def launch(waves: Sequence[tuple[Variant | None, Sequence[Task]]], device: torch.device) -> None:
@@ -108,7 +112,7 @@ def _triton() -> Any:
 def _table(rows: Sequence[Words]) -> np.ndarray:
     """It begins with the position of each row."""
     words = [*itertools.accumulate(map(len, rows[:-1]), initial=len(rows)), *itertools.chain(*rows)]
-    layout = "".join(["d" if isinstance(word, float) else "q" for word in words])
+    layout = "".join(map(_FORMATS.get, map(type, words), itertools.repeat("q")))
     return np.frombuffer(struct.pack(layout, *words), np.int64)
 
 
@@ -123,8 +127,10 @@ def _rows(task: Any, variant: Variant) -> Iterator[Words]:
         return
     shared = _job_words(task, variant.path) if isinstance(task, Job) else _pass_words(task)
     numbers = task.numbers if isinstance(task, Combine) else ()
-    for channel in range(len(out)):
-        row = [*out.shape[1:], *_place(out, channel), *_place(source, channel), *shared]
+    (channels, *size), (out_step, *out_steps), (step, *steps) = out.shape, out.stride(), source.stride()
+    for channel in range(channels):
+        row = [*size, out.data_ptr() + channel * out_step * out.itemsize, *out_steps]
+        row += [source.data_ptr() + channel * step * source.itemsize, *steps, *shared]
         if isinstance(task, Job):
             row += [float(task.fill[channel]), len(task.point_ops)]
             for code, first, second in task.point_ops:
@@ -148,7 +154,7 @@ def _number(number: Any, channel: int) -> tuple[int, float]:
 
 def _job_words(job: Job, path: int) -> Words:
     """From word 11: the padding, then the origin, size and shape of the source, the matrix, and the path."""
-    matrix, further = job.matrix.astype(np.float64), []
+    matrix, further = np.asarray(job.matrix, np.float64), []
     if isinstance(job.path, Displacement):
         field = job.path.field
         addresses = [_place(field, max(channel + len(field) - 3, 0))[0] for channel in range(3)]
@@ -158,9 +164,10 @@ def _job_words(job: Job, path: int) -> Words:
         matrix = job.path.matrix[order]
         further = [job.path.ticks[axis].data_ptr() for axis in order] + weights[:, [*order, 3]].ravel().tolist()
         further += [*map(float, job.path.scales), job.path.is_float32, job.path.align_corners]
-    matrix = np.rint(matrix).astype(np.int64) if path in (MOVE, GRID) else matrix
+    entries = matrix.ravel().tolist()
+    entries = list(map(round, entries)) if path in (MOVE, GRID) else entries
     further += [0] * (PATH_WORDS - len(further))
-    return [job.padding, *job.origin, *job.source.shape[1:], *job.shape, *matrix.ravel().tolist(), *further]
+    return [job.padding, *job.origin, *job.source.shape[1:], *job.shape, *entries, *further]
 
 
 def _pass_words(task: Any) -> Words:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +34,7 @@ class DeferredCheck(NamedTuple):
 
 
 class _Queue(NamedTuple):
-    tasks: list[Task]
+    submissions: list[list[Task]]  # no task needs another of its own list
     checks: list[tuple[torch.Tensor, Check]]
 
 
@@ -61,9 +63,8 @@ def batched() -> Iterator[dict[torch.device, _Queue]]:
 def submit(tasks: Sequence[Task]) -> None:
     """Have `tasks` run at the end of the enclosing `batched`, or at once if there is none."""
     with batched() as queues:
-        for task in tasks:
-            if task.out.numel():
-                queues[task.out.device].tasks.append(task)
+        for device, own in itertools.groupby(tasks, attrgetter("out.device")):
+            queues[device].submissions.append([task for task in own if task.out.numel()])
 
 
 def check_when_ready(numbers: Numbers, check: Check) -> None:
@@ -75,11 +76,14 @@ def check_when_ready(numbers: Numbers, check: Check) -> None:
 
 
 def _run(queue: _Queue, device: torch.device) -> None:
-    tasks = on_one_device(queue.tasks, device)
+    tasks = on_one_device(list(itertools.chain(*queue.submissions)), device)
     variants = list(map(variant_of, tasks))
     kinds = [task.formula if isinstance(task, Derive) else variant for task, variant in zip(tasks, variants)]
     proven = {variant for variant in set(variants) if variant and is_validated(variant, device)}
-    waves = [(variants[wave[0]], [tasks[at] for at in wave]) for wave in schedule_waves(tasks, kinds)]
+    waves = [
+        (variants[wave[0]], [tasks[at] for at in wave])
+        for wave in schedule_waves(tasks, kinds, len(queue.submissions) > 1)
+    ]
     launch([(variant if variant in proven else None, wave) for variant, wave in waves], device)
     if queue.checks:
         numbers = Download(torch.cat([own for own, _ in queue.checks]))

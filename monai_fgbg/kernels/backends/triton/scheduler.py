@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
@@ -10,8 +11,10 @@ import torch
 from ...tasks import Task, inputs_of
 
 
-def schedule_waves(tasks: Sequence[Task], kinds: Sequence[Hashable]) -> list[list[int]]:
+def schedule_waves(tasks: Sequence[Task], kinds: Sequence[Hashable], may_depend: bool) -> list[list[int]]:
     """The positions of `tasks` by wave. The longest chain leads, and shorter ones join it where their kind is due."""
+    if not may_depend:
+        return [[at for at, own in enumerate(kinds) if own == kind] for kind in dict.fromkeys(kinds)]
     followers = _followers(tasks)
     waiting, remaining = [0] * len(tasks), [0] * len(tasks)
     for at in reversed(range(len(tasks))):
@@ -32,11 +35,8 @@ def schedule_waves(tasks: Sequence[Task], kinds: Sequence[Hashable]) -> list[lis
 
 def _followers(tasks: Sequence[Task]) -> list[set[int]]:
     """For each task, the later ones that use what it writes or write what it uses."""
-    uses = [
-        (*_span(tensor), at, writes)
-        for at, task in enumerate(tasks)
-        for tensor, writes in (*((each, False) for each in inputs_of(task)), (task.out, True))
-    ]
+    uses = [(*_span(task.out), at, True) for at, task in enumerate(tasks)]
+    uses += [(*_span(each), at, False) for at, task in enumerate(tasks) for each in inputs_of(task)]
     by_region: dict[int, list[tuple[int, bool]]] = defaultdict(list)
     region = end = -1
     for start, stop, at, writes in sorted(uses):
@@ -58,5 +58,6 @@ def _followers(tasks: Sequence[Task]) -> list[set[int]]:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    start, items = tensor.data_ptr(), sum([(length - 1) * step for length, step in zip(tensor.shape, tensor.stride())])
+    start, steps = tensor.data_ptr(), tensor.stride()
+    items = sum(map(operator.mul, tensor.shape, steps)) - sum(steps)
     return start, start + (items + 1) * tensor.itemsize
