@@ -25,7 +25,7 @@ from monai.transforms import Compose
 from .._core.names import root_cause
 from .._core.warnings import warn
 from ..runtime.compose import leaves, step_name, with_steps
-from ..runtime.introspection import generator_states
+from ..runtime.hidden_draws import watching_generators
 from .cases import CacheItem, contents
 from .comparison import as_entry, entries_agree
 from .entry_reader import Entry
@@ -234,9 +234,10 @@ def random_step(front: Compose, item: Any, scratch: Path) -> str | None:
     """The name of the first step of `front` whose result changes when it is run again on the same input."""
     data = item
     for step in leaves(front):
-        alone, before = with_steps(front, [step]), generator_states(step)
-        result = alone(copy.deepcopy(data))
-        if varies(alone, data, result, scratch, 1 if before == generator_states(step) else REPEATS_IF_DRAWING):
+        alone = with_steps(front, [step])
+        with watching_generators(step) as drawn:
+            result = alone(copy.deepcopy(data))
+        if varies(alone, data, result, scratch, REPEATS_IF_DRAWING if drawn else 1):
             return step_name(step)
         data = result
     return None

@@ -13,7 +13,7 @@ from .._core.warnings import warn
 from ..kernels.backend import host_backend
 from ..runtime.compose import is_lazy, runs_in_order, split, step_name, with_steps
 from ..runtime.fused import Fused
-from ..runtime.introspection import Uncached
+from ..runtime.hidden_draws import Uncached
 from ..runtime.program import Placement, Step, crops_in, has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from .compile import compile, stages_of
@@ -54,7 +54,7 @@ def accelerate(
 class Options(NamedTuple):
     resample_once: bool = False
     fast_noise: bool = False
-    drawing: tuple[Uncached, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
+    uncached: tuple[Uncached, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
 
 
 class Accelerated(Compose):
@@ -65,7 +65,7 @@ class Accelerated(Compose):
     def __init__(self, chain: Any, options: Options) -> None:
         self._seeded: Compose | None = None
         self._users_chain, self._options = chain._users_chain if isinstance(chain, Accelerated) else chain, options
-        original, user_ids = _own_chain(self._users_chain, options.drawing)
+        original, user_ids = _own_chain(self._users_chain, options.uncached)
         in_order = runs_in_order(original)
         names = ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
         super().__init__((), **{name: getattr(original, name) for name in names} if in_order else {"lazy": None})
@@ -136,12 +136,12 @@ class Accelerated(Compose):
         return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
 
 
-def _own_chain(chain: Any, drawing: Sequence[Uncached]) -> tuple[Compose, dict[int, int]]:
+def _own_chain(chain: Any, uncached: Sequence[Uncached]) -> tuple[Compose, dict[int, int]]:
     """A `Compose` that can run without touching `chain`, and for each object in it the id of the user's."""
     steps = chain if isinstance(chain, (list, tuple)) else [chain]
     if strays := [step for step in steps if not callable(step)]:
         raise TypeError(f"accelerate takes a Compose or a list of transforms, but it got {strays[0]!r:.100}.")
-    memo: dict[int, Any] = {id(each.step): each for each in drawing}
+    memo: dict[int, Any] = {id(each.step): each for each in uncached}
     copies = [own_copy(step, memo, lambda cropper: not why_cropper_differs(cropper)) for step in steps]
     return copies[0] if isinstance(chain, Compose) else Compose(copies), {id(own): user for user, own in memo.items()}
 

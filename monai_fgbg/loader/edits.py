@@ -18,7 +18,7 @@ from .._core.interop import edit_count
 from ..cache.fingerprint import digest
 from ..compiler.accelerate import Accelerated
 from ..runtime.compose import is_cacheable, leaves, split
-from ..runtime.introspection import GENERATORS
+from ..runtime.hidden_draws import GENERATORS
 
 _BY_VALUE = (type(None), Number, str, bytes, slice, range, np.generic, np.dtype, torch.dtype, torch.device)
 _SHARED_BY_COPIES = (type, types.ModuleType, types.FunctionType, logging.Logger)

@@ -25,7 +25,8 @@ from ..kernels.backends.triton.queue import DeferredCheck
 from ..runtime.compose import split, with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import warn_of_unseeded_steps
-from ..runtime.introspection import is_users_code, keeping_global_generators
+from ..runtime.hidden_draws import keeping_global_generators
+from ..runtime.introspection import is_users_code
 from ..runtime.per_thread import PerThread, threads_for
 from ..runtime.program import leaves_of
 from .balance import Balance
@@ -41,7 +42,7 @@ from .prepared import PartlyKept
 from .ranks import RankInfo, Rendezvous, rank_info
 from .schedule import Cursor, OrderOptions, Schedule
 from .storage import Storage
-from .trial import warn_of_global_draws, with_drawing_steps_uncached
+from .trial import warn_of_global_draws, with_random_steps_uncached
 from .worker import Batch, BatchWorkers, Setup, settle, trial_batch
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
@@ -186,7 +187,7 @@ class PatchLoader:
         with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
             chain = source.chain
             chain = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
-            chain = with_drawing_steps_uncached(chain, source.cases)
+            chain = with_random_steps_uncached(chain, source.cases)
             self._prepared, self._resident = self._storage.prepare(
                 source, chain, self._wanted_threads, place, self._gpu
             )
@@ -256,7 +257,7 @@ class PatchLoader:
         source = source_of(*self._given)
         chain, options = source.chain, self._chain._options
         if isinstance(chain, Accelerated):
-            chain, options = chain._users_chain, chain._options._replace(drawing=options.drawing)
+            chain, options = chain._users_chain, chain._options._replace(uncached=options.uncached)
         is_edited = (settings := settings_of(chain)) != self._settings
         current = Accelerated(chain, options) if is_edited else self._chain
         if not source.has_cases_of(self._source):

@@ -18,13 +18,14 @@ from ..cache.freshness import varies
 from ..compiler.accelerate import Accelerated
 from ..compiler.frontend.copies import is_ours, own_copy
 from ..runtime.compose import leaves, split, step_name, with_steps
-from ..runtime.introspection import Uncached, generator_states, is_users_code, keeping_global_generators
+from ..runtime.hidden_draws import Uncached, keeping_global_generators, watching_generators
+from ..runtime.introspection import is_users_code
 
 _TRIALS = 4  # a step in a container is not chosen each time
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
 
 
-def with_drawing_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Accelerated:
+def with_random_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Accelerated:
     """`chain`, or one like it whose cached front ends before the first step that draws on the first of `cases`."""
     front, _ = split(chain._as_compose())
     steps = [*itertools.dropwhile(lambda step: not is_users_code(step), [*leaves(front)][::-1])][::-1]
@@ -33,14 +34,15 @@ def with_drawing_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Acc
         step = original
         with suppress(Exception):  # running may change the attributes that cache keys hash
             step = copy.deepcopy(original)
-        alone, before = with_steps(front, [step]), generator_states(step)
+        alone = with_steps(front, [step])
         try:
-            result = alone(copy.deepcopy(data))
+            with watching_generators(step) as drawn:
+                result = alone(copy.deepcopy(data))
         except Exception:  # preparing the cases names it, and a cache may serve where the chain cannot run
             return chain
         if is_users_code(step):
-            if drawn := [name for name, state in generator_states(step).items() if state != before[name]]:
-                options = chain._options._replace(drawing=(*chain._options.drawing, Uncached(original, drawn[0])))
+            if drawn:
+                options = chain._options._replace(uncached=(*chain._options.uncached, Uncached(original, drawn[0])))
                 return Accelerated(chain, options)._warned()
             if _is_unrepeatable(alone, data, result):
                 problem = "gives another result each time, but it is cached, so each case keeps one outcome."
@@ -60,9 +62,9 @@ def _is_unrepeatable(alone: Compose, data: Any, result: Any) -> bool:
 def watching_for_draws(front: Compose) -> Iterator[None]:
     """For steps that draw only on cases other than that of the trial."""
     suspects = list(filter(is_users_code, leaves(front)))
-    before = generator_states()
-    yield
-    if suspects and (drawn := [name for name, state in generator_states().items() if state != before[name]]):
+    with watching_generators() as drawn:
+        yield
+    if suspects and drawn:
         names = " or ".join(dict.fromkeys(map(step_name, suspects)))
         warn(
             f"Something drew from {drawn[0]} while the cases were prepared. If that was {names}, it is random for "
@@ -80,9 +82,9 @@ def warn_of_global_draws(rest: Compose, prepared: Callable[[], Any]) -> None:
         for _ in range(_TRIALS):
             data = prepared()
             for stage in chain.transforms:
-                before = generator_states()
-                data = with_steps(chain, [stage])(data)
-                for generator in [name for name, state in generator_states().items() if state != before[name]]:
+                with watching_generators() as drawn:
+                    data = with_steps(chain, [stage])(data)
+                for generator in drawn:
                     inner = [step for step in leaves(stage, any_order=True) if not _draws_only_from_its_own(step)]
                     named[" or ".join(map(step_name, inner or [stage]))] = generator
     for name, generator in named.items():

@@ -13,7 +13,8 @@ from .._core.warnings import warn
 from ..ops.op import Generators
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from .compose import leaves, step_name
-from .introspection import generators_of, is_users_code, reachable
+from .hidden_draws import generators_of
+from .introspection import is_users_code, reachable
 from .program import Step, Transform
 
 

@@ -1,28 +1,21 @@
-"""The random generators that a step can reach, also where it does not say that it is random."""
+"""Looking into a step: whose code it runs, and which objects it holds."""
 
 from __future__ import annotations
 
-import pickle
-import random
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
-from monai.transforms import Compose, InvertibleTransform, Lambda, Lambdad, Randomizable, RandomizableTrait
+from monai.transforms import Compose, Lambda, Lambdad
 
-from .compose import runs_in_order
-
-GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)
 _LIBRARIES = ("monai", "monai_fgbg", "numpy", "scipy", "skimage", "torch")
 
 
 def is_users_code(step: object) -> bool:
     """Whether `step` runs code that is not MONAI's or ours, and so may do anything."""
-    if isinstance(step, Uncached):
+    if getattr(step, "is_users_code", False) is True:
         return True
     if isinstance(step, Compose) and _is_from_a_library(type(step)):
         return any(map(is_users_code, step.transforms))
@@ -66,56 +59,3 @@ def _surroundings(function: types.FunctionType) -> list[object]:
         except ValueError:  # the variable has no value yet
             continue
     return [*found, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-
-
-def generators_of(step: object) -> list[Any]:
-    """All that `step` may draw from, apart from the global ones. A `Compose` draws only to seed its steps."""
-    found = list(reachable(step, shared=True))
-    idle = {id(each.R) for each in found if runs_in_order(each)}
-    generators = [each.R if isinstance(each, Randomizable) else each for each in found]
-    return [each for each in generators if isinstance(each, GENERATORS) and id(each) not in idle]
-
-
-def generator_states(step: object = None) -> dict[str, bytes]:
-    """The states of the global generators, and of those of `step`, under the names that a report gives them."""
-    return {
-        "the global generator of NumPy": pickle.dumps(np.random.get_state()),
-        "the global generator of torch": _state(torch.default_generator),
-        "the global generator of Python": pickle.dumps(random.getstate()),
-        "a generator of its own": b"".join(map(_state, generators_of(step))),
-    }
-
-
-@contextmanager
-def keeping_global_generators() -> Iterator[None]:
-    """Afterwards, the global generators of NumPy, torch and Python are as they were before."""
-    of_numpy, of_python = np.random.get_state(), random.getstate()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        np.random.set_state(of_numpy)
-        random.setstate(of_python)
-
-
-def _state(generator: Any) -> bytes:
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
-    return b"" if isinstance(generator, random.SystemRandom) else pickle.dumps(generator)
-
-
-class Uncached(InvertibleTransform, RandomizableTrait):
-    """Keeps a `step` that was seen to draw from a `generator` out of every cache."""
-
-    def __init__(self, step: Any, generator: str) -> None:
-        self.step, self.generator = step, generator
-        self.__name__ = getattr(step, "__name__", type(step).__name__)
-
-    def __call__(self, data: Any) -> Any:
-        return self.step(data)
-
-    def inverse(self, data: Any) -> Any:
-        return self.step.inverse(data) if isinstance(self.step, InvertibleTransform) else data
-
-    def __repr__(self) -> str:
-        return repr(self.step)

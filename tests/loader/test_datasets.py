@@ -44,7 +44,7 @@ class Counting(mt.Transform):
 
 @pytest.fixture
 def counting(monkeypatch):
-    monkeypatch.setattr("monai_fgbg.loader.loader.with_drawing_steps_uncached", lambda chain, _: chain)  # no trial
+    monkeypatch.setattr("monai_fgbg.loader.loader.with_random_steps_uncached", lambda chain, _: chain)  # no trial
     Counting.seen.clear(), Counting.made.clear()
     return Counting()
 

@@ -13,7 +13,8 @@ from ...ops.moves import Crop
 from ...ops.op import Op, TraceId
 from ...runtime.compose import acts_as_flat, is_cacheable, is_lazy, keys_of, runs_in_order, step_name
 from ...runtime.fused import Fused
-from ...runtime.introspection import Uncached, is_users_code
+from ...runtime.hidden_draws import Uncached
+from ...runtime.introspection import is_users_code
 from ...runtime.program import Program, Step, Traits
 from ...runtime.trace_ids import traceable_parts
 from ...transforms.class_crop import RandCropByLabelClassesd
