@@ -22,9 +22,9 @@ def test_no_pass_changes_its_input_or_the_transforms(name):
     chain = own_copy(mt.Compose(CHAINS[name]()), {}, lambda _: True)
     program = read_chain(chain, ReadContext({}), name.startswith("once"))
     for rewrite in PASSES:
-        before = digest((chain, program))
+        before = digest(chain), repr(program)
         rewritten = rewrite(program)
-        assert digest((chain, program)) == before, rewrite.__name__
+        assert (digest(chain), repr(program)) == before, rewrite.__name__
         program = rewritten
 
 
