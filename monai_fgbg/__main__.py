@@ -1,3 +1,5 @@
+"""``python -m``, which runs the ``monai-fgbg`` command."""
+
 import sys
 
 from .cli import main

@@ -71,7 +71,7 @@ def torch_can_view(array: np.ndarray) -> bool:
 
 
 def tensor_for_reading(array: np.ndarray) -> torch.Tensor:
-    """A view that must not be written to. Torch would warn of a read-only array."""
+    """`array` as a tensor that shares its memory and must not be written to. Torch would warn of a read-only one."""
     if not array.flags.writeable:
         interface = array.__array_interface__
         array = np.asarray(

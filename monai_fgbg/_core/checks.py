@@ -11,6 +11,7 @@ from monai.utils import ensure_tuple
 
 
 def whole_number(value: Any, name: str, minimum: int = 1, limit: float = math.inf) -> int:
+    """`value` as an int from `minimum` to `limit`. Anything else raises a ValueError that names the argument `name`."""
     if not (_is_whole(value) and value >= minimum):
         raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}.")
     if value > limit:
@@ -28,7 +29,8 @@ def number(value: Any, name: str, low: float = 0.0, high: float = math.inf) -> f
 
 
 def weights(values: Any, name: str) -> list[float]:
-    """This runs at every draw, so plain numbers take a short cut."""
+    """`values` as a list of finite floats that are not negative, or a ValueError that names the argument."""
+    # This runs at every draw, so plain numbers take a short cut.
     plain = type(values) is list and {int, float}.issuperset(map(type, values))
     if plain and min(values, default=0) >= 0 and sum(values) < math.inf:
         return list(map(float, values))
@@ -36,7 +38,10 @@ def weights(values: Any, name: str) -> list[float]:
 
 
 def patch_size(value: Any, name: str = "spatial_size") -> None:
-    """As in MONAI, None and sizes below 1 stand for the whole axis."""
+    """Raise a ValueError unless `value` is a patch size.
+
+    As in MONAI, None and sizes below 1 stand for the whole axis.
+    """
     sizes: Sequence[Any] = ensure_tuple(value)
     if not sizes or not all(size is None or _is_whole(size) for size in sizes):
         raise ValueError(f"{name} must be a whole number or one per spatial axis, got {value!r}.")

@@ -22,10 +22,12 @@ _PLAIN_VALUES: dict[type, Any] = {str: str.__str__, int: int.__int__, float: flo
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """The name under which a torch `dtype` is stored, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def named_dtype(name: str) -> torch.dtype:
+    """The torch dtype that `dtype_name` calls `name`."""
     dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"unknown dtype {name!r}")

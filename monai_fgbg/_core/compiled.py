@@ -22,7 +22,7 @@ is_on_plain_torch = _plain_torch.get
 
 @contextmanager
 def on_plain_torch() -> Iterator[None]:
-    """For work that is too small to be worth loading a kernel."""
+    """A context in which no Numba kernel is used, for work that is too small to be worth loading one."""
     token = _plain_torch.set(True)
     try:
         yield
@@ -31,10 +31,12 @@ def on_plain_torch() -> Iterator[None]:
 
 
 def is_numba_installed() -> bool:
+    """Whether Numba can be found. This does not import it."""
     return sys.modules.get("numba", True) is not None and importlib.util.find_spec("numba") is not None
 
 
 def has_numba() -> bool:
+    """Whether kernels may use Numba: it imports, and `on_plain_torch` is not in force."""
     return not _plain_torch.get() and sys.modules.get("numba", True) is not None and _numba_imports()
 
 

@@ -15,6 +15,8 @@ PATIENCE_SECONDS = 120  # a task may itself be waiting for the thread that forks
 
 
 class _Gate:
+    """Holds a fork back until no other thread is in the middle of our work, whose locks the child would inherit."""
+
     def __init__(self) -> None:
         self.reset()
 

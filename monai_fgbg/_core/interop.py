@@ -38,6 +38,7 @@ def meta_tensor_like(state: dict[str, Any], tensor: torch.Tensor, meta: Any, tra
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size:
+    """The shape of `tensor`, without the slow dispatch of a MetaTensor."""
     with as_plain_tensors():
         return tensor.shape
 
@@ -84,6 +85,8 @@ def check_first_argument(owner: type, method: str, kind: type, check: Callable[.
 
 
 class _NiftiHeaderReader(NibabelReader):
+    """MONAI's reader of NIfTI, made to read the header and no voxel."""
+
     def _get_array_data(self, img: Any, *_: Any) -> np.ndarray:
         return np.broadcast_to(np.uint8(0), img.shape)
 
@@ -105,7 +108,7 @@ class ObjectList(list):
 
 
 class _ObjectListForMonai15(float):
-    """The same for MONAI 1.5, whose `decollate_batch` lets only numbers and strings through."""
+    """An `ObjectList` for MONAI 1.5, whose `decollate_batch` lets only numbers and strings through."""
 
     def __new__(cls, objects: Sequence[Any]) -> _ObjectListForMonai15:
         return super().__new__(cls, len(objects))

@@ -20,6 +20,7 @@ TOO_DEEP = f"its JSON is nested past the limit of {MAX_JSON_DEPTH} levels"
 
 
 def require_paddable(size: Sequence[int]) -> None:
+    """Raise a ValueError if a padded patch of `size` would be past the limit."""
     if math.prod(size) > MAX_PADDED_VOXELS:
         raise ValueError(f"A padded patch of size {tuple(size)} is past the limit of {MAX_PADDED_VOXELS:,} voxels.")
 
@@ -32,7 +33,7 @@ def within_patch_limit(size: tuple[int, ...], argument: str) -> tuple[int, ...]:
 
 
 def require_loadable(shape: Sequence[int], what: Any) -> None:
-    """`what` names the data in the error."""
+    """Raise a ValueError if an array of `shape` is too large to be loaded whole. `what` names the data in the error."""
     if math.prod(shape) > MAX_LOADED_VOXELS:
         raise ValueError(
             f"Loading the shape {tuple(shape)} of {what} is past the limit of {MAX_LOADED_VOXELS:,} voxels at once. "
@@ -41,6 +42,7 @@ def require_loadable(shape: Sequence[int], what: Any) -> None:
 
 
 def require_scannable(shape: Sequence[int], what: Any) -> None:
+    """Raise a ValueError if `shape` has too many voxels to scan. `what` names the data in it."""
     if math.prod(shape) > MAX_SCANNED_VOXELS:
         raise ValueError(
             f"Scanning the shape {tuple(shape)} of {what} is past the limit of {MAX_SCANNED_VOXELS:,} voxels. "
@@ -59,6 +61,7 @@ def require_shallow(value: Any, problem: str = TOO_DEEP) -> Any:
 
 
 def parsed_json(text: str | bytes) -> Any:
+    """The value of the JSON `text`. One that is nested too deeply raises a ValueError."""
     try:
         return require_shallow(json.loads(text))
     except RecursionError:

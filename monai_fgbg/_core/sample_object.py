@@ -84,6 +84,7 @@ class SampleObject:
 
 
 def damage_error(kind: type, cause: object) -> ValueError:
+    """The error for a stored object of the class `kind` that cannot be read, with the way out."""
     return ValueError(f"A stored {kind.__name__} is damaged ({cause}). Delete the cache file to rebuild it.")
 
 

@@ -38,6 +38,7 @@ def disable_helper_threads() -> None:
 
 
 def thread_count() -> int:
+    """How many threads the caller may use: as many as torch, or one after `disable_helper_threads`."""
     return 1 if hasattr(_alone, "value") else min(torch.get_num_threads(), MAX_THREADS)
 
 
@@ -81,7 +82,10 @@ _FIRST_PROCESS = os.getpid()
 
 
 def can_use_torch_threads() -> bool:
-    """They wake far sooner than ours, but hang in a forked child, and each further thread would start a team."""
+    """Whether torch's own threads may do the caller's work.
+
+    They wake far sooner than ours, but hang in a forked child, and each further thread would start a team.
+    """
     is_first = threading.current_thread() is threading.main_thread() and os.getpid() == _FIRST_PROCESS
     return is_first and not _has_helpers.get()  # those already use the cores
 

@@ -26,11 +26,12 @@ class FgBgWarning(UserWarning):
 
 
 def warn(message: str, stacklevel: int = 1) -> None:
+    """Give an `FgBgWarning`, so that users can filter all of ours by one category."""
     warnings.warn(message, FgBgWarning, stacklevel=stacklevel + 1)  # noqa: TID251
 
 
 def warn_once(transform: Any, kind: str, message: str) -> None:
-    """Each transform gives each kind once."""
+    """Warn, unless `transform` has already given a warning of this kind."""
     counts = _check_counts.setdefault(transform, {})
     if counts.get(kind) != _WARNED:
         counts[kind] = _WARNED

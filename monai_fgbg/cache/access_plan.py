@@ -26,7 +26,7 @@ class Reads(NamedTuple):
 
 
 def reads_of(rest: Compose) -> Reads | None:
-    """None if the first step of `rest` needs whole arrays."""
+    """What the first step of `rest`, the chain after the cached front, reads. None if it needs whole arrays."""
     step, lazy = rest, None
     while runs_in_order(step) and step.transforms:
         step, lazy = step.transforms[0], step.lazy if lazy is None else lazy

@@ -21,6 +21,8 @@ _COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), 
 
 
 class CacheItem(NamedTuple):
+    """One case as the patch cache sees it: what identifies it, the fields that are only passed on, and its files."""
+
     item: Any  # what the front of the chain is given
     identity: Any  # what is hashed
     passed: dict[Any, Any]  # the fields that go around the cache
@@ -30,7 +32,10 @@ class CacheItem(NamedTuple):
 
 
 class CacheItems:
-    """Looks at items. `read_keys` are the fields whose folders count as sources, or None for all."""
+    """Turns the cases of a dataset into `CacheItem` values.
+
+    `read_keys` are the fields whose folders count as sources, or None for all.
+    """
 
     def __init__(
         self, cache_dir: Path, read_keys: Collection[Hashable] | None, root: Any, case_keys: Sequence[Hashable] | None

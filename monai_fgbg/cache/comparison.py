@@ -39,6 +39,8 @@ def as_entry(sample: Any, folder: Path, links: bool = True) -> Iterator[Entry]:
 
 
 def entries_agree(first: Entry, second: Entry) -> bool:
+    """Whether two entries hold the same sample, to within rounding."""
+
     def agree(mine: Any, theirs: Any, tolerance: float) -> bool:
         if isinstance(mine, dict) and isinstance(theirs, dict):
             pairs = zip(_blocks(first, mine), _blocks(second, theirs))

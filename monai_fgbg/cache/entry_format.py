@@ -62,7 +62,10 @@ def _checked(header: dict[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def taking_errors_for_damage(path: str) -> Iterator[None]:
-    """For code that walks a header. Its checksum shows that it is as it was written, not that it was written well."""
+    """A context that turns the errors of walking a header into a `DamagedEntryError`.
+
+    A checksum shows that a header is as it was written, not that it was written well.
+    """
     try:
         yield
     except NewerFormatError:
@@ -88,11 +91,15 @@ def checksum_of(data: Any, array: dict[str, Any]) -> int:
 
 
 def frame_checksum(frame: Any) -> int:
-    """Of the two ends of a Blosc2 frame. They say how to read all the rest, so they are checked at every fetch."""
+    """The checksum of the two ends of a Blosc2 frame.
+
+    They say how to read all the rest, so they are checked at every fetch.
+    """
     return zlib.crc32(frame[-FRAME_END_BYTES:], zlib.crc32(frame[:FRAME_END_BYTES]))
 
 
 def require_intact(path: str, data: Any, arrays: Iterable[dict[str, Any]], checksums: Mapping[str, int]) -> None:
+    """Raise a `DamagedEntryError` unless those `arrays` of the entry `data` that have `checksums` match them."""
     with taking_errors_for_damage(path):
         for array in arrays:
             expected = checksums.get(str(array["offset"]))

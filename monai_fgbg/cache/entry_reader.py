@@ -42,6 +42,7 @@ _sound_indices: set[int] = set()  # hashes of the places of indices whose checks
 
 
 def open_entry(path: str, status: os.stat_result | None = None) -> Entry:
+    """The entry in the file at `path`, of any format version. `status` is that of the file, if the caller has it."""
     stamp = stamp_of(status or os.stat(path))
     if not stamp[0]:
         raise DamagedEntryError(f"{path} is empty.", path)

@@ -33,7 +33,10 @@ INLINE_BYTES = 256
 
 
 def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, links: bool = True, **facts: Any) -> None:
-    """`file` must be open for reading too. With `links`, slides stay in their files. `facts` go in the header."""
+    """Write a sample to `file` as an entry of the patch cache.
+
+    `file` must be open for reading too. With `links`, slides stay in their files. `facts` go in the header.
+    """
     file.write(bytes(PREFIX.size))
     encoder = _EntryEncoder(file, compressed, links)
     tree = encoder.sample(

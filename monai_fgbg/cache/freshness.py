@@ -37,6 +37,8 @@ CHECKS = ("probe", "all", "none")
 
 
 class Checker:
+    """Decides whether a stored entry is still fresh, by its sources and, as `mode` asks, by running the chain again."""
+
     def __init__(self, store: Store, ledger: Ledger, recipe: Recipe, mode: str) -> None:
         self._store, self._ledger, self._recipe, self._mode = store, ledger, recipe, mode
 

@@ -39,17 +39,19 @@ class Listed:
 
 
 def entry_paths(store: Store) -> list[Path]:
+    """The files of all entries in `store`, in order."""
     return sorted(path for path in store.folder.iterdir() if _ENTRY.fullmatch(path.name))
 
 
 def leftovers(store: Store) -> list[Listed]:
+    """The unfinished files in `store` that are too old to be still in the making."""
     found = (_listed(path) for path in store.folder.glob("work/??/*.part") if _LEFTOVER.fullmatch(path.name))
     old = (each for each in found if each and time.time() - each.last_use > LEFTOVER_SECONDS)
     return [replace(each, state="leftover", detail="its writer did not finish") for each in old]
 
 
 def inspect_entry(store: Store, path: Path, verify: bool, data_root: Path | None) -> Listed | None:
-    """None if it is gone, or is not a plain file."""
+    """The state of the entry at `path`, or None if it is gone or is not a plain file."""
     if (listed := _listed(path)) is None:
         return None
     try:

@@ -91,6 +91,8 @@ MAX_BYTES = 1 << 30
 
 
 class LateIndices:
+    """Adds to a sample the indices that its entry does not store, and remembers them for the next fetch."""
+
     def __init__(self, indexers: Sequence[Unstored]) -> None:
         self._indexers, self._bytes = indexers, 0
         self._found: dict[tuple[str, str], dict[Hashable, Any]] = {}

@@ -23,6 +23,8 @@ POSITIONS_TRIED = 32
 
 
 class Built(NamedTuple):
+    """The `entry` of a case, if one could be had, and whether this call has written it."""
+
     entry: Entry | None  # None if it could not be opened again
     is_new: bool
 
@@ -30,6 +32,8 @@ class Built(NamedTuple):
 # Slots keep MONAI's loader, which seeds whatever it finds in a dataset's attributes, from seeding the parts again.
 @dataclass(frozen=True, slots=True)
 class StoredFront:
+    """Finds the entry of a case in the `store`, or runs the cached front of the chain and writes one."""
+
     store: Store
     recipe: Recipe
     cases: CacheItems

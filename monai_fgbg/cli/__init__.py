@@ -1,4 +1,9 @@
-"""The ``monai-fgbg`` command."""
+"""The ``monai-fgbg`` command.
+
+`main` below has the subcommands, each in a file of its own: `check`, `sample`, `cache`, `selftest` and `nnunet_train`.
+`dataset`, `datalist`, `folders` and `nnunet` find the cases that a command works on. `trials` and `every_step` are what
+the self-test compares, on the synthetic CT of `phantom`.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,7 @@ leave_bare_names_to_monai()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command that `argv` names, and return its exit status."""
     parser = argparse.ArgumentParser(prog="monai-fgbg", description="Patch sampling for MONAI.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

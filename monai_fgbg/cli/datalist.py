@@ -11,7 +11,10 @@ from .dataset import Case, Dataset, typed_path
 
 
 def read_datalist(path: Path, root: Path | None = None) -> Dataset:
-    """That of the Decathlon, of nnU-Net or of MONAI. Paths count from `root`, or else from its folder."""
+    """The dataset in a JSON list of cases: the Decathlon's, nnU-Net's or MONAI's.
+
+    Paths count from `root`, or else from its folder.
+    """
     path = path / "dataset.json" if path.is_dir() else path
     content, root = _read_json(path), root or path.parent
     sections = content if isinstance(content, dict) else {"cases": content}

@@ -17,6 +17,8 @@ _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's case_0000, case_0001
 
 
 class Case(NamedTuple):
+    """The image and label files of one case, or the `problem` that keeps them from being paired."""
+
     images: tuple[Path, ...]
     labels: tuple[Path, ...]
     problem: str | None = None
@@ -34,7 +36,9 @@ class Case(NamedTuple):
 
 
 class Dataset(NamedTuple):
-    """nnU-Net's also state their `channels` and `labels`, by number, and a label that is `ignored`."""
+    """The cases that a command works on. nnU-Net's also state their `channels` and `labels`, by number, and a label
+    that is `ignored`.
+    """
 
     cases: Sequence[Case]
     channels: dict[int, str] | None = None
@@ -43,17 +47,19 @@ class Dataset(NamedTuple):
 
 
 def stem(path: Path) -> str:
+    """The name of `path` without the extensions of its format, such as ``.nii.gz``."""
     is_series = path.is_dir() and path.suffix.lower() != ".zarr"  # DICOM folders have dots in their names
     return composed(path.name if is_series else _EXTENSION.sub("", path.name))
 
 
 def case_and_channel(path: Path) -> tuple[str, int | None]:
+    """The case and the channel in a name of nnU-Net's, such as ``case_0001``. Other names have no channel."""
     found = _CHANNEL.fullmatch(name := stem(path))
     return (found[1], int(found[2])) if found else (name, None)
 
 
 def name_of(path: Path) -> str:
-    """A Path drops one of the two slashes of a URL."""
+    """`path` as text for a message. A Path drops one of the two slashes of a URL."""
     return re.sub(r"^(\w\w+):[/\\]", r"\1://", os.fspath(path))
 
 

@@ -19,6 +19,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
 
 
 def add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that say how the files of image and label are to be opened."""
     group = parser.add_argument_group("files", "Each takes one value for image and label, or one for each; - is none.")
     for name, (_, meaning) in _FLAGS.items():
         group.add_argument(f"--{name}", nargs="+", help=meaning)
@@ -39,5 +40,6 @@ def file_options(arguments: argparse.Namespace) -> tuple[Options, Options]:
 
 
 def check_size(size: Sequence[int] | None) -> None:
+    """Raise a ValueError unless each length of ``--size`` is positive."""
     if size and min(size) < 1:
         raise ValueError(f"--size must be positive, got {size}.")

@@ -33,6 +33,7 @@ def cases_in_folders(images: Path, labels: Path, ending: str = "") -> list[Case]
 
 
 def channels_by_case(folder: Path, ending: str = "") -> dict[str, tuple[Path, ...]]:
+    """The files in `folder` that are named as nnU-Net names channels, by their case."""
     found: dict[str, tuple[Path, ...]] = {}
     for path in files_in(folder, ending) if folder.is_dir() else ():
         name, channel = case_and_channel(path)

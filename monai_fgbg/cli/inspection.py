@@ -23,7 +23,7 @@ from .scans import one_line, open_files
 
 @dataclass
 class Report:
-    """Its fields are those of the JSON output."""
+    """What ``monai-fgbg check`` found in one case. Its fields are those of the JSON output."""
 
     case: str
     images: list[str]
@@ -37,6 +37,8 @@ class Report:
 
 
 class Settings(NamedTuple):
+    """The flags of ``monai-fgbg check`` that apply to each case."""
+
     size: Sequence[int] | None
     padded: bool
     rule: LabelRule
@@ -45,6 +47,7 @@ class Settings(NamedTuple):
 
 
 def inspect_case(case: Case, settings: Settings) -> Report:
+    """Open the files of `case`, and report what they hold and what is wrong with them."""
     report = Report(case.title, list(map(name_of, case.images)), list(map(name_of, case.labels)))
     if case.problem:
         report.errors.append(case.problem)

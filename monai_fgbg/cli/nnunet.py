@@ -13,7 +13,9 @@ from .folders import cases_in_folders, channels_by_case
 
 
 def version_2(content: dict[str, Any], root: Path) -> Dataset:
-    """It lists its cases only if they do not lie in imagesTr and labelsTr."""
+    """The dataset in a ``dataset.json`` of nnU-Net 2, which lists its cases only if they are not in imagesTr and
+    labelsTr.
+    """
     ending = content["file_ending"]
     if not (isinstance(ending, str) and ending):
         raise ValueError(f'"file_ending" must be text such as ".nii.gz", got {ending!r:.100}')
@@ -33,7 +35,10 @@ def version_2(content: dict[str, Any], root: Path) -> Dataset:
 
 
 def version_1(content: dict[str, Any], cases: Sequence[Case]) -> Dataset | None:
-    """It is a Decathlon list whose ``case.nii.gz`` stands for ``case_0000.nii.gz`` and so on. None if this is not."""
+    """The dataset in a ``dataset.json`` of nnU-Net 1, or None for any other.
+
+    It is a Decathlon list whose ``case.nii.gz`` stands for ``case_0000.nii.gz`` and so on. None if this is not.
+    """
     channels_in = cache(channels_by_case)
 
     def with_channels(case: Case) -> Case:

@@ -40,6 +40,7 @@ def earlier_outputs(folder: Path, overwrite: bool, inputs: Sequence[Path]) -> li
 def write_outputs(
     folder: Path, earlier: Sequence[Path], case: dict[Any, Any], samples: Sequence[Any], rule: LabelRule, title: str
 ) -> None:
+    """Write the patches of `samples`, their centers and a picture of them into `folder`, replacing `earlier` files."""
     patches = [_planes(sample, rule) for sample in samples]
     centers = np.array([sample["label"].meta["crop_center"] for sample in samples])
     affine = to_affine_nd(3, affine_of(header_of(case["label"])))

@@ -25,7 +25,7 @@ class Overview(NamedTuple):
 
 
 def overview_step(shape: Sequence[int]) -> int:
-    """A slide is far larger than its picture, and than memory."""
+    """The step between the voxels that an `Overview` shows. A slide is far larger than its picture, and than memory."""
     return math.ceil((math.prod(shape) / MAX_OVERVIEW_VOXELS[len(shape)]) ** (1 / len(shape)))
 
 

@@ -23,6 +23,7 @@ _MODULES = {"pynrrd": "nrrd", "pillow": "PIL"}
 
 
 def one_line(message: object) -> str:
+    """The text of an error or a warning on a single line."""
     return " ".join(str(message).split()) or type(message).__name__
 
 

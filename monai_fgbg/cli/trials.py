@@ -44,6 +44,7 @@ def _case(shape: tuple[int, ...]) -> dict[str, MetaTensor]:
 
 
 def step_differences(device: torch.device) -> Iterator[Outcome]:
+    """For each op, in 2D and 3D: its name, and how it differs from MONAI's step on `device`, if it does."""
     for shape in SHAPES:
         for name, step in each_op(len(shape)).items():
             yield f"{name}, {len(shape)}D", _guarded(partial(_step_difference, step, _case(shape), device))
@@ -57,7 +58,10 @@ def _step_difference(step: Callable[[], Any], case: dict[str, MetaTensor], devic
 
 
 def loader_differences(device: torch.device) -> Iterator[Outcome]:
-    """The loader seeds its steps in its own way, so these leave nothing to chance."""
+    """How a loader's batches differ from MONAI's.
+
+    It seeds steps in its own way, so these trials have no chance in them.
+    """
     case = _case(SHAPES[0])
     case["center"] = MetaTensor(torch.zeros(1, *SHAPES[0]))
     case["center"][0, 6, 5, 5] = 1
@@ -80,7 +84,7 @@ def loader_differences(device: torch.device) -> Iterator[Outcome]:
 
 
 def nnunet_differences(device: torch.device) -> Iterator[Outcome]:
-    """These kernels need no nnU-Net, and plain torch on the host gives the right values."""
+    """How the kernels for nnU-Net on `device` differ from plain torch on the host. This needs no nnU-Net."""
     image, label = (value.numpy() for value in _case(SHAPES[0]).values())
     case, random = Case(image, [label.astype(np.int8)], SHAPES[0], {}), np.random.default_rng
     spatial = Spatial((8, 8, 8), turn_prob=1, angles=Amount(-0.5, 0.5))
@@ -127,7 +131,7 @@ class Timing(NamedTuple):
 
 
 def timings(device: torch.device) -> Iterator[tuple[str, Timing]]:
-    """For a batch of four patches. MONAI has its volumes on `device`, and cached indices."""
+    """Time a batch of four patches, by our loader and by MONAI with cached indices and its volumes on `device`."""
     case = dict(zip(KEYS, ct_phantom(TIMED_SHAPE)))
     indices: Any = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
     recipes: dict[str, list[Any]] = {

@@ -52,13 +52,18 @@ def accelerate(
 
 
 class Options(NamedTuple):
+    """The arguments of `accelerate`, and the steps that a loader has found it must keep out of the cached front."""
+
     resample_once: bool = False
     fast_noise: bool = False
     uncached: tuple[Uncached, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
 
 
 class Accelerated(Compose):
-    """Its `transforms` are the stages. They hold copies of the user's steps, whose original nesting seeds them."""
+    """The `Compose` that `accelerate` returns.
+
+    Its `transforms` are the stages. They hold copies of the user's steps, whose original nesting seeds them.
+    """
 
     _users_chain: Any
 

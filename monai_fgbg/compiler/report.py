@@ -36,7 +36,10 @@ _REPEATS = 3
 
 
 class Line(NamedTuple):
-    """One step. `stage` is the position of the step that does its work in the accelerated chain."""
+    """What became of one step of the user's chain.
+
+    `stage` is the position of the step that does its work in the accelerated chain.
+    """
 
     name: str
     status: str
@@ -54,7 +57,10 @@ class Line(NamedTuple):
 
 
 class Report:
-    """Print it, or go through its `lines`. Call it with a case for a report with times."""
+    """What `accelerate` did with each step.
+
+    Print it, or go through its `lines`. Call it with a case for a report with times.
+    """
 
     def __init__(self, lines: Sequence[Line], chain: Compose) -> None:
         self.lines, self._chain = tuple(lines), chain

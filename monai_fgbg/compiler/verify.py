@@ -43,7 +43,7 @@ def why_op_differs(step: Step) -> str | None:
 
 
 def why_cropper_differs(transform: Any) -> str | None:
-    """The same for our cropper in the place of MONAI's dictionary `transform`."""
+    """How our cropper differs from MONAI's dictionary `transform`, if it does. That also gives a warning."""
     return _reported(transform, _first(_cropper_differences(transform)))
 
 

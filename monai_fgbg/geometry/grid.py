@@ -49,4 +49,5 @@ def displacement(first: np.ndarray, second: np.ndarray, shape: Shape) -> float:
 
 
 def as_matrix(affine: Any) -> np.ndarray:
+    """The square matrix of the flat `affine` that a `Grid` holds."""
     return np.reshape(affine, (round(len(affine) ** 0.5), -1))

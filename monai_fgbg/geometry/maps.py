@@ -16,6 +16,7 @@ EXACT_WITHIN = 1e-7
 
 @lru_cache(maxsize=256)
 def flip_map(shape: Shape, axes: tuple[int, ...]) -> np.ndarray:
+    """The map from the voxels of a volume of `shape` that is flipped along `axes` to those of the volume itself."""
     matrix = np.eye(len(shape) + 1)
     for axis in axes:
         matrix[axis, axis], matrix[axis, -1] = -1, shape[axis] - 1
@@ -36,7 +37,10 @@ def turn_map(shape: Shape, plane: tuple[int, int], turns: int) -> tuple[np.ndarr
 
 @lru_cache
 def identity_map(rank: int) -> np.ndarray:
-    """The same array at each call, so that `is` can tell an unmoved view. It must not be changed."""
+    """The identity for `rank` axes.
+
+    It is the same array at each call, so that `is` can tell an unmoved view, and must not be changed.
+    """
     return flip_map((1,) * rank, ())
 
 
@@ -58,7 +62,10 @@ def about_centers(matrix: np.ndarray, shape: Shape, new_shape: Shape) -> np.ndar
 
 
 def resize_map(shape: Shape, new_shape: Shape, align_corners: bool) -> np.ndarray:
-    """The outer edges of the two grids coincide, or with `align_corners` the centers of their outer voxels."""
+    """The map from the voxels of a resized grid to those of the original.
+
+    The outer edges of the two grids coincide, or with `align_corners` the centers of their outer voxels.
+    """
     lost = int(align_corners)
     return about_centers(
         np.diag([*((a - lost) / max(b - lost, 1) for a, b in zip(shape, new_shape)), 1]), shape, new_shape

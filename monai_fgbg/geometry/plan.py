@@ -44,6 +44,7 @@ def numbered_plan(shape: Shape, boxes: Sequence[Box]) -> Plan:
 
 
 def window_of(box: Box) -> Window:
+    """The slices that cut `box` out of an array."""
     return tuple(map(slice, box.start, map(operator.add, box.start, box.size)))
 
 
@@ -53,6 +54,7 @@ def all_channels(window: Iterable[slice]) -> Window:
 
 
 def hull_of(windows: Sequence[Window]) -> Window:
+    """The smallest window that holds all `windows`."""
     return tuple(slice(min(s.start for s in axis), max(s.stop for s in axis)) for axis in zip(*windows))
 
 
@@ -65,6 +67,7 @@ def slabs_around(windows: Sequence[Window]) -> list[Window]:
 
 
 def is_inside(box: Box, shape: Shape) -> bool:
+    """Whether all of `box` lies in a volume of `shape`."""
     return all(start >= 0 and start + size <= length for start, size, length in zip(*box, shape))
 
 

@@ -17,6 +17,7 @@ _LABEL_NAME = re.compile("label|seg|mask", re.IGNORECASE)
 
 
 def warn_if_blended(transform: Any, label: Source, role: str) -> None:
+    """Warn if `label` holds fractions after a lazy step that was asked for nearest neighbor."""
     step = lazy_nearest_step(header_of(label))
     if step is None or not is_check_due(transform, f"blended {role}", first=4):
         return
@@ -35,5 +36,8 @@ def warn_if_blended(transform: Any, label: Source, role: str) -> None:
 
 @lru_cache(maxsize=256)
 def is_named_like_a_label(key: Hashable) -> bool:
-    """Where a cropper has no label, only the name tells it from an image, which may hold fractions."""
+    """Whether a key is named as labels usually are.
+
+    Where a cropper has no label, only the name tells it from an image, which may hold fractions.
+    """
     return _LABEL_NAME.search(str(key)) is not None

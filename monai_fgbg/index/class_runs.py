@@ -24,12 +24,13 @@ class ClassRuns(NamedTuple):
 
 
 def only_pieces(start: int, pieces: dict[int, Piece]) -> ClassRuns:
+    """The `ClassRuns` of a block in which every class has a piece of bits, and none has runs."""
     none = np.empty(0, np.int64)
     return ClassRuns(start, none, none, none, pieces)
 
 
 def class_runs(start: int, channel: Any, valid: Any, count: int, rule: LabelRule) -> tuple[ClassRuns, np.ndarray]:
-    """Of one block on the host; and its values that are no class."""
+    """The runs of each class in one block on the host, and the values in it that are no class."""
     flat = flatten(channel)
     valid = None if valid is None else flatten(valid)
     starts, lengths, values = find_runs(flat, valid)
@@ -57,6 +58,7 @@ def class_runs(start: int, channel: Any, valid: Any, count: int, rule: LabelRule
 
 
 def segments_by_class(blocks: Sequence[ClassRuns], count: int, voxels: int) -> list[Segments]:
+    """Join the `blocks` of a scan into the segments of each of `count` classes."""
     noisy: dict[int, list[tuple[int, Piece]]] = {}
     for block in blocks:
         for number, piece in block.noisy.items():

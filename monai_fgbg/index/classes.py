@@ -54,6 +54,7 @@ def map_classes_to_indices(
 
 
 def check_class_options(num_classes: int | None, max_samples_per_class: int | None) -> None:
+    """Raise a ValueError unless both options are None or whole numbers within their limits."""
     if num_classes is not None:
         whole_number(num_classes, "num_classes", limit=MAX_CLASSES)
     if max_samples_per_class is not None:
@@ -63,6 +64,7 @@ def check_class_options(num_classes: int | None, max_samples_per_class: int | No
 def compact_classes(
     label: Source, image: Source | None, threshold: float, rule: LabelRule, num_classes: int | None, cap: int | None
 ) -> list[VoxelIndex]:
+    """A `VoxelIndex` for each class of `label`, where `image` exceeds `threshold`, of at most `cap` voxels."""
     check_class_options(num_classes, cap)
     grid = scan_grid(label, image)
     blocks, count = _scan(label, image, threshold, rule, num_classes, as_positions=False)
@@ -72,6 +74,7 @@ def compact_classes(
 def dense_classes(
     label: Source, image: Source | None, threshold: float, rule: LabelRule, num_classes: int | None, cap: int | None
 ) -> list[Any]:
+    """The flat positions of each class of `label`, where `image` exceeds `threshold`, at most `cap` of each."""
     check_class_options(num_classes, cap)
     grid = scan_grid(label, image)
     require_loadable(grid.shape, "dense indices")

@@ -86,6 +86,7 @@ class CompactIndex(SampleObject):
 
 
 def stored_shape(value: Any) -> Shape:
+    """The shape that was stored as `value`. One that no array can have raises a ValueError."""
     shape = tuple(map(operator.index, value))
     if not shape or min(shape) < 0 or math.prod(filter(None, shape)) >= 2**63:
         raise ValueError(f"it has the shape {shape}")
@@ -93,6 +94,7 @@ def stored_shape(value: Any) -> Shape:
 
 
 def stored_grid(state: dict[str, Any]) -> Grid:
+    """The `Grid` in the stored `state` of an index, checked."""
     affine = None if state["affine"] is None else tuple(map(float, state["affine"]))
     if affine is not None and (len(affine) < 4 or math.isqrt(len(affine)) ** 2 != len(affine)):
         raise ValueError("its affine is not square")

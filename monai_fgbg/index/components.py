@@ -26,6 +26,7 @@ _NEIGHBORS = {2: (4, 8), 3: (6, 18, 26)}
 
 
 def check_connectivity(connected: bool, connectivity: int | None) -> None:
+    """Raise a ValueError unless `connectivity` is None, or is 1 to 3 and goes with `connected`."""
     if connectivity is not None:
         if whole_number(connectivity, "connectivity") > 3:
             raise ValueError(f"connectivity is the number of axes on which neighbors may differ, got {connectivity}.")
@@ -93,4 +94,5 @@ def connected_components(
 
 
 def with_exact_ids(label: Source) -> Source:
+    """`label`, or for a Volume one whose dtype keeps large region ids apart."""
     return label._with_exact_ids() if isinstance(label, Volume) else label

@@ -19,6 +19,8 @@ MaskWalk = Callable[[Callable[..., Any]], list[Any]]  # calls work(flat_start, f
 
 
 def fgbg_positions(walk: MaskWalk) -> tuple[np.ndarray, np.ndarray]:
+    """The flat positions of foreground and background on the host, from a `walk` over masks on a device."""
+
     def find(start: int, *masks: torch.Tensor) -> list[torch.Tensor]:
         found = [mask.reshape(-1).nonzero()[:, 0] for mask in masks]
         return [positions.add_(start) for positions in found] if start else found
@@ -36,6 +38,7 @@ def on_host(parts: Sequence[torch.Tensor]) -> np.ndarray:
 
 
 def fgbg_pieces(walk: MaskWalk) -> list[list[Piece]]:
+    """The pieces of foreground and background for each block of a `walk` over masks on a device."""
     return walk(lambda start, *masks: mask_pieces(start, masks))
 
 
@@ -85,6 +88,7 @@ def class_positions(start: int, keys: torch.Tensor, count: int) -> Sequence[torc
 
 
 def device_class_runs(start: int, keys: torch.Tensor, count: int) -> ClassRuns:
+    """The `ClassRuns` of the block at `start`, from the `class_keys` of its voxels, which stay on their device."""
     starts, lengths, numbers = find_runs(keys)
     sizes = _sizes(numbers.sort().values, count)
     noisy = [number for number in range(count) if sizes[number] * BITS_PER_RUN > len(keys)]

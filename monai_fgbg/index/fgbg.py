@@ -53,6 +53,7 @@ def map_binary_to_indices(
 def compact_fgbg(
     label: Source, image: Source | None, threshold: float, rule: LabelRule
 ) -> tuple[VoxelIndex, VoxelIndex]:
+    """A `VoxelIndex` of the foreground of `label`, and one of its background where `image` exceeds `threshold`."""
     grid = scan_grid(label, image)
     if is_on_device(label):
         return indices_from_blocks(fgbg_pieces(_device_masks(label, image, threshold, rule)), grid)
@@ -61,6 +62,7 @@ def compact_fgbg(
 
 
 def dense_fgbg(label: Source, image: Source | None, threshold: float, rule: LabelRule) -> tuple[Array, Array]:
+    """The flat positions of the foreground of `label`, and of its background where `image` exceeds `threshold`."""
     grid = scan_grid(label, image)
     require_loadable(grid.shape, "dense indices")
     voxels = readable(label)
@@ -145,6 +147,8 @@ def _scan_compiled(
 
 
 class _Bits(NamedTuple):
+    """The masks of the block at `start`, as packed bits."""
+
     start: int
     voxels: int
     foreground: np.ndarray

@@ -25,7 +25,7 @@ from ..volumes.sources import Source, grid_of
 
 @dataclass(frozen=True)
 class LabelRule:
-    """The `label_channels` and `ignore_values` options."""
+    """Which voxels of a label count: the `label_channels` and `ignore_values` options."""
 
     channels: tuple[int, ...] | None = None
     ignored: tuple[float, ...] = ()
@@ -83,6 +83,7 @@ PLAIN_RULE = LabelRule()
 
 
 def nan_error(label: Source) -> ValueError:
+    """The error for a `label` that holds NaN, with the way out."""
     return ValueError(
         f"The {describe('label', label)} holds NaN, which is neither foreground nor background. "
         "Mend the label, or pass ignore_values=[float('nan')]."
@@ -90,6 +91,7 @@ def nan_error(label: Source) -> ValueError:
 
 
 def checked_threshold(value: Any) -> Any:
+    """`image_threshold` as a plain number. Anything else, NaN too, raises a ValueError."""
     value = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     if not isinstance(value, (float, Real)) or value != value:
         raise ValueError(f"image_threshold must be a number, got {value!r}.")
@@ -97,7 +99,10 @@ def checked_threshold(value: Any) -> Any:
 
 
 def threshold_for(image: Source | None, value: Any) -> Any:
-    """Torch compares in the image's precision even with a float64 scalar, and NumPy does so for a Python float."""
+    """The threshold in the form in which to compare an image with it.
+
+    Torch compares in the image's precision even with a float64 scalar, and NumPy does so for a Python float.
+    """
     value = checked_threshold(value)
     return value if isinstance(image, np.ndarray) else float(value)
 
@@ -145,6 +150,7 @@ def _any(masks: Iterable[Any]) -> Any:
 
 
 def is_float(values: Any) -> bool:
+    """Whether an array or a tensor has a floating-point dtype."""
     return values.dtype.kind == "f" if isinstance(values, np.ndarray) else values.is_floating_point()
 
 

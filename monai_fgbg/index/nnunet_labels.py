@@ -14,6 +14,7 @@ from .masks import LabelRule
 
 
 def warn_of_outside_marks(transform: Any, label: Source, rule: LabelRule) -> None:
+    """Warn if a label that nnU-Net has preprocessed holds its mark -1, which would count as foreground."""
     if not (isinstance(label, Volume) and isinstance(label._reader, B2ndReader)) or -1 in rule.ignored:
         return
     if is_check_due(transform, "outside", first=4) and any(map_blocks(lambda _, block: (block == -1).any(), (label,))):

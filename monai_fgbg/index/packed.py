@@ -15,6 +15,7 @@ _ARRAYS = ("starts", "ranks", "slots", "rows")
 
 
 def can_pack(values: Any) -> bool:
+    """Whether `values` is a list of more than two plain `VoxelIndex` objects on one grid, for `packed_arrays`."""
     return (
         type(values) is list
         and len(values) > 2
@@ -51,6 +52,8 @@ class PackedIndices:
 
 
 class _Class:
+    """The candidates of one class of `PackedIndices`. Its segments are looked up only when it is drawn from."""
+
     __slots__ = ("_indices", "_number", "count")
 
     def __init__(self, indices: PackedIndices, number: int, count: int) -> None:

@@ -12,10 +12,12 @@ _UFUNCS = {SUM: np.add, MIN: np.minimum, MAX: np.maximum}
 
 
 def converted(values: Any, dtype: str) -> Any:
+    """An array or a tensor in the dtype of the name `dtype`, without a copy if it has that."""
     return values.astype(dtype, copy=False) if isinstance(values, np.ndarray) else values.to(getattr(torch, dtype))
 
 
 def joined(parts: list[Any]) -> Any:
+    """Arrays, or tensors, end to end."""
     return parts[0] if len(parts) == 1 else (np.concatenate if isinstance(parts[0], np.ndarray) else torch.cat)(parts)
 
 
@@ -32,7 +34,7 @@ def distinct(ids: Any) -> tuple[Any, Any]:
 
 
 def by_row(how: str, values: Any, rows: Any, count: int) -> Any:
-    """Each of `count` rows must occur in `rows`."""
+    """Reduce values by the row that each belongs to. Each of `count` rows must occur in `rows`."""
     if isinstance(values, torch.Tensor):
         return values.new_zeros(count).scatter_reduce_(0, rows, values, how, include_self=False)
     if how == SUM:

@@ -75,6 +75,7 @@ def region_table(
 
 
 def checked_statistics(intensity: Any) -> tuple[str, ...]:
+    """The names in the argument `intensity`, each once. An unknown one raises a ValueError."""
     statistics = tuple(dict.fromkeys(ensure_tuple(intensity)))
     if not set(statistics) <= set(STATISTICS):
         raise ValueError(f"intensity takes any of {STATISTICS}, got {intensity!r}.")

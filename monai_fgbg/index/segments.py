@@ -53,6 +53,7 @@ def in_rows(blocks: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def row_starts(starts: Sequence[int], blocks: Sequence[np.ndarray]) -> np.ndarray:
+    """The flat position at which each row of bits begins, for `blocks` of packed bits that begin at `starts`."""
     each = [np.arange(start, start + 8 * len(packed), ROW_BITS) for start, packed in zip(starts, blocks)]
     return each[0] if len(each) == 1 else np.concatenate(each)
 
@@ -66,11 +67,13 @@ def piece_from_rows(rows: BitRows) -> Piece:
 
 
 def piece_from_bits(start: int, packed: np.ndarray) -> Piece:
+    """Encode the `packed` bits of one block, which begins at the flat position `start`."""
     bits = in_rows([packed])
     return piece_from_rows(BitRows(row_starts([start], [packed]), bits, row_counts(bits)))
 
 
 def piece_from_runs(starts: np.ndarray, lengths: np.ndarray) -> Piece:
+    """Encode runs of voxels, which need no bits."""
     return Piece(starts, lengths, np.zeros(len(starts), bool), _NO_ROWS)
 
 
@@ -197,6 +200,7 @@ NO_SEGMENTS = Segments(np.empty(0, np.int32), np.zeros(1, np.int32), _NO_SLOTS, 
 
 
 def stored_integers(state: dict[str, Any], name: str) -> np.ndarray:
+    """The array `name` in the stored `state` of an index, checked to be a list of integers."""
     array = _stored_array(state, name)
     if array.ndim != 1 or array.dtype.kind != "i":
         raise ValueError(f"its {name} are not a list of integers")
@@ -233,6 +237,7 @@ def _bits_per_uint16() -> np.ndarray:
 
 
 def row_counts(rows: np.ndarray) -> np.ndarray:
+    """How many bits are set in each of `rows`."""
     return _bits_per_word(rows).sum(axis=1, dtype=np.int16)
 
 

@@ -88,7 +88,10 @@ def _holds(segments: Segments, positions: np.ndarray) -> np.ndarray:
 def turned_indices(
     indices: Sequence[VoxelIndex], axes: Sequence[int], flipped: Sequence[bool], grid: Grid
 ) -> list[VoxelIndex]:
-    """For drawing from, on `grid`, whose axes run along `axes` of theirs. They must list all their voxels, in order."""
+    """Indices as they would be on `grid`, whose axes run along `axes` of theirs.
+
+    They serve only for drawing, and must list all their voxels in order.
+    """
     shape = tuple(grid.shape[axes.index(axis)] for axis in range(len(axes)))
     positions: list[Any] = [index._positions for index in indices]
     if list(axes) == sorted(axes):

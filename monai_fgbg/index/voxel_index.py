@@ -55,10 +55,12 @@ class VoxelIndex(CompactIndex):
 
 
 def voxel_index(positions: Segments | Stretched, grid: Grid, patch_size: Shape | None = None) -> VoxelIndex:
+    """A `VoxelIndex` of `positions` on `grid`, which are taken on trust."""
     return object.__new__(VoxelIndex)._assign(_grid=grid, _positions=positions, _patch_size=patch_size)
 
 
 def index_from_pieces(pieces: Sequence[Piece], grid: Grid, patch_size: Shape | None = None) -> VoxelIndex:
+    """A `VoxelIndex` on `grid`, from the `pieces` that a scan has made of its blocks."""
     return voxel_index(Segments.join(pieces, math.prod(grid.shape)), grid, patch_size)
 
 

@@ -116,7 +116,7 @@ def folded(coordinates: Any, length: int, padding: int) -> Any:
 
 
 def linear_taps(places: np.ndarray, length: int) -> Taps:
-    """For `places` that lie inside an axis of `length`."""
+    """The `Taps` that interpolate linearly at `places`, which lie inside an axis of `length`."""
     low = places.astype(np.int64)
     return Taps(low, np.minimum(low + 1, length - 1), (places - low).astype(np.float32))
 

@@ -55,7 +55,10 @@ COUNT, MEAN, VARIANCE, LOW, HIGH = range(5)
 
 
 class Reduction(NamedTuple):
-    """Those five numbers, for each channel or for all. With `nonzero`, the first three leave out the zeros."""
+    """The count, mean, deviation, minimum and maximum, of each channel or of all.
+
+    With `nonzero`, the first three leave out the zeros.
+    """
 
     source: Array
     out: torch.Tensor
@@ -66,6 +69,8 @@ Formula = Callable[..., Sequence[Any]]  # of NumPy or torch, and then of the col
 
 
 class Derive(NamedTuple):
+    """Compute a `formula` of a few numbers into `out`, on the device where they are, so that nothing waits for them."""
+
     formula: Formula
     inputs: Sequence[Numbers]
     out: torch.Tensor
@@ -101,6 +106,7 @@ def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
 
 
 def inputs_of(task: Task) -> list[Any]:
+    """The arrays that `task` reads on its device."""
     if type(task) is Job and task.path is None and not task.point_ops:
         return [task.source]
     found: list[Any] = []

@@ -15,6 +15,7 @@ _ALIGNMENT = 16
 
 
 def is_on_host(array: Any) -> bool:
+    """Whether `array` is a NumPy array or a tensor on the CPU."""
     return isinstance(array, np.ndarray) or bool(array.is_cpu)
 
 

@@ -62,7 +62,7 @@ class Source:
 
 
 def source_of(given: Any, chain: Any) -> Source:
-    """`given` is a list of cases or a dataset. A `chain` comes after that of the dataset."""
+    """The `Source` of a loader. `given` is a list of cases or a dataset. A `chain` comes after that of the dataset."""
     if isinstance(given, torch_data.IterableDataset):
         raise TypeError(
             f"{type(given).__name__} is an IterableDataset, and PatchLoader must pick cases by their position. Give it "
@@ -87,6 +87,7 @@ def source_of(given: Any, chain: Any) -> Source:
 
 
 def warn_of_opaque(source: Source) -> None:
+    """Warn that the dataset of `source` makes its items in a way of its own, which the loader cannot speed up."""
     warn(
         f"PatchLoader cannot see how {type(source.dataset).__name__} makes its items, so it fetches each anew, on one "
         "thread and at that dataset's own speed, and its seed does not reach them. Give it the cases and their chain, "

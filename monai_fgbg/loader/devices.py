@@ -19,6 +19,7 @@ _METADATA_ENDINGS = ("_meta_dict", "_transforms", "foreground_start_coord", "for
 
 
 def checked_device(device: str | torch.device | None) -> torch.device | None:
+    """The argument `device` as a torch device, or None. A CUDA device that does not exist raises a ValueError."""
     device = None if device is None else torch.device(device)
     if device is None or device.type != "cuda":
         return device
@@ -28,7 +29,7 @@ def checked_device(device: str | torch.device | None) -> torch.device | None:
 
 
 def metadata_keys(chain: Compose) -> frozenset[Hashable]:
-    """Those that `chain` has given other names than the usual ones."""
+    """The keys of metadata to which `chain` has given other names than the usual ones."""
     names: list[Hashable] = []
     for step in reachable(chain):
         if isinstance(step, CropForegroundd):

@@ -135,6 +135,7 @@ def keep_for_this_stream(values: Any) -> None:
 
 
 def cuda_tensors(values: Any) -> Iterator[torch.Tensor]:
+    """The tensors in `values` that are on a GPU."""
     return (tensor for tensor in tensors_in(values) if tensor.is_cuda)
 
 

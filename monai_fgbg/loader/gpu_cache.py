@@ -94,6 +94,7 @@ def _narrowest(volume: Volume) -> torch.Tensor:
 
 @contextmanager
 def naming_gpu_memory() -> Iterator[None]:
+    """A context that adds the way out, a smaller `gpu_memory`, to an error for want of GPU memory."""
     try:
         yield
     except RuntimeError as error:

@@ -29,7 +29,7 @@ from .memory import MemoryWatch, buffers_of
 
 
 class Prepared(Protocol):
-    """Its text says where the cases are."""
+    """The cases of a loader after the cached front of its chain. As text, it says where they are kept."""
 
     def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
         """A sample that steps may change, except for the arrays that are `only_read`, and a handle on its place."""

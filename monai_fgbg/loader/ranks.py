@@ -22,11 +22,14 @@ _ALONE = "Every rank must make this loader and go through it. Pass shard=False i
 
 
 class RankInfo(NamedTuple):
+    """The `rank` of this process among so many `ranks`."""
+
     rank: int
     ranks: int
 
 
 def rank_info(shard: bool) -> RankInfo:
+    """This process's place among those that share the cases out. Without `shard` or a process group, it is alone."""
     if shard and distributed.is_available() and distributed.is_initialized():
         return RankInfo(distributed.get_rank(), distributed.get_world_size())
     return RankInfo(0, 1)

@@ -34,6 +34,8 @@ class OrderOptions(NamedTuple):
 
 
 class Schedule(NamedTuple):
+    """Which cases make up each batch of an epoch, as a function of the seed, the epoch and the rank."""
+
     cases: int
     batch_size: int
     shuffle: bool
@@ -119,6 +121,8 @@ class SampledSchedule:
 
 @dataclass
 class Cursor:
+    """How far a loader has come: its epoch, and its position in that. A loader's state stores it."""
+
     epoch: int = 0
     position: int = 0  # the batches of this epoch that were handed over
     lead: int = 0  # how far the trainer's count of epochs is ahead of ours

@@ -18,7 +18,7 @@ from .trial import watching_for_draws
 
 
 class Storage(NamedTuple):
-    """The options of a loader that say so. Where one is None, the dataset decides."""
+    """The options of a loader that say where prepared cases are kept. Where one is None, the dataset decides."""
 
     cache_rate: float | None
     cache_dir: str | os.PathLike[str] | None

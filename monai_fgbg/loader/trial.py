@@ -60,7 +60,7 @@ def _is_unrepeatable(alone: Compose, data: Any, result: Any) -> bool:
 
 @contextmanager
 def watching_for_draws(front: Compose) -> Iterator[None]:
-    """For steps that draw only on cases other than that of the trial."""
+    """A context that warns if a step of the cached `front` draws random numbers, as it may on only some cases."""
     suspects = list(filter(is_users_code, leaves(front)))
     with watching_generators() as drawn:
         yield

@@ -54,6 +54,8 @@ class _NeedsTheHost(Exception):
 
 
 class Batch(NamedTuple):
+    """The collated `values` of a batch, the `seconds` that each stage took, and the `checks` that wait for a GPU."""
+
     values: object
     seconds: Mapping[str, float]  # that each step took
     checks: Sequence[tuple[DeferredCheck, str]]  # each with the cases that it is about
@@ -71,7 +73,7 @@ def settle(checks: deque[tuple[DeferredCheck, str]], must_wait: bool) -> None:
 
 @dataclass(frozen=True)
 class Setup:
-    """What all threads share."""
+    """What the batch workers of all threads share."""
 
     rest: Compose
     cases: Sequence[object]
@@ -97,6 +99,8 @@ class _Piece:
 
 
 class BatchWorker:
+    """Makes batches on one thread: it seeds its generator, opens the cases, runs the stages and collates."""
+
     def __init__(self, setup: Setup, opaque: Compose) -> None:
         self._setup, self._reseeder, rest = setup, Reseeder(opaque), setup.rest
         self._generator_source, own = SharedGenerator(self._reseeder.random), iter(opaque.transforms)

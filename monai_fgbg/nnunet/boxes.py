@@ -14,7 +14,10 @@ from .patches import Random
 
 @dataclass(frozen=True)
 class Boxes:
-    """Sizes have three axes; a 2D patch is one plane. A box is larger than its patch, to leave room for a warp."""
+    """Draws the boxes that nnU-Net cuts from its cases.
+
+    Sizes have three axes; a 2D patch is one plane. A box is larger than its patch, to leave room for a warp.
+    """
 
     size: tuple[int, ...]
     patch_size: tuple[int, ...]

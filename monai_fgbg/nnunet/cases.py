@@ -13,7 +13,10 @@ from ..kernels.transfers import uploaded
 
 
 class Case(NamedTuple):
-    """The arrays are channel-first with three spatial axes, and slicing one reads only that box."""
+    """One preprocessed case.
+
+    The arrays are channel-first with three spatial axes, and slicing one reads only that box.
+    """
 
     image: Any
     labels: Sequence[Any]  # the label, and in a cascade that of the stage before, which has no channel axis
@@ -35,7 +38,7 @@ class Budget:
 
 
 class Cases:
-    """Those of a `dataset` of nnU-Net. Each is kept when it is first drawn, so that training starts at once."""
+    """The cases of a `dataset` of nnU-Net. Each is kept when it is first drawn, so that training starts at once."""
 
     def __init__(self, dataset: Any, budget: Budget, gpu: torch.device | None) -> None:
         self._dataset, self._budget, self._gpu = dataset, budget, gpu

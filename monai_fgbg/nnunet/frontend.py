@@ -21,19 +21,23 @@ _ON_THE_HOST = "It runs on the host, one patch at a time, and the seed does not 
 
 
 class Stage(NamedTuple):
+    """One transform of a trainer: the `op` that stands in for it, and the `original`."""
+
     op: BatchStep
     original: AsTheyAre  # for a batch that a step before has given a form which `op` does not know
     name: str
 
 
 class Chain(NamedTuple):
+    """The transforms of a trainer: the `spatial` one that cuts the patch, the `stages` after it, and a row for each."""
+
     spatial: Spatial
     stages: Sequence[Stage]
     report: Sequence[tuple[str, str, str]]  # each step, what became of it, and why
 
 
 def read(transforms: Any, box: tuple[int, ...], rank: int) -> Chain:
-    """For boxes of three axes, of which the steps see the last `rank`."""
+    """The `Chain` for a trainer's transforms. Boxes have three axes, of which the steps see the last `rank`."""
     steps, spatial, report = list(_flat(transforms)), Spatial(box), []
     names = list(map(_kind, steps))
     leading = 3 if names[:3] == _IN_PLANE and rank == 3 else int(names[:1] == ["SpatialTransform"])

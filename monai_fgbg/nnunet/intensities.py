@@ -30,6 +30,8 @@ _MOST_GATHERED = 1 << 15  # voxels of a channel. For smaller ones, two copies co
 
 @dataclass(frozen=True)
 class Intensity:
+    """A `change` of some channels of some samples, each by a random `amount`, with nnU-Net's distribution."""
+
     change: Change
     amount: Amount
     prob: float
@@ -69,27 +71,35 @@ def _channels(block: torch.Tensor) -> Any:
 
 
 def add_noise(block: torch.Tensor, numbers: np.ndarray) -> None:
-    """nnU-Net calls the amount a variance, and uses it as the deviation."""
+    """Add normal noise to each channel of `block`, in place. nnU-Net calls the amount a variance, and uses it as the
+    deviation.
+    """
     size = tuple(block.shape[1:])
     for channel, own in zip(_channels(block), numbers):
         combine(NOISE, channel, *counted(whole(size), size, (own[3:] * 2**32).astype(np.uint32), 0, own[0]))
 
 
 def brighten(block: torch.Tensor, numbers: np.ndarray) -> None:
+    """Multiply each channel of `block` by its number, in place."""
     with_point_ops(block, (PointOp(MULTIPLY, numbers[:, 0]),), block)
 
 
 def change_contrast(keeps_range: bool, block: torch.Tensor, numbers: np.ndarray) -> None:
+    """Scale each channel of `block` about its mean by its number, in place."""
     with_point_ops(*scaled_about_mean(numbers[:, 0], True, keeps_range, block), block)
 
 
 def change_gamma(invert_prob: float, keeps_moments: bool, block: torch.Tensor, numbers: np.ndarray) -> None:
+    """Apply a gamma curve to each channel of `block` in place, on inverted values with the chance `invert_prob`."""
     signs = np.where(numbers[:, 3:4] < invert_prob, -1.0, 1.0)
     with_point_ops(*with_gamma(numbers[:, 0], signs, keeps_moments, block), block)
 
 
 def blur(block: torch.Tensor, numbers: np.ndarray) -> None:
-    """With a Gaussian that is sampled out to three sigmas, on a patch that is mirrored about its outer voxels."""
+    """Blur each channel of `block` in place.
+
+    The Gaussian is sampled out to three sigmas, on a patch that is mirrored about its outer voxels.
+    """
     rank, volumes = block.ndim - 1, block if block.ndim == 4 else block[:, None]
     reaches = [0] * (3 - rank) + (3 * numbers[:, :rank].max(axis=0) + 0.25).astype(int).tolist()
     size = tuple(volumes.shape[1:])
@@ -108,6 +118,7 @@ def _gaussian(sigma: float) -> np.ndarray:
 
 
 def lower_resolution(kept_axes: tuple[int, ...], block: torch.Tensor, numbers: np.ndarray) -> None:
+    """Shrink each channel of `block` by its numbers and enlarge it again, in place, apart from the `kept_axes`."""
     size, factors = tuple(block.shape[1:]), numbers[:, : block.ndim - 1].astype(np.float32)
     factors[:, list(kept_axes)] = 1
     for channel, own in zip(_channels(block), factors.tolist()):

@@ -28,6 +28,8 @@ _TRIAL_PATCHES, _TRIAL_LENGTH = 4, 32
 
 @dataclass(frozen=True, eq=False)
 class BatchWorker:
+    """Makes a batch of nnU-Net's from a seed: it draws cases and boxes, cuts the patches and runs the stages."""
+
     cases: Cases
     boxes: Boxes
     chain: Chain
@@ -74,7 +76,10 @@ class BatchWorker:
 
 
 class Loader:
-    """A batch is a function of `entropy`, its epoch and its position. Each epoch has so many `steps`."""
+    """An endless iterator of nnU-Net's batches.
+
+    A batch is a function of `entropy`, its epoch and its position. Each epoch has so many `steps`.
+    """
 
     def __init__(self, worker: BatchWorker, entropy: tuple[int, ...], epoch: int, steps: int, threads: int) -> None:
         gpu = None if worker.gpu is None else GpuWorker(worker.gpu, partial(on_device, device=worker.gpu))

@@ -15,7 +15,10 @@ from .patches import Patches, Random
 
 
 class AsTheyAre:
-    """Each thread has its own copy of the `steps`. With a `prob`, only the samples for which they fire are touched."""
+    """Runs transforms of nnU-Net's that have no op, sample by sample.
+
+    Each thread has its own copy of the `steps`. With a `prob`, only the samples for which they fire are touched.
+    """
 
     def __init__(self, steps: Sequence[Any], prob: float | None = None) -> None:
         self.steps, self.prob, self._copies = steps, prob, threading.local()

@@ -20,6 +20,8 @@ class Patches(NamedTuple):
 
 
 class BatchStep(Protocol):
+    """A step that draws from `random` for all samples of a batch at once, and returns the changed `patches`."""
+
     def __call__(self, patches: Patches, random: Random) -> Patches: ...
 
 

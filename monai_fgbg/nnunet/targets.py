@@ -20,6 +20,8 @@ from .patches import Patches, Random
 
 @dataclass(frozen=True)
 class Mirror:
+    """Flips the image and label of each sample along a random choice of `axes`."""
+
     axes: tuple[int, ...]
     prob: float = 1.0
 
@@ -41,6 +43,7 @@ def mirrored(batch: torch.Tensor, flips: np.ndarray) -> torch.Tensor:
 
 
 def mask(channels: Sequence[int], label_channel: int, value: float, patches: Patches, _: Random) -> Patches:
+    """Set these `channels` of the images to `value` where the label marks the outside with a negative number."""
     outside = patches.labels[:, label_channel] < 0
     for channel in channels:
         patches.images[:, channel].masked_fill_(outside, value)
@@ -48,6 +51,7 @@ def mask(channels: Sequence[int], label_channel: int, value: float, patches: Pat
 
 
 def relabel(old: int, new: int, channels: Sequence[int] | None, patches: Patches, _: Random) -> Patches:
+    """Replace the label `old` by `new`, in these `channels` or in all."""
     for labels in [patches.labels] if channels is None else [patches.labels[:, channel] for channel in channels]:
         if (
             labels.is_cpu and labels.dtype is torch.int16
@@ -60,6 +64,7 @@ def relabel(old: int, new: int, channels: Sequence[int] | None, patches: Patches
 
 
 def to_regions(regions: Sequence[Sequence[int]], channel: int, patches: Patches, _: Random) -> Patches:
+    """Replace the labels by one mask for each of `regions`, which is a set of label values."""
     labels = patches.labels[:, channel]
     masks = [reduce(torch.logical_or, [labels == value for value in region]) for region in regions]
     return patches._replace(labels=torch.stack(masks, dim=1))
@@ -73,6 +78,7 @@ def move_to_image(channel: int, classes: Sequence[int], removes: bool, patches: 
 
 
 def downsample(scales: Sequence[Sequence[float] | float], patches: Patches, _: Random) -> Patches:
+    """Give the labels at each of `scales`, as the targets of deep supervision."""
     size, targets = tuple(patches.labels.shape[2:]), []
     for scale in scales:
         coarse = tuple(

@@ -31,6 +31,7 @@ _depth = ContextVar("monai_fgbg_nnunet_depth", default=1)  # so many of the trai
 
 
 def require_nnunet() -> None:
+    """Raise an error with the way out unless nnU-Net and its augmentations are installed in supported versions."""
     for name, (lowest, too_new) in SUPPORTED.items():
         import_extra(name, "nnunet", "Training nnU-Net")
         found = importlib.metadata.version(name)
@@ -40,11 +41,12 @@ def require_nnunet() -> None:
 
 
 def classes_with_a_loader(trainer: Any) -> list[type]:
-    """The last is nnU-Net's own."""
+    """The classes of a trainer that define `get_dataloaders`. The last is nnU-Net's own."""
     return [own for own in type(trainer).__mro__ if "get_dataloaders" in vars(own)]
 
 
 def require_preprocessed(trainer: Any) -> None:
+    """Raise an error with the way out unless the cases of `trainer` have been preprocessed."""
     folder = trainer.preprocessed_dataset_folder
     if folder is None or not any(Path(folder).glob("*.pkl")):
         raise FileNotFoundError(

@@ -14,7 +14,10 @@ from .op import Action, ArraySpecs, Cast, Effect, Effects, Generators, KeyedOp, 
 
 @dataclass(frozen=True, kw_only=True)
 class Convert(KeyedOp):
-    """It treats each key alone, so those that are not patches can be left to its step."""
+    """The op of the steps that change a type or a dtype.
+
+    It treats each key alone, so those that are not patches can be left to its step.
+    """
 
     dtypes: Mapping[Hashable, torch.dtype | None]
     retype: Retype | None = None
@@ -78,6 +81,8 @@ class Choice(Op):
 
 @dataclass(frozen=True, kw_only=True)
 class ChooseOne(Choice):
+    """The op of `OneOf`: it runs one of its steps, chosen by their `weights`."""
+
     weights: tuple[float, ...]
 
     def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
@@ -87,6 +92,8 @@ class ChooseOne(Choice):
 
 @dataclass(frozen=True, kw_only=True)
 class ChooseSome(Choice):
+    """The op of `SomeOf`: it runs a random number of its steps."""
+
     bounds: tuple[int, int]
     repeats: bool
     weights: tuple[float, ...] | None
@@ -99,6 +106,8 @@ class ChooseSome(Choice):
 
 @dataclass(frozen=True, kw_only=True)
 class Shuffle(Choice):
+    """The op of `RandomOrder`: it runs all its steps in a random order."""
+
     def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
         order = generators[0].permutation(self.count)
         return order.tolist(), {"applied_order": order}

@@ -25,7 +25,7 @@ _MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with
 
 @dataclass(frozen=True)
 class _SharedBlur(Blur):
-    """Made once, by the first of the keys and patches that needs it."""
+    """A smoothed field that is made once, by the first of the keys and patches that needs it."""
 
     needs_whole_input = True
 
@@ -35,7 +35,10 @@ class _SharedBlur(Blur):
 
 @dataclass(frozen=True, kw_only=True)
 class Elastic(WarpOp):
-    """As in MONAI, it leaves no record and does not change the affine, unless it `merges`."""
+    """The base of the ops for random elastic deformation.
+
+    As in MONAI, it leaves no record and does not change the affine, unless it `merges`.
+    """
 
     size: Size
     ranges: Ranges
@@ -81,7 +84,7 @@ class Elastic(WarpOp):
 
 @dataclass(frozen=True, kw_only=True)
 class SmoothedElastic(Elastic):
-    """Its field is smoothed noise."""
+    """The op of `Rand3DElasticd`, whose field is smoothed noise."""
 
     sigmas: Range
 
@@ -102,7 +105,7 @@ class SmoothedElastic(Elastic):
 
 @dataclass(frozen=True, kw_only=True)
 class SplineElastic(Elastic):
-    """Its field is a bicubic surface through control points, which lie `spacing` apart."""
+    """The op of `Rand2DElasticd`, whose field is a bicubic surface through control points that lie `spacing` apart."""
 
     spacing: tuple[float, ...]
 

@@ -21,6 +21,8 @@ from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, S
 
 @dataclass(frozen=True)
 class AddField(Pass):
+    """Adds a `field` of the shape of its input."""
+
     field: np.ndarray
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
@@ -34,6 +36,8 @@ class AddField(Pass):
 
 @dataclass(frozen=True)
 class AddCountedNoise(Pass):
+    """Adds normal noise that is a hash of `keys` and of each voxel's place, so that any window can be made alone."""
+
     keys: np.ndarray
     mean: float
     deviation: float
@@ -46,6 +50,8 @@ class AddCountedNoise(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class Noise(KeyedOp):
+    """The op of `RandGaussianNoised`. If it `is_counted`, the values are those of `fast_noise` and not MONAI's."""
+
     mean: float
     deviation: float
     draws_deviation: bool
@@ -78,6 +84,8 @@ class Noise(KeyedOp):
 
 @dataclass(frozen=True)
 class MultiplyByBias(Pass):
+    """Multiplies by the exponential of a Legendre polynomial with these `coefficients`."""
+
     coefficients: np.ndarray  # of a Legendre series on each axis, whose sum is the logarithm of the bias
 
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
@@ -93,6 +101,8 @@ class MultiplyByBias(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class BiasField(KeyedOp):
+    """The op of `RandBiasFieldd`."""
+
     degree: int
     coefficients: Range
     kind = Kind.POINT
@@ -140,6 +150,8 @@ class FillHoles(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class Dropout(KeyedOp):
+    """The op of `RandCoarseDropoutd`."""
+
     counts: tuple[int, int | None]
     sizes: tuple[Size, Size]  # in both, the second is the most, or None
     keeps_holes: bool

@@ -33,7 +33,10 @@ def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Blur(Pass):
-    """With a `sharpening`, the input plus so many times what the blur takes away."""
+    """A separable Gaussian filter.
+
+    With a `sharpening`, it gives the input plus so many times what the blur takes away.
+    """
 
     weights: Sequence[np.ndarray]
     sharpening: float | None = None
@@ -59,7 +62,10 @@ class Blur(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class Smooth(KeyedOp):
-    """With `second_sigmas` it goes on to sharpen. Where one has no upper end, that is the first sigma of its axis."""
+    """The op of the Gaussian smoothing and sharpening steps.
+
+    With `second_sigmas` it goes on to sharpen. Where one has no upper end, that is the first sigma of its axis.
+    """
 
     sigmas: tuple[Range, ...]
     approximation: str

@@ -62,6 +62,8 @@ def _drawn(
 
 @dataclass(frozen=True, kw_only=True)
 class Shift(IntensityMapOp):
+    """The op of the steps that add a fixed or random offset."""
+
     offsets: Range
     by_channel: bool = False
 
@@ -75,6 +77,8 @@ class Shift(IntensityMapOp):
 
 @dataclass(frozen=True, kw_only=True)
 class Scale(IntensityMapOp):
+    """The op of the steps that multiply by one plus a fixed or random factor."""
+
     factors: Range  # less one
     by_channel: bool = False
 
@@ -88,6 +92,8 @@ class Scale(IntensityMapOp):
 
 @dataclass(frozen=True, kw_only=True)
 class IntensityWindow(IntensityMapOp):
+    """The op of `ScaleIntensityRanged`: it maps the `given` range to the `wanted` one, and clips to `bounds`."""
+
     given: Range
     wanted: Range = (0, 1)
     bounds: Range = (-math.inf, math.inf)
@@ -111,6 +117,8 @@ class IntensityWindow(IntensityMapOp):
 
 @dataclass(frozen=True)
 class OneHot(Pass):
+    """Turns one channel of class numbers into one channel for each of so many `classes`."""
+
     classes: int
 
     def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
@@ -134,6 +142,8 @@ class OneHot(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class Discretize(KeyedOp):
+    """The op of `AsDiscreted`, for one-hot encoding and thresholds."""
+
     classes: Mapping[Hashable, int | None]
     thresholds: Mapping[Hashable, float | None]
     kind = Kind.POINT

@@ -65,6 +65,8 @@ def _flipping(op: KeyedOp, specs: ArraySpecs, axes: int | Sequence[int] | None) 
 
 @dataclass(frozen=True, kw_only=True)
 class Flip(KeyedOp):
+    """The op of `Flipd` and `RandFlipd`."""
+
     axes: int | Sequence[int] | None
     kind = Kind.MOVE
     only_reorients = True
@@ -75,6 +77,8 @@ class Flip(KeyedOp):
 
 @dataclass(frozen=True, kw_only=True)
 class FlipAnyAxis(KeyedOp):
+    """The op of `RandAxisFlipd`."""
+
     kind = Kind.MOVE
     only_reorients = True
 
@@ -91,6 +95,8 @@ class FlipAnyAxis(KeyedOp):
 
 @dataclass(frozen=True, kw_only=True)
 class QuarterTurns(KeyedOp):
+    """The op of `Rotate90d` and `RandRotate90d`."""
+
     plane: tuple[int, ...]
     turns: int  # the most, if it is random
     kind = Kind.MOVE
@@ -109,19 +115,21 @@ class QuarterTurns(KeyedOp):
 
 
 def cropping(size: Shape, slices: Sequence[slice]) -> tuple[Move, Record]:
-    """Axes that `slices` leave out stay whole."""
+    """The move that cuts `slices`, with what a crop notes in the trace. Axes that `slices` leave out stay whole."""
     ranges = [range(length)[own] for length, own in zip(size, (*slices, *[slice(None)] * len(size)))]
     margins = [side for length, own in zip(size, ranges) for side in (own.start, length - own.stop)]
     return Move(shift_map([own.start for own in ranges]), tuple(map(len, ranges))), {"cropped": margins}
 
 
 def padding(size: Shape, widths: Widths, mode: str, value: float, owner: str) -> tuple[Move, Record]:
+    """The move that pads an input of `size` by `widths`, with what a pad notes in the trace."""
     padded = tuple(length + before + after for length, (before, after) in zip(size, widths[1:]))
     beyond = Padding(PADDINGS[mode], value, owner) if padded != size else None
     return Move(shift_map([-before for before, _ in widths[1:]]), padded, beyond), {"padded": widths, "mode": mode}
 
 
 def middle(target: Shape, size: Shape) -> list[slice]:
+    """The slices of a box of the size `target` in the middle of `size`, as MONAI's center crop has them."""
     starts = [max(length // 2 - wanted // 2, 0) for length, wanted in zip(size, target)]
     return [slice(start, start + wanted) for start, wanted in zip(starts, target)]
 
@@ -207,6 +215,8 @@ class Pad(KeyedOp):
 
 @dataclass(frozen=True)
 class DropAxis(Pass):
+    """Leaves out a spatial `axis` of one voxel."""
+
     axis: int
     from_affine: bool
 
@@ -222,6 +232,8 @@ class DropAxis(Pass):
 
 @dataclass(frozen=True, kw_only=True)
 class Squeeze(KeyedOp):
+    """The op of `SqueezeDimd`."""
+
     dimension: int  # which counts the channels too
     updates_affine: bool
     kind = Kind.MOVE

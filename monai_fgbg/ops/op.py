@@ -72,7 +72,10 @@ ArraySpecs = Mapping[Hashable, ArraySpec]
 
 
 class Move(NamedTuple):
-    """Each `matrix` leads from a voxel of the result to one of the input."""
+    """Crop, pad, flip or turn, with no interpolation.
+
+    Each `matrix` leads from a voxel of the result to one of the input.
+    """
 
     matrix: np.ndarray
     size: Shape
@@ -80,6 +83,11 @@ class Move(NamedTuple):
 
 
 class Warp(NamedTuple):
+    """Resample to `size`.
+
+    `matrix` leads from a voxel of the result to a place in the input, and a `path` bends that.
+    """
+
     matrix: np.ndarray | None  # None if it did not fire; its mode still tells a label from an image
     size: Shape
     linear: bool
@@ -89,15 +97,19 @@ class Warp(NamedTuple):
 
 
 class Pointwise(NamedTuple):
+    """Apply `point_ops` to each voxel."""
+
     point_ops: PointOps
 
 
 class Cast(NamedTuple):
+    """Convert the voxels to `dtype`."""
+
     dtype: torch.dtype
 
 
 class Retype(NamedTuple):
-    """The result has metadata, or it has none from here on. Either way it may lose its trace."""
+    """Change the type: the result has metadata, or it has none from here on. Either way it may lose its trace."""
 
     has_metadata: bool
     keeps_trace: bool
@@ -296,6 +308,7 @@ class KeyedOp(Op):
 
 
 def record_of(trace_id: TraceId, size: Shape, extra_info: Record, fired: bool = True) -> Record:
+    """The record that MONAI's step would leave in the trace of an input of `size`."""
     return {
         _CLASS: trace_id.name,
         _ID: trace_id.id,
@@ -308,8 +321,10 @@ def record_of(trace_id: TraceId, size: Shape, extra_info: Record, fired: bool = 
 
 
 def for_all(specs: ArraySpecs, *actions: Action) -> Effects:
+    """The effects of a draw that does the same `actions` to each key of `specs`, and leaves no record."""
     return dict.fromkeys(specs, Effect(actions))
 
 
 def first_of(specs: ArraySpecs) -> ArraySpec:
+    """The spec of the first key, from which MONAI's dictionary transforms take what they draw for."""
     return next(iter(specs.values()))

@@ -47,6 +47,8 @@ _FITTING = tuple(TraceId(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop
 
 @dataclass(frozen=True)
 class Resample(Pass):
+    """Resizes each axis by its `taps`, as torch's `interpolate` does."""
+
     taps: tuple[Taps, ...]
     mode: int
 
@@ -96,6 +98,7 @@ def _taps(before: int, length: int, name: str, align_corners: bool, is_float64: 
 
 
 def resampling(before: Shape, size: Shape, mode: Mode) -> Resample:
+    """The pass that resizes an input of the size `before` to `size` in this `mode`."""
     settings = str(mode.name), bool(mode.align_corners), mode.dtype is torch.float64
     taps = tuple(_taps(*lengths, *settings) for lengths in zip(before, size))
     return Resample(taps, LINEAR if mode.linear else AREA if mode.blends else NEAREST)
@@ -103,6 +106,8 @@ def resampling(before: Shape, size: Shape, mode: Mode) -> Resample:
 
 @dataclass(frozen=True, kw_only=True)
 class ResizingOp(WarpOp):
+    """The base of the ops that MONAI carries out with torch's `interpolate`."""
+
     affine_aligns_corners: bool = True  # MONAI 1.5 leaves that out of the affine
 
     def affine_of(self, key: Hashable, before: Shape, size: Shape) -> np.ndarray:
@@ -114,6 +119,8 @@ class ResizingOp(WarpOp):
 
 @dataclass(frozen=True, kw_only=True)
 class Resize(ResizingOp):
+    """The op of `Resized`: to a `size`, or so that the `longest` axis has that length."""
+
     size: Size
     longest: int | None  # the length that the longest axis gets, in place of `size`
 
@@ -141,6 +148,8 @@ class Resize(ResizingOp):
 
 @dataclass(frozen=True, kw_only=True)
 class Zoom(ResizingOp):
+    """The op of `Zoomd` and `RandZoomd`."""
+
     keeps_size: bool
     ranges: tuple[Range, ...] = ()
     factors: Sequence[float] | float = 1.0
@@ -185,6 +194,8 @@ class Zoom(ResizingOp):
 
 @dataclass(frozen=True, kw_only=True)
 class LowResolution(KeyedOp):
+    """The op of `RandSimulateLowResolutiond`."""
+
     factors: Range
     down: Mode
     up: Mode

@@ -25,6 +25,8 @@ from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind
 
 @dataclass(frozen=True)
 class Measured(Pass):
+    """A pass whose `work` needs statistics of its whole input."""
+
     work: Callable[[Array], Block]  # of all values, which it must not change
     needs_whole_input = True
 
@@ -38,7 +40,7 @@ def _groups(block: Array, by_channel: bool) -> list[Array]:
 
 @dataclass(frozen=True, kw_only=True)
 class Normalize(KeyedOp):
-    """By the `means` and `deviations` that are given, one for each group, or else by those of the input."""
+    """The op of `NormalizeIntensityd`. Without given `means` and `deviations`, it uses those of the input."""
 
     means: Sequence[float] | None
     deviations: Sequence[float] | None
@@ -105,6 +107,8 @@ def _places_of(values: Array, value: float) -> np.ndarray:
 
 @dataclass(frozen=True, kw_only=True)
 class ShiftByDeviation(KeyedOp):
+    """The op of `RandStdShiftIntensityd`."""
+
     factors: Range
     nonzero: bool
     by_channel: bool
@@ -127,6 +131,8 @@ def _deviations_times(xp: Any, found: Numbers, factors: Numbers) -> Sequence[Num
 
 @dataclass(frozen=True, kw_only=True)
 class ScaleAboutMean(KeyedOp):
+    """The op of `RandScaleIntensityFixedMeand`."""
+
     factors: Range
     keeps_mean: bool
     keeps_range: bool
@@ -142,7 +148,7 @@ class ScaleAboutMean(KeyedOp):
 
 
 def scaled_about_mean(factors: np.ndarray, keeps_mean: bool, keeps_range: bool, block: Array) -> Block:
-    """With one of `factors` for all channels, or one for each."""
+    """`block`, scaled about its mean. There is one of `factors` for all channels, or one for each."""
     found = measured(block, len(factors) > 1, moments=keeps_mean, extremes=keeps_range)
     point_ops: PointOps = (PointOp(MULTIPLY, factors[[*range(len(found))]]),)
     if keeps_mean:
@@ -158,6 +164,8 @@ def _negated_mean(xp: Any, found: Numbers) -> Sequence[Numbers]:
 
 @dataclass(frozen=True, kw_only=True)
 class Gamma(KeyedOp):
+    """The op of `RandAdjustContrastd`."""
+
     gammas: Range
     inverts: bool
     keeps_moments: bool
@@ -172,7 +180,10 @@ class Gamma(KeyedOp):
 
 
 def with_gamma(gammas: np.ndarray, signs: np.ndarray, keeps_moments: bool, block: Array) -> Block:
-    """With one of `gammas` for all channels, or one for each. Each has a row of `signs`, which is -1 to invert."""
+    """Values and point operations that apply a gamma curve to `block`.
+
+    There is one of `gammas` for all channels or one for each, with a row of `signs` that is -1 to invert.
+    """
     before = measured(block, by_channel := len(gammas) > 1, moments=keeps_moments)
     start, negated, span, divisor = derived(_unit_range, 4, before, signs)
     values = with_point_ops(block, (PointOp(ADD, negated), PointOp(DIVIDE, divisor)))
@@ -198,6 +209,8 @@ def _restoring(xp: Any, before: Numbers, after: Numbers, signs: Numbers) -> Sequ
 
 @dataclass(frozen=True, kw_only=True)
 class HistogramShift(KeyedOp):
+    """The op of `RandHistogramShiftd`."""
+
     knot_counts: tuple[int, int]
     kind = Kind.STATISTIC
     needs_float32 = True

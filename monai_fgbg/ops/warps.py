@@ -45,6 +45,8 @@ def result_size(spatial_size: Size, before: Shape) -> Shape:
 
 @dataclass(frozen=True, kw_only=True)
 class WarpOp(KeyedOp):
+    """The base of the ops that resample, with the mode of each key. Under `resample_once`, such an op `merges`."""
+
     modes: Mapping[Hashable, Mode] = field(repr=False)
     inexact: str | None = None  # why it cannot give MONAI's values, so that it serves only if it `merges`
     merges: bool = False
@@ -91,6 +93,8 @@ class WarpOp(KeyedOp):
 
 
 class Parameters(NamedTuple):
+    """The arguments from which MONAI's `AffineGrid` makes its matrix."""
+
     rotate: Sequence[float] | float | None = None
     shear: Sequence[float] | float | None = None
     translate: Sequence[float] | float | None = None
@@ -133,6 +137,7 @@ Ranges = tuple[tuple[Range, ...], ...]  # of the first four Parameters
 
 
 def draw_parameters(random: np.random.RandomState, ranges: Ranges) -> Parameters:
+    """Random `Parameters` within `ranges`, drawn in MONAI's order."""
     drawn: list[list[float]] = [[], [], [], []]
     for values, own in zip(drawn, ranges):
         for low, high in own:
@@ -143,12 +148,15 @@ def draw_parameters(random: np.random.RandomState, ranges: Ranges) -> Parameters
 
 @lru_cache(maxsize=256)
 def centered_scaling(before: Shape) -> np.ndarray:
-    """MONAI scales coordinates as if each axis had two voxels at least, so along one of a single voxel they halve."""
+    """The scaling of coordinates that MONAI's affine warps imply.
+
+    MONAI scales coordinates as if each axis had two voxels at least, so along one of a single voxel they halve.
+    """
     return np.diag([*(min(length, 2) / 2 for length in before), 1])
 
 
 def on_centered_grids(op: WarpOp, key: Hashable, matrix: np.ndarray, before: Shape, size: Shape) -> Warp:
-    """As MONAI samples with a `matrix` that works on coordinates which are zero in the middle of each grid."""
+    """The warp that MONAI makes of a `matrix` on coordinates that are zero in the middle of each grid."""
     mode = op.modes[key]
     of_voxels = about_centers(centered_scaling(before) @ matrix, before, size)
     if not op.needs_sampling_grid(key, of_voxels, size):
@@ -163,6 +171,8 @@ def on_centered_grids(op: WarpOp, key: Hashable, matrix: np.ndarray, before: Sha
 
 @dataclass(frozen=True, kw_only=True)
 class Affine(WarpOp):
+    """The op of `Affined` and `RandAffined`."""
+
     size: Size
     ranges: Ranges = ()
     fixed: Parameters | np.ndarray | None = None
@@ -208,6 +218,8 @@ class Affine(WarpOp):
 
 @dataclass(frozen=True, kw_only=True)
 class Rotate(WarpOp):
+    """The op of `Rotated` and `RandRotated`."""
+
     keeps_size: bool
     ranges: tuple[Range, ...] = ()
     angles: Sequence[float] | float = ()

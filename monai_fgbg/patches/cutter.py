@@ -71,7 +71,10 @@ def _cut_per_channel(source: Source, plan: Plan, padding: Padding | None) -> lis
 
 
 class Cutter:
-    """With no trace `steps`, patches are plain tensors. If `defer` is set, the crop is left pending where it can be."""
+    """Cuts the patches of a plan from a source.
+
+    With no trace `steps`, patches are plain tensors. If `defer` is set, the crop is left pending where it can be.
+    """
 
     def __init__(self, plan: Plan, steps: Sequence[Record] | None, copy: bool, defer: bool) -> None:
         self._plan, self._steps, self._copy = plan, steps, copy

@@ -79,6 +79,7 @@ class Deferred(NamedTuple):
 
 
 def deferred_on(source: Source) -> Deferred:
+    """The view of all of `source` after the steps that were deferred on it, if there are any."""
     if not has_deferred_steps(source):
         return Deferred(plain_view(source))
     state = header_of(source).applied_operations[-1][TraceKeys.EXTRA_INFO]
@@ -87,8 +88,10 @@ def deferred_on(source: Source) -> Deferred:
 
 
 def has_deferred_steps(source: object) -> bool:
+    """Whether `source` is a Volume on which fixed steps have been noted, for a crop to carry out."""
     return isinstance(source, Volume) and any(map(is_deferred, source._header.applied_operations[-1:]))
 
 
 def is_deferred(record: Record) -> bool:
+    """Whether `record` of a trace is the marker that holds deferred steps."""
     return record.get(TraceKeys.CLASS_NAME) == DEFERRED

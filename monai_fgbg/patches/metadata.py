@@ -100,6 +100,7 @@ _templates: dict[int, Template] = {}
 
 
 def template_of(header: MetaTensor) -> Template:
+    """The `Template` for patches of the volume of `header`. It is made once, and again after an edit."""
     template = _templates.get(id(header))
     if template is None:
         weakref.finalize(header, _templates.pop, id(header), None).atexit = False

@@ -25,6 +25,8 @@ PAD_MODES = ("constant", "reflect", "edge")  # those that our croppers take
 
 @dataclass(frozen=True)
 class Padding:
+    """How a patch is filled beyond its source. `owner` names the step in the error for a padding that cannot be had."""
+
     mode: int
     value: float = 0.0
     owner: str | None = None  # the step that has it, unless it comes from the options of a cropper

@@ -143,11 +143,12 @@ def with_point_ops(block: Array, point_ops: PointOps, out: torch.Tensor | None =
 
 
 def device_of(source: Source) -> torch.device:
+    """The device on which the patches of `source` are made."""
     return _HOST if isinstance(source, np.ndarray) else plain(source).device
 
 
 def is_stored_on_host(source: Source) -> bool:
-    """A Volume in a file is, whatever the device of its patches."""
+    """Whether the voxels of a source are in the host's memory or in a file, whatever the device of its patches."""
     in_a_file = isinstance(source, Volume) and not isinstance(source._reader, MemoryReader)
     return in_a_file or device_of(source).type == "cpu"
 
@@ -193,6 +194,8 @@ def source_window(view: View) -> Window:
 
 
 class _Input(NamedTuple):
+    """The `Input` of a pass, which renders windows of `view`."""
+
     view: View
     readers: Readers
     device: torch.device
@@ -358,6 +361,7 @@ def _as_one_plane(path: Displacement | SamplingGrid) -> Displacement | SamplingG
 
 
 def fill_of(view: View) -> np.ndarray:
+    """The value of each channel of `view` beyond its source, after the point operations that follow the padding."""
     fill = np.full(view.channels, view.fill, np.float64)
     if view.padding in (CONSTANT, EDGED) and (point_ops := view.point_ops[view.ops_before_fill :]):
         apply_point_ops(values := torch.from_numpy(fill[:, None]).float(), point_ops)

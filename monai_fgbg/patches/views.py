@@ -22,6 +22,11 @@ _START, _STOP = operator.attrgetter("start"), operator.attrgetter("stop")
 
 
 class View(NamedTuple):
+    """A patch that has not been made yet: `size` voxels of `source`, which `matrix` leads to, after `point_ops`.
+
+    It copies where `linear` is None, and else interpolates. Beyond the source it follows `padding`.
+    """
+
     source: Source | PassOutput
     matrix: np.ndarray  # from a voxel of the view to one of the source; never changed in place
     size: Shape
@@ -68,12 +73,14 @@ class View(NamedTuple):
 
 
 def plain_view(source: Source) -> View:
+    """The view that shows all of `source` as it is."""
     size = spatial_shape(source, "input")
     values = source if isinstance(source, Volume) else plain(source)
     return View(source, identity_map(len(size)), size, values.shape[0], torch_dtype(values.dtype))
 
 
 def whole(size: Shape) -> Window:
+    """The window of all of a volume of `size`."""
     return tuple(map(slice, (0,) * len(size), size))
 
 
@@ -127,7 +134,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class FusionBarrier(Pass):
-    """Its input as it is. To later steps, the edges of that input are the edges of the volume."""
+    """A pass that gives its input as it is. To later steps, the edges of that input are the edges of the volume."""
 
     def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, given.size, given.dtype

@@ -13,18 +13,25 @@ from ..transforms.cropper import Cropper, Cropperd
 
 
 def runs_in_order(step: Any) -> bool:
-    """`OneOf` and its kin are subclasses of `Compose` that do not."""
+    """Whether `step` is a `Compose` that runs each of its steps in turn.
+
+    `OneOf` and its kin are subclasses of `Compose` that do not.
+    """
     return isinstance(step, Compose) and type(step).__call__ is Compose.__call__
 
 
 def is_cacheable(step: Any) -> bool:
+    """Whether `step` gives the same result at every fetch, by the rule of MONAI's `CacheDataset`."""
     if runs_in_order(step):
         return all(map(is_cacheable, step.transforms))
     return isinstance(step, Transform) and not isinstance(step, (RandomizableTrait, Cropper, Cropperd))
 
 
 def split(chain: Compose) -> tuple[Compose, Compose]:
-    """The front and the rest. They hold the steps of `chain` itself, so seeding `chain` seeds them."""
+    """The cached front of `chain`, and the rest.
+
+    They hold the steps of `chain` itself, so seeding `chain` seeds them.
+    """
     if not runs_in_order(chain):
         return with_steps(Compose(), []), with_steps(Compose(lazy=None), [chain])
     steps = list(chain.transforms)
@@ -46,7 +53,10 @@ def with_steps(chain: Compose, steps: Sequence[Any]) -> Compose:
 
 
 def acts_as_flat(nested: Compose, outer: Compose) -> bool:
-    """A nested chain takes `lazy` from the outer one, and applies what is pending when it ends."""
+    """Whether a nested chain gives what its steps would in the outer one.
+
+    A nested chain takes `lazy` from the outer one, and applies what is pending when it ends.
+    """
     eager = outer.lazy is False or (outer.lazy is None and nested.lazy is False)
     return eager and (nested.map_items, nested.unpack_items) == (outer.map_items, outer.unpack_items)
 
@@ -67,6 +77,7 @@ def keys_of(step: Any) -> tuple[Hashable, ...]:
 
 
 def step_name(step: Any) -> str:
+    """The name of a function, or of the class of a transform."""
     return getattr(step, "__name__", type(step).__name__)
 
 

@@ -23,7 +23,10 @@ from .samples import Data, loaded, materialize, samples_in
 
 
 class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists):
-    """It draws all steps of its `groups` first, and then makes each patch in as few passes as what fired allows."""
+    """The transform that runs `groups` of folded steps.
+
+    It draws for all steps first, and then makes each patch in as few passes as what fired allows.
+    """
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self.groups, self.steps = tuple(groups), tuple(step for group in groups for step in group.steps)

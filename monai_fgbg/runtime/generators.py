@@ -85,6 +85,7 @@ class Reseeder:
 
 
 def warn_of_unseeded_steps(chain: Any) -> None:
+    """Warn of each user's step in `chain` that holds a generator which a loader's seed does not reach."""
     for step in filter(is_users_code, leaves(chain, any_order=True)):
         seeded = _randomizables(step)
         if any(map(_seeds_in_its_own_way, seeded)):

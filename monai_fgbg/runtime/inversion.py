@@ -25,6 +25,7 @@ from .samples import Sample
 
 
 def group_inverted(group: Group, patch: Sample, allow_missing_keys: bool) -> Sample:
+    """`patch` with the steps of `group` undone, last to first, by their own transforms."""
     may_be_resampled = group.resample_once and (group.has_warps or group.crop_at is not None)
     sample = patch
     for step in reversed(group.steps):
@@ -36,7 +37,10 @@ def group_inverted(group: Group, patch: Sample, allow_missing_keys: bool) -> Sam
 
 
 def inverse_of(step: object, data: Any, allow_missing_keys: bool) -> Any:
-    """`Invertd` allows missing keys only on the steps that it can see, so this passes that on."""
+    """Undo one step on a sample.
+
+    `Invertd` allows missing keys only on the steps that it can see, so this passes that on.
+    """
     if not isinstance(step, InvertibleTransform):
         return data
     with _allowing_missing_keys(list(leaves(step, any_order=True)) if allow_missing_keys else []):

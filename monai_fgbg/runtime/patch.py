@@ -48,6 +48,11 @@ def _of_the_view(method: Callable[..., None]) -> Any:
 
 
 class Patch(NamedTuple):
+    """One key of a sample while folded steps draw: the `view` of its voxels, its `records`, and its metadata.
+
+    `matrix` leads from its voxels to those of the `start`, which has `start_affine`.
+    """
+
     view: View
     matrix: np.ndarray  # from a voxel of the patch to one of `start`
     records: tuple[Record, ...]
@@ -152,6 +157,7 @@ def cut_each(patch: Patch, plan: Plan, moves: Sequence[np.ndarray], records: Seq
 
 
 def remade(patch: Patch) -> Patch:
+    """`patch` after a step for which MONAI makes a new MetaTensor."""
     return patch._replace(metadata=patch.metadata._replace(is_remade=True))
 
 
@@ -212,6 +218,7 @@ def merged(view: View, action: Action, merging: bool = False) -> View:
 
 
 def source_dtype(view: View) -> torch.dtype:
+    """The dtype of what `view` reads."""
     source = view.source
     return source.dtype if isinstance(source, (PassOutput, Volume)) else torch_dtype(plain(source).dtype)
 
@@ -292,7 +299,10 @@ RESAMPLED = TraceId("Resampled", 0)  # no step of the user's chain has that id, 
 
 
 def with_one_record(patch: Patch, keeps_markers: bool) -> Patch:
-    """The markers of deferred steps tell those, in an inversion, that this record has undone them."""
+    """`patch` with the records of a group replaced by one.
+
+    The markers of deferred steps tell those, in an inversion, that this record has undone them.
+    """
     info = {"matrix": patch.matrix.copy(), "mode": "bilinear" if patch.view.linear else "nearest"}
     metadata = patch.metadata._replace(shared=min(patch.metadata.shared, patch.start_records))
     records = (*patch.records[: patch.start_records], record_of(RESAMPLED, patch.start.size, info))

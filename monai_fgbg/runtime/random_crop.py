@@ -43,6 +43,8 @@ Patches = dict[Hashable, Patch]
 
 @dataclass(frozen=True, eq=False)
 class _NoVoxels(Reader):
+    """The reader of a Volume that stands only for a grid."""
+
     kind = "none"
 
     @property
@@ -180,7 +182,10 @@ def stand_in(patch: Patch) -> Source:
 
 
 def voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
-    """The type of a weight map decides that of the centers. Anything else may come in a smaller dtype."""
+    """The voxels of a patch, for a cropper to scan.
+
+    The type of a weight map decides that of the centers. Anything else may come in a smaller dtype.
+    """
     view = patch.view
     if _shows_source_values(view) and not view.is_moved and not (keeps_dtype and patch.records):
         return stand_in(patch)

@@ -18,12 +18,12 @@ _ID = TraceKeys.ID
 
 
 def traceable_parts(step: object) -> list[TraceableTransform]:
-    """In an order that is the same in every copy of `step`."""
+    """The transforms inside `step` that leave records, in an order that is the same in every copy of it."""
     return [part for part in reachable(step) if isinstance(part, TraceableTransform)]
 
 
 def id_table(step: object, user_ids: Sequence[int]) -> dict[int, int]:
-    """From the ids of the parts of `step`, where they differ, to those of the user's."""
+    """A table from the ids of the parts of `step`, where they differ, to those of the user's."""
     return {id(part): own for part, own in zip(traceable_parts(step), user_ids) if id(part) != own}
 
 
@@ -45,6 +45,7 @@ def retrace(data: Any, new_id: Callable[[Any], Any]) -> None:
 
 
 def retraced(data: Any, table: Mapping[int, int]) -> Any:
+    """`data`, with the id of each record changed in place as `table` says."""
     if table:
         retrace(data, lambda old: table.get(old, old))
     return data
@@ -65,6 +66,7 @@ class Retraced(Transform, TakesLists):
 
 
 def invertible_names(chain: object) -> set[str]:
+    """The class names of the invertible transforms in `chain`."""
     return {type(part).__name__ for part in reachable(chain) if isinstance(part, InvertibleTransform)}
 
 

@@ -18,6 +18,11 @@ from .controls import Controls, Request
 
 
 class Candidates(Protocol):
+    """The `count` voxels that a center may be drawn from.
+
+    `take` and `at` give the flat positions of ranks among them.
+    """
+
     count: int
 
     def take(self, ranks: np.ndarray) -> np.ndarray: ...

@@ -20,6 +20,7 @@ from .placement import plan_around
 def sample_classes(
     random: np.random.RandomState, classes: Sequence[Candidates], request: Request, ratios: Any, loud: bool
 ) -> Plan:
+    """A plan of patches around voxels of `classes`, which are chosen in proportion to `ratios`."""
     return plan_around(random, draw_classes(random, classes, request, ratios, loud), request)
 
 

@@ -13,7 +13,7 @@ from ..geometry.grid import Shape
 
 @dataclass(frozen=True)
 class Controls:
-    """With all at their defaults, draws are MONAI's."""
+    """The options that steer where a cropper places patches. With all at their defaults, draws are MONAI's."""
 
     padded: bool = False
     keep_center: bool = False
@@ -45,7 +45,7 @@ class MovedGrid(NamedTuple):
 
 
 class DrawOptions(NamedTuple):
-    """For one draw, in place of a cropper's own generator and some of its settings."""
+    """A generator and settings for one draw, in the place of a cropper's own."""
 
     random: np.random.RandomState | None = None
     aim: tuple[int, int] | None = None  # the group that all patches come from, and their number

@@ -60,6 +60,7 @@ def plan_given(corners: np.ndarray, data: Source, padded: bool, per_channel: boo
 
 
 def path_parts(name: Any) -> tuple[str, ...]:
+    """The folders and the file name of a path, with accents spelled in one way."""
     return PurePath(composed(os.fspath(name))).parts
 
 

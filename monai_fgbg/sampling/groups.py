@@ -60,5 +60,6 @@ def look_up(candidates: Sequence[Candidates], groups: Any, ranks: Any) -> Any:
 
 
 def refuse_unless_uniform(problem: str, controls: Controls) -> None:
+    """Raise a ValueError for a case that has no candidates, unless `controls` allow patches anywhere."""
     if controls.on_empty != "uniform":
         raise ValueError(f"{problem} or pass on_empty='uniform' to the cropper to place such patches anywhere.")

@@ -36,7 +36,7 @@ class ScanOptions(NamedTuple):
 
 
 def warn_of_unused_indices(transform: Any, sample: Mapping[Any, Any]) -> None:
-    """For a cropper that was given no index keys."""
+    """Warn if a sample holds indices, but its cropper was given no index keys and will scan again."""
     if keys := [key for key, value in sample.items() if _holds_indices(key, value)]:
         warn_once(
             transform,

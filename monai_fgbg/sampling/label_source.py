@@ -20,6 +20,8 @@ from .index_use import ScanOptions, warn_of_idle_options, warn_of_unused_indices
 
 
 class Located(NamedTuple):
+    """The `indices` of a case, the `candidates` that each gives, and the `request` on their grid."""
+
     indices: Sequence[Any]
     candidates: list[Candidates]
     request: Request
@@ -34,7 +36,10 @@ def locate(
     scan: Callable[..., Sequence[Any]],
     request_for: Callable[[Shape], Request],
 ) -> Located:
-    """Check the `indices` against the label, or else `scan` it. Doubts are warnings of `transform`."""
+    """The candidates of a case: its `indices`, checked against the label, or else those of a `scan`.
+
+    Warnings name `transform`.
+    """
     if indices is None:
         if label is None:
             raise ValueError(f"There is no {describe('label')} to scan and there are no indices; give one of them.")

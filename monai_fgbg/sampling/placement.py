@@ -72,6 +72,7 @@ def carried_plan(random: np.random.RandomState, voxels: Plan, matrix: np.ndarray
 
 
 def centers_around(random: np.random.RandomState, positions: Sequence[int], request: Request) -> Centers:
+    """The center of a patch for each of the flat `positions`, moved to where the patch fits."""
     shape, size, _, allow_smaller, controls = request
     lows, highs = center_bounds(size, shape, allow_smaller, controls)
     scattered = controls.uniform or controls.on_empty == "uniform"

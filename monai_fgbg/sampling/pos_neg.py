@@ -22,6 +22,7 @@ POSITIVE, NEGATIVE = 0, 1
 def sample_pos_neg(
     random: np.random.RandomState, pair: Sequence[Candidates], request: Request, pos_ratio: float, uniform_share: float
 ) -> Plan:
+    """A plan of patches around voxels from a `pair` of foreground and background candidates."""
     return plan_around(random, draw_pos_neg(random, pair, request, pos_ratio, uniform_share), request)
 
 

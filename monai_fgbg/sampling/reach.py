@@ -22,6 +22,7 @@ TOLERATED_SHARE = 0.01
 
 
 def warn_of_unreachable_weight(transform: Any, weight_map: Source, request: Request) -> None:
+    """Warn if much of the weight of `weight_map` lies too near the border to be the center of a patch."""
     if request.controls.keep_center or not is_check_due(transform, "border", first=4):
         return
     share = _unreachable_share(weight_map, request)

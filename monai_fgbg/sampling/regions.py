@@ -90,7 +90,10 @@ def sample_regions(
     uniform_share: float,
     choice: RegionChoice,
 ) -> Plan:
-    """Each patch notes the id and the class of its region, which are 0 unless it is a positive."""
+    """A plan of patches around regions.
+
+    Each patch notes the id and the class of its region, which are 0 unless it is a positive.
+    """
     if not isinstance(index, RegionIndex):
         raise ValueError(
             f"The foreground index of the {describe('label')} is a {type(index).__name__}, which knows no regions. "

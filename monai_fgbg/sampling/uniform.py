@@ -13,7 +13,10 @@ from .placement import box_at, center_bounds
 
 
 def sample_uniform(random: np.random.RandomState, request: Request, largest: Shape | None, centered: bool) -> Plan:
-    """With `largest`, each patch has a random size from that of the `request` up to it."""
+    """A plan of patches anywhere in the source.
+
+    With `largest`, each patch has a random size from that of the `request` up to it.
+    """
     if largest is not None and any(map(operator.gt, request.size, largest)):
         raise ValueError(f"min ROI size: {request.size} is larger than max ROI size: {largest}.")
     boxes: list[Box] = []

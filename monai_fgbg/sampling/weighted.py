@@ -21,6 +21,7 @@ from .placement import ANYWHERE, Centers, plan_around
 
 
 def sample_weighted(random: np.random.RandomState, weight_map: Source, request: Request) -> Plan:
+    """A plan of patches whose centers are drawn in proportion to `weight_map`."""
     controls, count, region = request.controls, request.patches, center_region(request)
     index = WeightIndex(weight_map, region, warn_if_blank=controls.on_empty != "uniform")
     weighted = np.arange(count)

@@ -25,7 +25,10 @@ from .random_state import Latest, Seeded, has_own_randomize
 
 
 class CenterCropper(Seeded, Cropper, MultiSampleTrait):
-    """The base of the array croppers that draw centers. `_sample` takes an order and the arguments of `randomize`."""
+    """The base of the array croppers that draw centers.
+
+    `_sample` takes `DrawOptions` and the arguments of `randomize`.
+    """
 
     _role = "label"
     _sample: Callable[..., Plan]
@@ -90,7 +93,7 @@ class CenterCropper(Seeded, Cropper, MultiSampleTrait):
 
 
 class CenterCropperd(Seeded, Cropperd, MultiSampleTrait):
-    """The base of their dictionary forms."""
+    """The base of the dictionary croppers that draw centers."""
 
     @property
     def requires_current_data(self) -> bool:
@@ -105,4 +108,5 @@ class CenterCropperd(Seeded, Cropperd, MultiSampleTrait):
 
 
 def first_input(transform: MapTransform, sample: Sample) -> Any:
+    """The value of the first key of `transform` that `sample` has, or None."""
     return next((sample[key] for key in transform.key_iterator(sample)), None)

@@ -66,7 +66,7 @@ class Indexerd(MapTransform, MultiSampleTrait):
 
 
 class PairIndexerd(Indexerd):
-    """The base of those that write the two keys that a pos/neg cropper reads."""
+    """The base of the dictionary indexers that write the two keys that a pos/neg cropper reads."""
 
     def __init__(
         self, keys: KeysCollection, fg_postfix: str, bg_postfix: str, image_key: str | None, allow_missing_keys: bool
@@ -85,6 +85,7 @@ class PairIndexerd(Indexerd):
 
 
 def warn_of_suspect_inputs(transform: Any, label: Source, image: Source | None) -> None:
+    """Warn if `label` lies elsewhere than `image`, has been blended, or holds nnU-Net's mark for the outside."""
     if isinstance(label, (MetaTensor, Volume)):
         warn_if_misplaced(transform, image, "image", label, "label")
         warn_if_blended(transform, label, "label")
@@ -93,5 +94,6 @@ def warn_of_suspect_inputs(transform: Any, label: Source, image: Source | None) 
 
 
 def refuse_compact_coordinates(compact: bool, output_shape: Sequence[int] | None) -> None:
+    """Raise a ValueError if both `compact` and `output_shape` are given."""
     if compact and output_shape is not None:
         raise ValueError("A compact index holds flat positions, so compact=True cannot go with output_shape.")

@@ -83,6 +83,7 @@ def _affine_key(volume: Volume) -> bytes:
 
 
 def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_role: str) -> None:
+    """Warn if the affines of `data` and `other`, which the roles name, put a voxel at different places."""
     if not (isinstance(data, (MetaTensor, Volume)) and isinstance(other, (MetaTensor, Volume))):
         return
     first, second = header_of(data), header_of(other)

@@ -17,6 +17,8 @@ from .volume import Volume, volume_from_reader, volume_of_array
 
 @dataclass(frozen=True, eq=False)
 class EnlargedReader(Reader):
+    """Reads a `coarse` Volume as if it had been resized to `shape` by nearest neighbor."""
+
     coarse: Volume
 
     kind = "enlarged"

@@ -15,7 +15,10 @@ EXACT_UP_TO = {torch.float32: 2**24, torch.float64: 2**53}
 
 
 def warn_if_inexact(block: Any, dtype: torch.dtype, owner: Any, header: torch.Tensor) -> None:
-    """Once for each `owner`. The half-precision types are left alone, since they are chosen in order to round."""
+    """Warn, once for each `owner`, if `dtype` cannot hold the integers in `block`.
+
+    The half-precision types are left alone, since they are chosen in order to round.
+    """
     if not isinstance(block, np.ndarray) or not block.size or (held := _range_to_check(block.dtype, dtype)) is None:
         return
     for extreme in (int(block.max()), int(block.min())):

@@ -17,6 +17,7 @@ from .formats.reader import Opened, errors_naming
 
 
 def make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int | str | None) -> MetaTensor:
+    """A MetaTensor without voxels that has the metadata of the `opened` source, with its axes in this `order`."""
     shape = order.shape(opened.reader.shape)
     if isinstance(source, MetaTensor):
         return with_metadata_of(source, no_voxels(len(shape)))
@@ -39,4 +40,5 @@ def make_header(source: Any, opened: Opened, order: AxisOrder, channel_dim: int 
 
 
 def no_voxels(ndim: int) -> torch.Tensor:
+    """An empty tensor with `ndim` axes, to carry metadata."""
     return torch.empty((0,) * ndim, device="cpu")

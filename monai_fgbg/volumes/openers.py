@@ -40,6 +40,7 @@ def check_options(channel_dim: Any, dtype: Any, axes: Any, level: Any, time: Any
 
 
 def open_source(source: Any, level: int, dataset: str | int | None) -> Opened:
+    """A reader for whatever `Volume` takes: an array, an open object, a file or a list of files."""
     if isinstance(source, (np.ndarray, torch.Tensor)):
         return open_array(source)
     if is_open_object(source):

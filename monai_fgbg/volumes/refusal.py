@@ -20,11 +20,15 @@ _NOT_AN_ARRAY = (
 
 
 class _AdvisingType(type):
+    """Adds the way out to the name of a class, since MONAI's errors print only the type of what they refuse."""
+
     def __str__(cls) -> str:  # MONAI's converters raise "Unsupported output type: {type}"
         return f"{cls.__name__}. {_NOT_AN_ARRAY}"
 
 
 class NotAnArray(metaclass=_AdvisingType):
+    """The base of `Volume`, which makes each use as an array raise an error with the way out."""
+
     __slots__ = ()
 
     def __getattr__(self, name: str) -> Any:
@@ -65,6 +69,7 @@ def guard_monai_transforms() -> None:
 
 
 def is_guarding() -> bool:
+    """Whether `guard_monai_transforms` has been called in this process."""
     return bool(guard_monai_transforms.cache_info().currsize)
 
 

@@ -55,10 +55,12 @@ def header_of(data: Source) -> MetaTensor:
 
 @cache
 def default_header(ndim: int) -> MetaTensor:
+    """The header of an array with `ndim` axes that has no metadata."""
     return MetaTensor(no_voxels(ndim))
 
 
 def affine_of(header: MetaTensor) -> np.ndarray:
+    """The affine of `header` as a float64 array, which may share its memory and must not be changed."""
     affine = header.meta.get(_AFFINE)
     if type(affine) is torch.Tensor and affine.dtype is torch.float64:
         return affine.numpy() if affine.is_cpu and not affine.requires_grad else to_numpy(affine)

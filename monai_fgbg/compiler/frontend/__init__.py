@@ -1,4 +1,9 @@
-"""The table of MONAI's steps that have an op. A subclass is not in it, since it may do anything."""
+"""Reads MONAI's transforms into steps with ops. No other part of the compiler knows their classes.
+
+Begin at `TABLE` below, which has a `Rule` for each class that can be folded. A subclass is not in it, since it may do
+anything. The rules are in `moves`, `warps`, `intensities` and `bookkeeping`. `reader` applies them to a chain, after
+`copies` has made our own copy of that, with our croppers in the place of MONAI's.
+"""
 
 from .bookkeeping import BOOKKEEPING
 from .intensities import INTENSITIES

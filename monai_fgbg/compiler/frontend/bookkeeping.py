@@ -66,6 +66,8 @@ def _containers_take_lists() -> bool:
 
 
 class _Peek(mt.Compose):
+    """A `Compose` that does nothing when it is called."""
+
     def __call__(self, *_: Any, **__: Any) -> None:
         return None
 

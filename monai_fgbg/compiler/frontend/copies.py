@@ -83,6 +83,7 @@ def parts(step: Any) -> list[Any]:
 
 
 def swapped(step: Any, memo: dict[int, Any]) -> Any:
+    """Our transform with the arguments of MONAI's `step`, or None if we have none for exactly that class."""
     if type(step) not in OURS or not all(type(part) in OURS for part in parts(step)):
         return None
     arguments = {name: value for part in reversed(parts(step)) for name, value in vars(part).items()}
@@ -100,12 +101,15 @@ def swapped(step: Any, memo: dict[int, Any]) -> Any:
 
 
 def is_ours(step: Any) -> bool:
-    """Not a user's subclass either, which may do anything."""
+    """Whether the class of `step` is one of this package's. A user's subclass is not, since it may do anything."""
     return type(step).__module__.startswith("monai_fgbg.")
 
 
 class RandSimulateLowResolution(mt.RandSimulateLowResolution):
-    """MONAI 1.5 turns `track_meta` off for the whole process while it resizes, and two threads can leave it off."""
+    """MONAI's step of this name, made safe for threads.
+
+    MONAI 1.5 turns `track_meta` off for the whole process while it resizes, and two threads can leave it off.
+    """
 
     def __call__(self, img: Any, randomize: bool = True) -> Any:
         if randomize:

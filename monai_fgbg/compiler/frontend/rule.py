@@ -18,11 +18,14 @@ class UnsupportedError(Exception):
 
 
 def require(condition: object, reason: str) -> None:
+    """Raise an `UnsupportedError` with this `reason` unless `condition` holds."""
     if not condition:
         raise UnsupportedError(reason)
 
 
 class ReadContext(NamedTuple):
+    """What a rule needs beside its transform: the ids of the user's objects by those of our copies, and options."""
+
     user_ids: Mapping[int, int]  # for the id of each of our copies, that of the user's object
     fast_noise: bool = False
 
@@ -43,14 +46,22 @@ class ReadContext(NamedTuple):
 
 
 class Rule(NamedTuple):
+    """One row of the table: how to `read` a transform into an op.
+
+    `generators` are the attribute paths of the parts that it draws from, in the op's order. If it `joins`, it draws
+    along with the crop before it.
+    """
+
     read: Callable[[Any, ReadContext], Op]
     generators: tuple[str, ...] = ()  # the attributes that lead to the inner steps which draw
     joins: bool = False  # see `Group`; a new row must leave it off, or seeded loaders would give other batches
 
 
 def numbers(*values: object) -> bool:
+    """Whether all `values` are plain real numbers."""
     return all(isinstance(value, Real) for value in values)
 
 
 def is_float32(dtype: Any) -> bool:
+    """Whether a step's `dtype` argument, of NumPy or of torch, means float32."""
     return dtype is not None and torch_dtype(dtype) is torch.float32

@@ -1,4 +1,8 @@
-"""One reader per format, and the table that picks one for a file."""
+"""One reader per format, and the table that picks one for a file.
+
+Begin at `FORMATS` below, and at `reader`. A *reader* gives windows of one stored array and holds no open file. Its
+*stamp* tells whether the file has changed since, and its *grain* is the shape in which reading is cheapest.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +20,8 @@ from .zarr import is_url, is_zarr, open_zarr, open_zarr_object
 
 
 class Format(NamedTuple):
+    """One row of the table of formats: how to tell a file of it, and how to open one."""
+
     name: str
     matches: Callable[[str], bool]
     open: Callable[..., Opened]
@@ -54,10 +60,12 @@ OBJECTS = {"h5py": open_hdf5_object, "zarr": open_zarr_object}  # by the package
 
 
 def format_of(path: str) -> Format | None:
+    """The format of the file at `path`, by its name or else its first bytes. None if we have no reader for it."""
     return next((each for each in (*FORMATS, *_BY_CONTENT) if each.matches(path)), None)
 
 
 def open_file(name: str, level: int, dataset: str | int | None) -> Opened:
+    """Open the file, folder or URL `name` with the reader of its format."""
     path = name if is_url(name) else os.path.abspath(name)
     if not (is_url(path) or os.path.exists(path)):
         raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
@@ -73,11 +81,12 @@ def open_file(name: str, level: int, dataset: str | int | None) -> Opened:
 
 
 def is_open_object(source: Any) -> bool:
+    """Whether `source` is an open array, group or file of a library whose format we read."""
     return type(source).__module__.partition(".")[0] in OBJECTS
 
 
 def open_object(source: Any, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
-    """Also the path behind `source`, if there is one."""
+    """A reader for an open array, group or file, and the path behind it if there is one."""
     with errors_naming(repr(source)):
         opened, path = OBJECTS[type(source).__module__.partition(".")[0]](source, level, dataset)
         return _checked(opened), path

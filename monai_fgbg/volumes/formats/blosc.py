@@ -23,11 +23,15 @@ def block_edge(rank: int) -> int:
 
 
 def blosc1_length(header: bytes) -> int:
-    """Blosc trusts this length in a buffer's header, so a truncated Zarr chunk would decode to wrong voxels."""
+    """The length that the header of a Blosc buffer states.
+
+    Blosc trusts it, so a truncated Zarr chunk would decode to wrong voxels.
+    """
     return max(int.from_bytes(header[12:16], "little"), 16)
 
 
 def blosc2_module() -> Any:
+    """The module `blosc2`, or an error that names the extra which brings it."""
     return import_extra("blosc2", "blosc2", "A .b2nd file or a compressed patch cache")
 
 
@@ -54,6 +58,8 @@ def compress(shape: tuple[int, ...], dtype: np.dtype, blocks: Iterable[tuple[Win
 
 @dataclass(frozen=True, eq=False)
 class BloscReader(Reader):
+    """Reads a Blosc2 frame that begins at `offset` in a file."""
+
     path: str
     stamp: Stamp
     offset: int
@@ -81,6 +87,8 @@ class BloscReader(Reader):
 
 @dataclass(frozen=True, eq=False)
 class B2ndReader(BloscReader):
+    """Reads a .b2nd file, as nnU-Net stores its preprocessed cases."""
+
     blocks: tuple[int, ...]
 
     kind = "b2nd"
@@ -102,7 +110,7 @@ def _array(path: str, offset: int) -> Any:
 
 
 def open_b2nd(path: str) -> Opened:
-    """nnU-Net stores images and labels with four axes, channels first, even if they are 2D."""
+    """Open a .b2nd file. nnU-Net stores images and labels with four axes, channels first, even if they are 2D."""
     stamp, array = stamp_of(os.stat(path)), _array(path, 0)
     if not isinstance(array, blosc2_module().NDArray):
         raise ValueError(f"it holds a {type(array).__name__}, not an array")

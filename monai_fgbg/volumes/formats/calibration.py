@@ -35,6 +35,7 @@ class Axis(NamedTuple):
 
 
 def require_sound(axes: Sequence[Axis]) -> None:
+    """Raise a ValueError if a voxel size of `axes` is zero, or a size or an offset is not finite."""
     if not all(axis.scale and math.isfinite(axis.scale) and math.isfinite(axis.shift) for axis in axes):
         raise ValueError(f"its voxel sizes and offsets, {[axis[:2] for axis in axes]}, are zero or not finite")
 

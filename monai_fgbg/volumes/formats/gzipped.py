@@ -25,10 +25,12 @@ MIN_SPACING = 1 << 18
 
 
 def has_seek_index() -> bool:
+    """Whether indexed_gzip is installed, which lets a read begin in the middle of a gzip file."""
     return importlib.util.find_spec("indexed_gzip") is not None
 
 
 def require_plausible(path: str, stamp: Stamp, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    """Refuse a gzip file whose header states more voxels than its size can hold, or than can be loaded."""
     require_loadable(shape, "a gzip file")
     if math.prod(shape) * dtype.itemsize > MAX_RATIO * stamp[0]:
         raise OSError(f"{path} is truncated: its {stamp[0]} bytes cannot hold the shape {shape}.")
@@ -37,7 +39,7 @@ def require_plausible(path: str, stamp: Stamp, shape: tuple[int, ...], dtype: np
 def read_window(
     path: str, stamp: Stamp, window: Window, shape: tuple[int, ...], dtype: np.dtype, offset: int
 ) -> np.ndarray:
-    """Of an array in Fortran order."""
+    """Read a window of a gzipped array that is stored in Fortran order."""
     spacing = max(math.prod(shape) * dtype.itemsize // SEEK_POINTS, MIN_SPACING)
     # Each seek inflates from a seek point, so shorter gaps are read through. `fileslice` itself ignores the heuristic.
     heuristic = partial(threshold_heuristic, skip_thresh=spacing)
@@ -63,6 +65,7 @@ def read_window(
 
 
 def verify_gzip(path: str) -> None:
+    """Read a gzip file to its end, so that a wrong checksum or length raises an error."""
     with gzip.open(path) as stream:
         _read_to_the_end(stream)
 

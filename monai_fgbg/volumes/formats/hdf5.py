@@ -28,6 +28,8 @@ def _h5py() -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Hdf5Reader(Reader):
+    """Reads one `dataset` of an HDF5 file."""
+
     path: str
     stamp: Stamp
     dataset: str
@@ -66,12 +68,13 @@ def _direct(path: str, stamp: Stamp, dataset: str) -> Callable[[Window], Any] | 
 
 
 def open_hdf5(path: str, level: int, dataset: str | int | None) -> Opened:
+    """Open a `dataset` of the HDF5 file at `path`."""
     with _file(path) as file:
         return open_hdf5_object(file, level, dataset)[0]
 
 
 def open_hdf5_object(node: Any, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
-    """An open dataset, group or file, and its path if it has one."""
+    """A reader for an open dataset, group or file of h5py, and its path if it has one."""
     require_level(level, 1)
     node = _dataset_in(node, dataset)
     path = None if node.file.driver in ("core", "fileobj") else os.path.abspath(node.file.filename)

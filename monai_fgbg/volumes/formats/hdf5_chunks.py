@@ -23,6 +23,8 @@ _SMALL_BYTES = CACHE_BYTES // 16
 
 @dataclass(frozen=True, eq=False)
 class _Chunks:
+    """Where the chunks of an HDF5 dataset lie in their file, so that threads can decode them without HDF5's lock."""
+
     path: str
     stamp: Stamp
     shape: tuple[int, ...]
@@ -80,7 +82,9 @@ def _decode(chunks: _Chunks, number: int) -> np.ndarray:
 
 
 def direct_reading(dataset: Any, path: str, stamp: Stamp) -> Callable[[Window], Any] | None:
-    """None for a dataset that only HDF5 itself can read, such as a virtual one or one with another filter."""
+    """A function that reads windows of `dataset` without HDF5. It is None for one that only HDF5 itself can read, such
+    as a virtual one or one with another filter.
+    """
     settings, dtype, h5t = dataset.id.get_create_plist(), dataset.dtype, importlib.import_module("h5py.h5t")
     is_plain = dtype.itemsize <= 8 and dataset.id.get_type() == h5t.py_create(dtype, logical=True)
     if not is_plain or dataset.file.userblock_size or dataset.is_virtual or dataset.external:

@@ -14,6 +14,7 @@ from .reader import OTHER_AXIS, Opened
 
 
 def with_tags(opened: Opened, dataset: Any) -> Opened:
+    """`opened`, with the axes and voxel sizes that the attributes of its HDF5 `dataset` state."""
     for name, read in (("axistags", _with_axes), ("element_size_um", _with_sizes)):
         try:
             opened = read(opened, dataset)

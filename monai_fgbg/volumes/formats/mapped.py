@@ -28,7 +28,7 @@ _held: WeakValueDictionary[tuple[str, Stamp], mmap.mmap] = WeakValueDictionary()
 
 @lru_cache(maxsize=MAX_OPEN_FILES)
 def open_map(path: str, stamp: Stamp) -> mmap.mmap:
-    """For a `stamp` that was taken just now; otherwise use `mapped_file`."""
+    """A read-only memory map of a file whose `stamp` was taken just now; otherwise use `mapped_file`."""
     if (held := _held.get((path, stamp))) is not None:
         return held
     with open(path, "rb") as file:
@@ -61,6 +61,8 @@ def _has_lost_its_name(data: mmap.mmap, path: str, stamp: Stamp) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class MappedReader(Reader):
+    """Reads an uncompressed array that begins at `offset` in a file, through a memory map."""
+
     path: str
     stamp: Stamp
     offset: int
@@ -88,7 +90,10 @@ class MappedReader(Reader):
 
 
 class _DiskActivity:
-    """Requests for pages cost a third of a read from the page cache, so they stop while the disk is not used."""
+    """Tells whether reads are going to the disk.
+
+    Requests for pages cost a third of a read from the page cache, so they stop while it is not used.
+    """
 
     def __init__(self) -> None:
         self._seen, self._quiet_reads = -1, 0
@@ -121,6 +126,7 @@ def _request_pages(buffer: mmap.mmap, first: int, view: np.ndarray) -> None:
 
 
 def open_npy(path: str) -> Opened:
+    """Open a .npy file."""
     stamp = stamp_of(os.stat(path))
     array = np.lib.format.open_memmap(path, mode="r")  # refuses object arrays, so nothing is unpickled
     reader = MappedReader(array.shape, path, stamp, array.offset, array.dtype.str, not array.flags.c_contiguous)

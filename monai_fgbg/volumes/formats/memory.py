@@ -21,6 +21,8 @@ def layout_grain(array: Array) -> tuple[int, ...]:
 
 @dataclass(frozen=True, eq=False)
 class MemoryReader(Reader):
+    """Reads a tensor, on any device."""
+
     tensor: torch.Tensor
 
     kind = "memory"
@@ -34,6 +36,7 @@ class MemoryReader(Reader):
 
 
 def open_array(array: Array) -> Opened:
+    """Open an array or a tensor, without a copy where torch can view it."""
     dtype = torch_dtype(array.dtype)
     if isinstance(array, np.ndarray):
         if not torch_can_view(array):

@@ -24,6 +24,8 @@ SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz")
 
 @dataclass(frozen=True, eq=False)
 class NiftiReader(Reader):
+    """Reads a NIfTI file, plain or gzipped, and applies its `slope` and `intercept`."""
+
     path: str
     stamp: Stamp
     header_path: str
@@ -73,6 +75,7 @@ def _image(path: str) -> Any:
 
 
 def open_nifti(path: str) -> Opened:
+    """Open a NIfTI file, with the metadata that `LoadImage` would give it."""
     stamps = {path: stamp_of(os.stat(path))}  # taken first, so that a file replaced meanwhile is noticed
     image = _image(path)
     meta = switch_endianness(nifti_metadata(image, path), "<")

@@ -32,6 +32,7 @@ class Level(NamedTuple):
 
 
 def level_of(attributes: dict[str, Any], level: int) -> Level:
+    """The array of this `level` in the pyramid that the `attributes` of an OME-Zarr group describe."""
     attributes = require_shallow(attributes)
     attributes = _field(attributes, "ome", dict, attributes)  # since 0.5, all is nested there
     pyramids = _objects(attributes, "multiscales")

@@ -110,6 +110,7 @@ def stamp_of(status: os.stat_result) -> Stamp:
 
 
 def require_unchanged(path: str, stamp: Stamp, status: os.stat_result | None = None) -> None:
+    """Raise a `FileError` if the file at `path` no longer has the `stamp` with which it was opened."""
     if stamp_of(status or os.stat(path)) != stamp:
         raise FileError(f"{path} was changed, truncated or replaced after it was opened. Open it again.", path)
 
@@ -132,10 +133,12 @@ class errors_naming:  # a class, since a generator's context would add a tenth t
 
 
 def require_level(level: int, levels: int) -> None:
+    """Raise a ValueError unless a pyramid of so many `levels` has this `level`."""
     if level >= levels:
         raise ValueError(f"it has no level {level}" + (f", only levels 0 to {levels - 1}" if levels > 1 else ""))
 
 
 def require_numeric(dtype: np.dtype) -> None:
+    """Raise a ValueError unless `dtype` is boolean, integer or floating-point."""
     if dtype.kind not in "biuf":
         raise ValueError(f"its dtype {dtype} is not a real number type")

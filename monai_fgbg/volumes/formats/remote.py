@@ -15,7 +15,9 @@ TIMEOUT_SECONDS = 30
 
 
 class CheckedStore(FsspecStore):
-    """It counts the keys that were missing, and refuses answers that Zarr would decode to wrong voxels."""
+    """Wraps the store of a Zarr URL. It counts the keys that were missing, and refuses answers that Zarr would decode
+    to wrong voxels.
+    """
 
     misses = 0
     holds_blosc = False

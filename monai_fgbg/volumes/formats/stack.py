@@ -72,7 +72,10 @@ def _channel_axis(file: Opened) -> int | None:
 
 
 def stack(files: Sequence[Opened], names: Sequence[str]) -> Opened:
-    """As in MONAI, files that have channels are joined along that axis, and others along a new first one."""
+    """Join opened files as the channels of one array.
+
+    As in MONAI, files that have channels are joined along that axis, and others along a new first one.
+    """
     axes = list(map(_channel_axis, files))
     model = next((number for number, axis in enumerate(axes) if axis is not None), 0)
     first, axis = files[model], axes[model]

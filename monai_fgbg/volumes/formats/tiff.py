@@ -31,6 +31,8 @@ _RGB, _YCBCR = 2, 6
 
 @dataclass(frozen=True, eq=False)
 class _Page:
+    """Where the tiles or strips of one page lie in their file, and how to decode them."""
+
     path: str
     stamp: Stamp
     offsets: np.ndarray
@@ -52,6 +54,8 @@ class _Layout(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class TiffReader(Reader):
+    """Reads one `level` of one `series` of a TIFF file."""
+
     path: str
     stamp: Stamp
     series: int
@@ -187,11 +191,12 @@ def _page_axes(image: Any) -> tuple[int | None, ...]:
 
 
 def begins_as_tiff(start: bytes) -> bool:
-    """A DICOM file may begin as one too."""
+    """Whether the first bytes of a file are those of a TIFF. A DICOM file may begin as one too."""
     return start[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+") and start[128:132] != b"DICM"
 
 
 def open_tiff(path: str, level: int, dataset: str | int | None) -> Opened:
+    """Open a TIFF file. `dataset` picks its series."""
     return _described(path, stamp_of(os.stat(path)), level, dataset)._replace(meta=bare_meta())
 
 

@@ -16,7 +16,10 @@ _THUMBNAIL_SHARE = 0.25
 
 
 def series_number(series: list[Any], wanted: str | int | None) -> int:
-    """Slides have a thumbnail, a label and a photograph beside their image. Between equals, the user must choose."""
+    """Which series of a TIFF is its image.
+
+    Slides have a thumbnail, a label and a photograph beside their image. Between equals, the user must choose.
+    """
     names = [each.name for each in series]
     if isinstance(wanted, str) and wanted in names:
         return names.index(wanted)
@@ -31,7 +34,10 @@ def series_number(series: list[Any], wanted: str | int | None) -> int:
 
 
 def axes_of(file: Any, series: Any) -> str:
-    """Samples, such as red, green and blue, are channels. Pages with no stated meaning are slices."""
+    """Which axes of a series are channels, time and space.
+
+    Samples, such as red, green and blue, are channels. Pages with no stated meaning are slices.
+    """
     if file.is_ome and series.kind != "ome" and len(series) > 1:  # the meaning is stated, but cannot be read
         return ""
     axes = series.axes.replace("S", "C")
@@ -41,7 +47,10 @@ def axes_of(file: Any, series: Any) -> str:
 
 
 def why_not_the_set(file: Any, series: Any) -> str | None:
-    """Where it cannot put the files of a set together, tifffile gives the pages of this one, and says nothing."""
+    """Why a series is not all of the set of files that its metadata describes, if it is not.
+
+    Where it cannot put the files of a set together, tifffile gives the pages of this one, and says nothing.
+    """
     if not file.is_ome or series.kind == "ome":
         return None
     if found := re.search(r"MetadataFile=\"([^\"]*)", file.ome_metadata):
@@ -50,7 +59,10 @@ def why_not_the_set(file: Any, series: Any) -> str | None:
 
 
 def calibration_of(file: Any, number: int, level: int) -> tuple[Axis, ...] | None:
-    """For each axis of a level. All levels cover the same extent, so their outer edges coincide."""
+    """The voxel size and offset of each axis of a level.
+
+    All levels cover the same extent, so their outer edges coincide.
+    """
     series = file.series[number]
     if series.kind == "ome":
         sizes = _tagged_sizes(series.keyframe) | _ome_sizes(file.ome_metadata, number)

@@ -18,12 +18,15 @@ Decoded = TypeVar("Decoded")
 
 
 class Piece(NamedTuple):
+    """The part of a window that one tile holds, as slices of both."""
+
     number: int  # of the tile, counted in C order
     in_tile: Window
     in_window: Window
 
 
 def pieces(window: Sequence[slice], tile: Sequence[int], shape: Sequence[int]) -> Iterator[Piece]:
+    """The parts of `window` in each of the tiles, of the size `tile`, that cover an array of `shape`."""
     along, step = [], 1
     for axis, size, length in reversed([*zip(window, tile, shape)]):
         own = []
@@ -53,7 +56,7 @@ def _cache_for(size: int) -> Callable[..., Any]:
 
 
 def stored_bytes(path: str, stamp: Stamp, offset: int, length: int) -> bytes:
-    """The file is not kept open, since threads and forks would share its position."""
+    """Read a range of bytes of a file. The file is not kept open, since threads and forks would share its position."""
     with open(path, "rb", buffering=0) as file:
         require_unchanged(path, stamp, os.fstat(file.fileno()))
         file.seek(offset)

@@ -27,10 +27,12 @@ _UNSTATED_FOLDERS = 'its chunks lie in folders, but its .zarray does not say so;
 
 
 def is_url(name: str) -> bool:
+    """Whether `name` is a URL and not a path."""
     return "://" in name
 
 
 def is_zarr(path: str) -> bool:
+    """Whether `path` is a URL, or a folder with Zarr's metadata."""
     return is_url(path) or any(os.path.isfile(os.path.join(path, name)) for name in METADATA_FILES)
 
 
@@ -62,6 +64,8 @@ def _metadata_file(path: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class ZarrReader(Reader):
+    """Reads a Zarr array in a local folder."""
+
     path: str
     stamp: Stamp
     chunks: tuple[int, ...]
@@ -87,6 +91,8 @@ class ZarrReader(Reader):
 
 @dataclass(frozen=True, eq=False)
 class RemoteZarrReader(Reader):
+    """Reads a Zarr array at a URL."""
+
     url: str
     chunks: tuple[int, ...]
     description: str  # of the array as it was opened
@@ -173,12 +179,13 @@ def _blosc_names(metadata_file: str) -> str | None:
 
 
 def open_zarr(path: str, level: int, dataset: str | int | None) -> Opened:
+    """Open a Zarr array, or this `level` of an OME-Zarr group, in a folder or at a URL."""
     path = path.rstrip("/") if dataset is None else f"{path.rstrip('/')}/{dataset}"
     return _opened(_open(path), path, level)
 
 
 def open_zarr_object(node: Any, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
-    """An open array or group, and its folder if it has one."""
+    """A reader for an open Zarr array or group, and its folder if it has one."""
     node = node if dataset is None else node[str(dataset)]
     is_local = type(node.store).__name__ in ("LocalStore", "DirectoryStore", "NestedDirectoryStore")
     if not is_local:

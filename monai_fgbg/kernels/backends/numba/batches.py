@@ -14,7 +14,7 @@ from .votes import vote
 
 @kernel()
 def warp_image(block: Any, matrix: Any, fill: int, out: Any) -> None:
-    """Linear, of a contiguous channel-first `block`, beyond which is `fill`."""
+    """Warp a contiguous channel-first `block` by `matrix` into `out`, linearly. Beyond the block is `fill`."""
     _, planes, lines, length = block.shape
     layout = np.array([[lines * length, length, 1], [0, 0, 0], [planes, lines, length], [planes, lines, length]])
     scratch = new_scratch()
@@ -25,6 +25,7 @@ def warp_image(block: Any, matrix: Any, fill: int, out: Any) -> None:
 
 @kernel()
 def warp_label(block: Any, matrix: Any, fill: int, out: Any) -> None:
+    """Warp each channel of a label `block` by `matrix` into `out`, with nnU-Net's vote among the eight neighbors."""
     _, planes, lines, length = block.shape
     for channel in range(len(out)):
         vote(
@@ -40,7 +41,7 @@ def warp_label(block: Any, matrix: Any, fill: int, out: Any) -> None:
 
 @kernel(_nrt=False)
 def mirror(batch: Any, flips: Any, out: Any) -> None:
-    """`flips` has a row of three for each sample."""
+    """Write each sample of `batch` into `out`, flipped as its row of three in `flips` says."""
     count, channels, planes, lines, length = batch.shape
     for number in range(count * channels):
         sample, channel = number // channels, number % channels

@@ -74,6 +74,7 @@ def _weighted_sum(values: Any, step: int, weights: Any, out: Any) -> None:
 
 
 def resample(source: np.ndarray, taps: Sequence[Taps], mode: int, point_ops: PointOps, outs: np.ndarray) -> None:
+    """Resample each channel of `source` into `outs` by the `taps` of each axis, and apply `point_ops`."""
     flat, origin, (channel_step, *steps) = flat_view(source)
     x, y, z = (tuple(map(np.ascontiguousarray, own)) for own in taps)
     for channel, (out, table) in enumerate(zip(outs, point_table(point_ops, len(outs)))):

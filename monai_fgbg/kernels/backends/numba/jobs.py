@@ -78,7 +78,9 @@ def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
 
 @register_jitable
 def new_scratch() -> tuple[np.ndarray, ...]:
-    """For a run: places, offsets, weights of the volume, near offsets, shares of each axis, and faces of cells."""
+    """The arrays in which a kernel works on one run of voxels: places, offsets, weights, near offsets, shares and
+    faces.
+    """
     singles = np.empty(RUN), np.empty(RUN), np.empty(RUN, np.float32), np.empty(RUN, np.int32)
     return (*singles, np.empty((3, RUN), np.float32), np.empty(4 * RUN, np.float32))
 
@@ -198,6 +200,7 @@ def _linear(
     low: int,
     high: int,
 ) -> None:
+    """Fill the planes from `low` to `high` of one channel of an affine warp, by trilinear interpolation."""
     places, offsets, inside, near, shares, faces = scratch
     ahead = _ahead(layout, matrix)
     start -= layout[0, 0] * layout[1, 0] + layout[0, 1] * layout[1, 1] + layout[0, 2] * layout[1, 2]

@@ -121,7 +121,7 @@ def _mixed(word: Any) -> Any:
 
 @kernel(_nrt=False, fastmath={"contract"})
 def add_counted(rows: Any, numbers: Any, first: int, keys: Any, mean: Any, deviation: Any) -> None:
-    """Add the noise of `noise.counted` to `rows`, which have these `numbers` and begin at the voxel `first`."""
+    """Add the noise of `tasks.counted` to `rows`, which have these `numbers` and begin at the voxel `first`."""
     for number in range(len(rows)):
         row = rows[number]
         one, other = _mixed(_u(_u(numbers[number]) ^ keys[0])), _mixed(_u(_u(numbers[number]) ^ keys[1]))

@@ -18,6 +18,7 @@ _kernel, _inlined = kernel(_nrt=False), kernel(_nrt=False, inline="always")
 
 
 def run(job: Job) -> None:
+    """Fill the result of a `job` that has a path: a displacement field or a sampling grid."""
     source: Any = job.source
     outs, path = job.out.numpy(), job.path
     flat, origin, (channel_step, *steps) = flat_view(source)

@@ -15,6 +15,7 @@ _fused = kernel(_nrt=False, fastmath={"contract"}, inline="always")
 
 @kernel(_nrt=False)
 def apply_point_ops(row: Any, point_ops: Any) -> None:
+    """Apply the rows of a `point_table` to a `row` of float32 voxels, in place."""
     for number in range(len(point_ops)):
         code, first, second = point_ops[number, 0], point_ops[number, 1], point_ops[number, 2]
         if code == ADD:
@@ -43,7 +44,7 @@ def apply_point_ops(row: Any, point_ops: Any) -> None:
 
 @kernel(_nrt=False)
 def copy_with_point_ops(channels: Any, tables: Any, out: Any) -> None:
-    """Of flat channels, a run at a time so that it stays in the cache."""
+    """Copy flat channels and apply point operations, a run at a time so that it stays in the cache."""
     for channel in range(len(out)):
         for first in range(0, out.shape[1], 2048):
             values, run = channels[channel][first:], out[channel][first : first + 2048]
@@ -62,6 +63,7 @@ def log_near_one(excess: Any) -> Any:
 
 @_fused
 def log(value: Any) -> Any:
+    """The natural logarithm of a positive float32, in a form that the compiler can vectorize."""
     bits = np.int32(_f(value).view(np.int32))
     exponent = np.int32(np.int32(bits - np.int32(0x3F3504F3)) >> np.int32(23))  # these are the bits of the root of 0.5
     mantissa = np.int32(bits - np.int32(exponent << np.int32(23))).view(np.float32)
@@ -80,7 +82,7 @@ def _exp_of_negative(value: Any) -> Any:
 
 @kernel(_nrt=False, fastmath={"contract"})
 def power(values: Any, exponent: Any) -> None:
-    """In place, for `values` from 0 to 1."""
+    """Raise `values`, which lie from 0 to 1, to a power in place."""
     for at in range(len(values)):
         value = values[at]
         result = _exp_of_negative(exponent * log(value))
@@ -89,7 +91,7 @@ def power(values: Any, exponent: Any) -> None:
 
 @kernel(_nrt=False, fastmath={"contract"})
 def piecewise(values: Any, low: Any, pieces_per_unit: Any, slopes: Any, offsets: Any) -> None:
-    """In place, with pieces of equal width from `low` on."""
+    """Map values through a piecewise linear curve in place. Its pieces have equal widths from `low` on."""
     last = _f(len(slopes) - 1)
     for at in range(len(values)):
         place = (values[at] - low) * pieces_per_unit
@@ -115,7 +117,10 @@ def moments(source: Any, start: int, shape: Any, steps: Any, nonzero: bool, pivo
 
 @kernel(_nrt=False)
 def extreme_bits(bits: Any, start: int, shape: Any, steps: Any) -> tuple[int, int]:
-    """Of the lowest and the highest float32, with NaN beyond all others. Only a loop over integers is vectorized."""
+    """The bits of the lowest and the highest float32, with NaN beyond all others.
+
+    Only a loop over integers is vectorized.
+    """
     low, high = np.int32(2**31 - 1), np.int32(-(2**31))
     for plane in range(shape[0]):
         for line in range(shape[1]):

@@ -11,6 +11,7 @@ from ...job import VOTE_STEPS, Job
 
 
 def run(job: Job) -> None:
+    """Fill the result of a `job` that warps a label by nnU-Net's vote."""
     flat, origin, (channel_step, *steps) = flat_view(job.source)  # type: ignore[arg-type]
     for channel, out in enumerate(job.out.numpy()):
         place = origin + channel * channel_step, tuple(steps), job.source.shape[1:]
@@ -19,6 +20,7 @@ def run(job: Job) -> None:
 
 @kernel()
 def vote(source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: int, out: Any) -> None:
+    """Give each voxel of `out` the label with the largest trilinear weight among its eight neighbors in `source`."""
     scratch = np.empty(8, np.int64), np.empty(8), np.empty((3, out.shape[2])), np.empty(out.shape[2])
     moves = (matrix != np.floor(matrix)).sum(1) > 0  # an axis that is shifted by whole voxels has no second neighbor
     _vote(source, start, steps, shape, matrix, fill, out, moves, scratch)

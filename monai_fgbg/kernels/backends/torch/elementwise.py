@@ -17,6 +17,7 @@ _CACHED_VOXELS = 1 << 16
 
 
 def combine_now(task: Combine) -> None:
+    """Carry out a `Combine` task: in NumPy on the host, and in torch elsewhere."""
     values: Any = numpy_if_on_host(task.out)
     on_host = isinstance(values, np.ndarray)
     source: Any = None if task.source is None else numpy_if_on_host(task.source)

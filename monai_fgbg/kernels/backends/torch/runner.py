@@ -19,7 +19,7 @@ from .warps import kind_of, warp
 
 
 def run(tasks: Sequence[Task]) -> None:
-    """Tasks of one type, of which none needs another. All that they read is on the device of their result."""
+    """Carry out tasks of one type, of which none needs another. All that they read is on the device of their result."""
     if tasks and isinstance(tasks[0], Derive):
         _derive(tasks)
         return

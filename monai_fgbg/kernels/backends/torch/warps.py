@@ -23,7 +23,7 @@ Coordinates = list[torch.Tensor]  # for each axis of the source, float64 in the 
 
 
 class _Numbers(NamedTuple):
-    """Those of all jobs as float64, with the jobs on the fourth axis from the end, so that they broadcast."""
+    """The numbers of all jobs as float64, with the jobs on the fourth axis from the end, so that they broadcast."""
 
     matrix: torch.Tensor  # 3x4
     shape: torch.Tensor  # and the next two: one for each axis
@@ -34,7 +34,7 @@ class _Numbers(NamedTuple):
 
 
 def kind_of(job: Job) -> Hashable:
-    """It is equal for jobs that `warp` can take together."""
+    """A key that is equal for jobs that `warp` can take together."""
     path = id(job) if isinstance(job.path, SamplingGrid) else job.path and len(job.path.field)
     return job.out.shape, job.out.dtype, job.source.dtype, job.linear, job.padding, job.votes, path
 

@@ -235,6 +235,7 @@ def job_kernel(
     TO_BOOL: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Fill a block of voxels of one channel of a job, by a copy or a warp, and apply its point operations."""
     row = own_row(table, first)
     if tl.program_id(0) * BLOCK < voxel_count(row):
         positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -280,7 +281,10 @@ def _label(row: tl.tensor, source: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.
 
 @triton.jit(do_not_specialize=["first"])
 def vote_kernel(table: tl.tensor, first: tl.tensor, sources: tl.tensor, outs: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Each thread goes through the corners of its voxel. A tile of voxels by corners would not fit in registers."""
+    """Warp a label by nnU-Net's vote.
+
+    Each thread goes through the corners of its voxel. A tile of voxels by corners would not fit in registers.
+    """
     row = own_row(table, first)
     if tl.program_id(0) * BLOCK < voxel_count(row):
         positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)

@@ -48,7 +48,7 @@ class Variant(NamedTuple):
 
 
 def variant_of(task: Task) -> Variant | None:
-    """None for a task that is left to torch."""
+    """The kernel variant that runs `task`, or None for a task that is left to torch."""
     if isinstance(task, Derive):
         return None
     source: Any = task.out if task.source is None else task.source

@@ -20,7 +20,11 @@ _NUMBERS, _ANGLE_STEP, _INFINITY = map(tl.constexpr, (16, math.pi * 2.0**-24, ma
 
 @triton.jit(do_not_specialize=["first"])
 def mix_kernel(table: tl.tensor, first: tl.tensor, sources: tl.tensor, floats: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """From word 11: the axis, its length in the source, the count of weights, their address, that of the starts."""
+    """Run an `AxisFilter`.
+
+    Its row holds, from word 11: the axis, its length in the source, the count of weights, their address, and that of
+    the starts.
+    """
     row = own_row(table, first)
     if tl.program_id(0) * BLOCK < voxel_count(row):
         positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -84,7 +88,11 @@ def _noise(row: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
 def combine_kernel(
     table: tl.tensor, first: tl.tensor, sources: tl.tensor, floats: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """From word 11: the kind, the addresses of two tables, the length of a row of the first, and the channel."""
+    """Run a `Combine`.
+
+    Its row holds, from word 11: the kind, the addresses of two tables, the length of a row of the first, and the
+    channel.
+    """
     row = own_row(table, first)
     if tl.program_id(0) * BLOCK < voxel_count(row):
         positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -136,7 +144,10 @@ def _pivot(row: tl.tensor, sources: tl.tensor) -> Any:
 def sum_kernel(
     table: tl.tensor, first: tl.tensor, sources: tl.tensor, sums: tl.tensor, PARTS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """The sums of one of so many `PARTS`. From word 11: the channels, their stride, and whether zeros are left out."""
+    """Sum one of so many `PARTS` of a `Reduction`.
+
+    Its row holds, from word 11: the channels, their stride, and whether zeros are left out.
+    """
     row = own_row(table, first)
     pivot = _pivot(row, sources)
     count = tl.zeros((BLOCK,), tl.int32)
@@ -177,6 +188,7 @@ def sum_kernel(
 def summary_kernel(
     table: tl.tensor, first: tl.tensor, sources: tl.tensor, sums: tl.tensor, PARTS: tl.constexpr
 ) -> None:
+    """Join the `PARTS` partial sums of `sum_kernel` into the numbers of a `Reduction`."""
     row = own_row(table, first)
     parts = sums + tl.program_id(1) * (6 * PARTS) + tl.arange(0, PARTS)
     count = tl.sum(tl.load(parts), 0)

@@ -23,7 +23,7 @@ Check = Callable[[np.ndarray], None]  # raises if the numbers show bad input
 
 
 class DeferredCheck(NamedTuple):
-    """Checks that wait for their numbers."""
+    """Checks of input whose numbers are still on their way from a GPU."""
 
     numbers: Download
     checks: Sequence[tuple[int, Check]]  # each with its count of rows
@@ -34,6 +34,8 @@ class DeferredCheck(NamedTuple):
 
 
 class _Queue(NamedTuple):
+    """The tasks that wait for one device, and the checks that wait for their results."""
+
     submissions: list[list[Task]]  # no task needs another of its own list
     checks: list[tuple[torch.Tensor, Check]]
 
@@ -46,7 +48,10 @@ deferred_checks: ContextVar[list[DeferredCheck] | None] = ContextVar(
 
 @contextmanager
 def batched() -> Iterator[dict[torch.device, _Queue]]:
-    """What is submitted inside runs at the end. Until then, only other tasks may use its results."""
+    """A context at whose end all tasks run that were submitted inside.
+
+    Until then, only other tasks may use their results.
+    """
     if (queues := _queues.get()) is not None:
         yield queues
         return
@@ -68,6 +73,7 @@ def submit(tasks: Sequence[Task]) -> None:
 
 
 def check_when_ready(numbers: Numbers, check: Check) -> None:
+    """Call `check` with `numbers`: now if they are on the host, and else once they have arrived from their GPU."""
     if isinstance(numbers, np.ndarray):
         check(numbers)
         return

@@ -16,22 +16,25 @@ import triton.language as tl
 
 @triton.jit
 def own_row(table: tl.tensor, first: tl.tensor) -> Any:
+    """The address of the row of the launch table that this program works on."""
     return table + tl.load(table + first + tl.program_id(1))
 
 
 @triton.jit
 def whole(word: tl.tensor) -> Any:
+    """The int32 in a `word` of a row."""
     return tl.load(word).to(tl.int32)
 
 
 @triton.jit
 def real(word: tl.tensor) -> Any:
+    """The float64 in a `word` of a row."""
     return tl.load(word).to(tl.float64, bitcast=True)
 
 
 @triton.jit
 def number(words: tl.tensor) -> Any:
-    """From the address in the first of two words, or from the second."""
+    """A number of a row: from the address in the first of two words, or else from the second."""
     address = tl.load(words)
     return tl.where(address != 0, tl.load(address.to(words.dtype), mask=address != 0, other=0), tl.load(words + 1)).to(
         tl.float64, bitcast=True
@@ -40,11 +43,13 @@ def number(words: tl.tensor) -> Any:
 
 @triton.jit
 def voxel_count(row: tl.tensor) -> Any:
+    """How many voxels the result of `row` has."""
     return whole(row) * whole(row + 1) * whole(row + 2)
 
 
 @triton.jit
 def voxels_at(row: tl.tensor, positions: tl.tensor) -> Any:
+    """The three coordinates of the voxels at flat `positions` in the result of `row`."""
     lines = positions // whole(row + 2)
     planes = lines // whole(row + 1)
     return planes, lines - planes * whole(row + 1), positions - lines * whole(row + 2)
@@ -52,6 +57,7 @@ def voxels_at(row: tl.tensor, positions: tl.tensor) -> Any:
 
 @triton.jit
 def offsets_of(strides: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
+    """The offsets of the voxels `i`, `j`, `k` in a block whose three strides are at `strides`."""
     return (
         i.to(tl.int64) * tl.load(strides)
         + j.to(tl.int64) * tl.load(strides + 1)
@@ -61,5 +67,5 @@ def offsets_of(strides: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> 
 
 @triton.jit
 def pointers(place: tl.tensor, like: tl.tensor, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
-    """Into the block whose address and strides are at `place`."""
+    """Pointers to voxels of the block whose address and strides are at `place`."""
     return tl.load(place).to(like.dtype) + offsets_of(place + 1, i, j, k)

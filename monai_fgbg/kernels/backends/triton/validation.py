@@ -42,6 +42,7 @@ def usual_variants() -> list[Variant]:
 
 
 def is_validated(variant: Variant, device: torch.device) -> bool:
+    """Whether the kernel for `variant` agrees with plain torch on `device`. The first call tries it."""
     if (variant, device) not in verdicts:
         with _lock:
             if (variant, device) not in verdicts:
