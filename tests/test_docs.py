@@ -1,5 +1,6 @@
 """The Python examples of the README and the manual run as written."""
 
+import ast
 import doctest
 import inspect
 import re
@@ -34,6 +35,23 @@ def test_examples(page, tmp_path, monkeypatch):
         exec(compile(example, str(page), "exec"), names)
     if page.name == "README.md":  # the manual's examples hold their own assertions
         assert [patch["image"].shape for patch in names["patches"]] == [(1, 32, 32, 32)] * 4
+    if page.name == "architecture.md":
+        assert f"```text\n{names['program']}\n```" in page.read_text()
+
+
+def test_each_class_and_each_imported_function_has_a_docstring():
+    trees = {path: ast.parse(path.read_text()) for path in ROOT.glob("monai_fgbg/**/*.py")}
+    imports = [node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    imported = {((node.module or "").rpartition(".")[2], name.name) for node in imports for name in node.names}
+    bare = [
+        f"{path.name}: {getattr(node, 'name', 'the module')}"
+        for path, tree in trees.items()
+        for node in (tree, *tree.body)
+        if isinstance(node, (ast.Module, ast.ClassDef))
+        or (isinstance(node, ast.FunctionDef) and (path.stem, node.name) in imported)
+        if not ast.get_docstring(node)
+    ]
+    assert not bare
 
 
 def test_the_reference_lists_every_public_name():
