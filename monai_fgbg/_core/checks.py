@@ -54,3 +54,13 @@ def _is_whole(value: Any) -> bool:
 
 def _scalar(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+class UnsupportedError(Exception):
+    """A step cannot be folded with these arguments or on this input. The message says why, for the report."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Raise an `UnsupportedError` with this `reason` unless `condition` holds."""
+    if not condition:
+        raise UnsupportedError(reason)

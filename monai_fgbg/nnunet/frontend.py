@@ -8,7 +8,7 @@ from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
-from ..compiler.frontend.rule import UnsupportedError, require
+from .._core.checks import UnsupportedError, require
 from ..compiler.report import AS_IT_IS, FOLDED
 from . import intensities, targets
 from .intensities import Change, Intensity

@@ -9,8 +9,9 @@ from typing import Any
 import monai.transforms as mt
 from monai.transforms import InvertibleTransform
 
+from ..._core.checks import require
 from ...ops import fields, filters, intensities, statistics
-from .rule import ReadContext, Rule, is_float32, numbers, require
+from .rule import ReadContext, Rule, is_float32, numbers
 
 _NOT_FLOAT32 = "its dtype is not float32"
 

@@ -7,8 +7,9 @@ from typing import Any
 import monai.transforms as mt
 from monai.utils import ensure_tuple
 
+from ..._core.checks import require
 from ...ops import moves
-from .rule import ReadContext, Rule, numbers, require
+from .rule import ReadContext, Rule, numbers
 
 _PAD_MODES = {"constant", "edge", "replicate", "reflect"}
 

@@ -9,6 +9,7 @@ from typing import Any
 import monai.transforms as mt
 from monai.utils import TraceKeys
 
+from ..._core.checks import UnsupportedError, require
 from ...ops.moves import Crop
 from ...ops.op import Op, TraceId
 from ...runtime.compose import acts_as_flat, is_cacheable, is_lazy, keys_of, runs_in_order, step_name
@@ -26,7 +27,7 @@ from ...transforms.to_volume import ToVolumed
 from . import TABLE
 from .copies import OURS, is_ours, parts
 from .limits import require_within_limits
-from .rule import ReadContext, UnsupportedError, require
+from .rule import ReadContext
 
 _CROPPERS = Cropper, Cropperd, mt.Crop, mt.Cropd, mt.MultiSampleTrait
 # These have MONAI's trait of a cropper too, and yet give whole volumes.

@@ -13,16 +13,6 @@ from ..._core.arrays import torch_dtype
 from ...ops.op import Op, TraceId
 
 
-class UnsupportedError(Exception):
-    """The op cannot stand in for a step with these arguments. The message says which, for the report."""
-
-
-def require(condition: object, reason: str) -> None:
-    """Raise an `UnsupportedError` with this `reason` unless `condition` holds."""
-    if not condition:
-        raise UnsupportedError(reason)
-
-
 class ReadContext(NamedTuple):
     """What a rule needs beside its transform: the ids of the user's objects by those of our copies, and options."""
 

@@ -16,12 +16,13 @@ from monai.transforms.utils import scale_affine
 from monai.utils import LazyAttr, MetaKeys, ensure_tuple, fall_back_tuple, issequenceiterable
 
 from ..._core.arrays import to_numpy, torch_dtype
+from ..._core.checks import require
 from ...geometry.grid import Shape
 from ...geometry.maps import with_rank
 from ...ops import elastic, resizing, warps
 from ...ops.op import ArraySpecs, Mode, Range
 from ...patches.padding import PADDINGS
-from .rule import ReadContext, Rule, numbers, require
+from .rule import ReadContext, Rule, numbers
 
 _MODES = {"bilinear", "trilinear", "linear", "nearest", "nearest-exact"}
 _GRID_MODES, _GRID_PADDINGS = {"bilinear", "trilinear", "linear", "nearest"}, {"zeros", "border", "reflection"}
