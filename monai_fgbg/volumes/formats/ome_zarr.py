@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._core.limits import require_shallow
+from ..._core.warnings import warn
 from .calibration import Axis
 from .reader import OTHER_AXIS, require_level
 
@@ -46,13 +47,13 @@ def level_of(attributes: dict[str, Any], level: int) -> Level:
     steps = _objects(datasets[level], "coordinateTransformations")
 
     if systems := _objects(pyramid, "coordinateSystems"):
-        # All levels lead to one system. Steps of the pyramid lead on to others, of which none is the default.
-        target = steps[0].get("output") if steps else None
-        target = target.get("name") if isinstance(target, dict) else target
+        # All levels lead to one system. Steps of the pyramid lead on to others.
+        target = _system_name(steps[0].get("output")) if steps else None
         named = [system for system in systems if system.get("name") == target or len(systems) == 1]
         if not named:
             raise ValueError(f"its level {level} leads to the coordinate system {target!r}, which it does not define")
-        axes = _field(named[0], "axes", list)
+        axes, onward = _onward_in_units(pyramid, named[0], systems)
+        steps += onward
     elif "axes" in pyramid:
         axes = _field(pyramid, "axes", list)
         steps += _objects(pyramid, "coordinateTransformations")
@@ -63,6 +64,33 @@ def level_of(attributes: dict[str, Any], level: int) -> Level:
     axes = [{"name": axis} if isinstance(axis, str) else axis for axis in axes]  # 0.3 has only names
     axes = _objects({"axes": axes}, "axes")
     return Level(path, "".join(map(_letter, axes)), _calibration(axes, steps), version)
+
+
+def _onward_in_units(
+    pyramid: dict[str, Any], own: dict[str, Any], systems: list[dict[str, Any]]
+) -> tuple[list[Any], list[dict[str, Any]]]:
+    """The axes of the system that gives the voxel sizes, and the steps that lead there from the levels' `own`.
+
+    That is the first system with the same axes that the pyramid reaches by scales and translations, or else their own.
+    """
+    axes = _field(own, "axes", list)
+    for step in _objects(pyramid, "coordinateTransformations"):
+        start, end = (_system_name(step.get(side)) for side in ("input", "output"))
+        parts = _objects(step, "transformations") if step.get("type") == "sequence" else [step]
+        if start == own.get("name") and all(part.get("type") in ("scale", "translation") for part in parts):
+            for system in systems:
+                if system.get("name") == end and _axis_names(system) == _axis_names(own):
+                    return _field(system, "axes", list), parts
+            warn(f"An OME-Zarr image is scaled on to the system {end!r}, which is left out of its voxel sizes.")
+    return axes, []
+
+
+def _system_name(reference: Any) -> Any:
+    return reference.get("name") if isinstance(reference, dict) else reference
+
+
+def _axis_names(system: dict[str, Any]) -> list[Any]:
+    return list(map(_system_name, _field(system, "axes", list)))
 
 
 def _what_it_is(attributes: dict[str, Any]) -> str:

@@ -21,6 +21,18 @@ def test_early_versions(tmp_path, attributes, stored):
     np.testing.assert_array_equal(volume(tmp_path, attributes, stored).load(), COLORS[:, None])
 
 
+def test_version_6_with_a_scale_on_the_step_to_its_physical_system(tmp_path):
+    attributes = version_6()
+    (image,) = attributes["ome"]["multiscales"]
+    image["coordinateSystems"].append({"name": "physical", "axes": CYX})
+    image["coordinateTransformations"].append(scale(1, 10, 10) | {"input": "own", "output": {"name": "physical"}})
+    plain, scaled = volume(tmp_path / "plain", version_6()), volume(tmp_path / "scaled", attributes)
+    np.testing.assert_allclose(scaled.affine[:2], 10 * plain.affine[:2])
+    image["coordinateSystems"].pop()
+    with pytest.warns(UserWarning, match="scaled on to the system 'physical'"):
+        volume(tmp_path / "elsewhere", attributes)
+
+
 def test_version_6(tmp_path):
     opened = volume(tmp_path, version_6())
     np.testing.assert_array_equal(opened.load(), COLORS)
