@@ -18,7 +18,7 @@ from ..volumes.volume import Volume
 from .dataset import Case, Dataset, name_of
 from .flags import Options
 from .grids import grid_mismatch
-from .scans import one_line, open_files
+from .scans import is_read_rows_first, one_line, open_files
 
 
 @dataclass
@@ -64,6 +64,9 @@ def inspect_case(case: Case, settings: Settings) -> Report:
             report.shape = list(label.shape[1:])
             if image is not None and (mismatch := grid_mismatch(image, label)):
                 report.errors.append(f"mismatched grids: {mismatch}")
+            pairs = (case.images, case.labels), (case.labels, case.images)
+            if image is not None and any(is_read_rows_first(*pair) for pair in pairs):
+                report.warnings.append("LoadImaged would transpose the picture; read it with reverse_indexing=False")
             _inspect_label(label, settings.rule, report)
     if label is not None and settings.size:
         _compare_with_patch(list(label.shape[1:]), list(settings.size), settings.padded, report)

@@ -40,9 +40,13 @@ def open_files(paths: Sequence[Path], options: Options, partners: Sequence[Path]
             raise ValueError(
                 f"--{next(iter(options))} does not apply to {names[0]}, which one of MONAI's readers reads."
             )
-        # MONAI puts the columns of a picture first, which would transpose it against a TIFF.
-        kinds = [format_of(name_of(partner)) for partner in partners]
-        return _read_by_monai(names, rows_first=any(kind and kind.name != "NIfTI" for kind in kinds))
+        return _read_by_monai(names, is_read_rows_first(paths, partners))
+
+
+def is_read_rows_first(paths: Sequence[Path], partners: Sequence[Path]) -> bool:
+    """Whether `paths` are pictures which MONAI, by putting their columns first, would transpose against `partners`."""
+    kinds = [format_of(name_of(partner)) for partner in partners]
+    return all(is_picture(name_of(path)) for path in paths) and any(kind and kind.name != "NIfTI" for kind in kinds)
 
 
 def _read_by_monai(names: list[str], rows_first: bool) -> Volume:

@@ -96,7 +96,8 @@ def test_a_picture_as_the_mask_of_a_thinned_tiff(tmp_path, monkeypatch, capsys):
     mask = STACK[13, :30]
     tifffile.imwrite(tmp_path / "a.tif", 7 * mask, resolution=(2e4, 2e4), resolutionunit="centimeter")
     Image.fromarray(mask).save(tmp_path / "a.png")
-    assert check_one(capsys, tmp_path, "a.tif", "a.png")["errors"] == []
+    report = check_one(capsys, tmp_path, "a.tif", "a.png")
+    assert report["errors"] == [] and "reverse_indexing=False" in " ".join(report["warnings"])
     assert sample(tmp_path / "out", "--size", 4, "--neg", 0, image=tmp_path / "a.tif", label=tmp_path / "a.png") == 0
     image, label = (nibabel.load(tmp_path / f"out/patch_000_{key}.nii.gz") for key in ("image", "label"))
     np.testing.assert_array_equal(image.dataobj, 7 * np.asarray(label.dataobj))
