@@ -11,6 +11,8 @@ import monai.transforms
 import numpy as np
 import torch
 from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necessary, decollate_batch
+from monai.transforms import LoadImage, LoadImaged
+from nibabel.volumeutils import apply_read_scaling
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -84,16 +86,27 @@ def check_first_argument(owner: type, method: str, kind: type, check: Callable[.
     setattr(owner, method, classmethod(checked) if isinstance(declared, classmethod) else checked)
 
 
-class _NiftiHeaderReader(NibabelReader):
-    """MONAI's reader of NIfTI, made to read the header and no voxel."""
+class NiftiHeaderReader(NibabelReader):
+    """MONAI's reader of NIfTI, made to give one voxel of the right dtype. It keeps nibabel's `images`."""
+
+    def __init__(self, channel_dim: Any = None) -> None:
+        super().__init__(channel_dim)
+        self.images: list[Any] = []
 
     def _get_array_data(self, img: Any, *_: Any) -> np.ndarray:
-        return np.broadcast_to(np.uint8(0), img.shape)
+        self.images.append(img)
+        voxel = np.zeros((1,) * len(img.shape), img.dataobj.dtype)
+        return apply_read_scaling(voxel, np.float64(img.dataobj.slope), np.float64(img.dataobj.inter))
+
+
+def loader_of(step: LoadImaged) -> LoadImage:
+    """The array transform inside `step`."""
+    return step._loader
 
 
 def nifti_metadata(image: Any, path: str) -> dict[Any, Any]:
     """What `LoadImage` would give for nibabel's `image`, without reading a voxel."""
-    reader = _NiftiHeaderReader()
+    reader = NiftiHeaderReader()
     reader.filenames = [path]
     return reader.get_data(correct_nifti_header_if_necessary(image))[1]
 
