@@ -8,6 +8,7 @@ from monai.data import set_track_meta
 
 from monai_fgbg.index import blocks, content, fgbg
 from tests.helpers.commands import files, raw  # noqa: F401 (fixtures)
+from tests.helpers.scans import folds_small_cases  # noqa: F401
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)

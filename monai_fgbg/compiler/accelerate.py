@@ -17,10 +17,11 @@ from ..runtime.hidden_draws import Uncached
 from ..runtime.program import Placement, Step, crops_in, has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from .compile import compile, stages_of
+from .fixed_steps import FoldingCompose, StepLog
 from .frontend.copies import as_eager, own_copy
 from .frontend.rule import ReadContext
 from .passes.labels import warn_of_blended_labels, warn_of_separate_draws
-from .report import Report, lines_of
+from .report import CACHED, Report, lines_of
 from .verify import why_cropper_differs
 
 
@@ -59,7 +60,7 @@ class Options(NamedTuple):
     uncached: tuple[Uncached, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
 
 
-class Accelerated(Compose):
+class Accelerated(FoldingCompose):
     """The `Compose` that `accelerate` returns.
 
     Its `transforms` are the stages. They hold copies of the user's steps, whose original nesting seeds them.
@@ -100,7 +101,22 @@ class Accelerated(Compose):
     @property
     def report(self) -> Report:
         """What became of each step, and why. Call it with a case to time the steps."""
-        return Report(self._lines, self._as_compose())
+        notes = [self._log.note(stage) for stage in self.transforms]
+        lines = [
+            line._replace(reason=f"{line.reason}; {notes[line.stage]}")
+            if line.status == CACHED and notes[line.stage] and not self._program.is_lazy
+            else line
+            for line in self._lines
+        ]
+        return Report(lines, self._folding(StepLog()))
+
+    def _folding(self, log: StepLog) -> Compose:
+        settings = self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides
+        return with_steps(FoldingCompose((), *settings, log=log), self.transforms)
+
+    def _front(self) -> Compose:
+        """The cached front, as a chain that folds it."""
+        return split(self._folding(self._log))[0]
 
     def _as_compose(self) -> Compose:
         plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
@@ -111,7 +127,7 @@ class Accelerated(Compose):
 
         It is None if the front does not begin with those steps.
         """
-        front, _ = split(self._as_compose())
+        front = self._front()
         if all(map(operator.is_, done, front.transforms)) and len(done) <= len(front.transforms):
             return with_steps(front, front.transforms[len(done) :])
         lines = [line for line in self._lines if line.stage < len(front.transforms) and not line.is_added]

@@ -187,10 +187,11 @@ class PatchLoader:
         with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
             chain = source.chain
             chain = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
-            chain = with_random_steps_uncached(chain, source.cases)
+            chain, start = with_random_steps_uncached(chain, source.cases), time.perf_counter()
             self._prepared, self._resident = self._storage.prepare(
                 source, chain, self._wanted_threads, place, self._gpu
             )
+            self._preparing_seconds = time.perf_counter() - start
             self._front_digest = front_digest(chain) if source.runs_whole_chain else None
             self._start(chain)
             if self._gpu_worker is not None:
@@ -416,9 +417,12 @@ class PatchLoader:
         ]
 
     def summary(self) -> str:
-        """The report of the chain, where the data lives, and how long the caller has waited and on which steps."""
+        """The report of the chain, where the data lives, and how long preparing and waiting took in each step."""
         lines = [str(self._chain.report), "", f"{self._schedule.cases:,} cases are {self._prepared}."]
         lines += [*self._resident, *self._on_host.values(), *self._advice_for_a_gpu()]
+        if spent := Counter(self._chain._log.seconds):
+            lines.append(f"Preparing them took {self._preparing_seconds:.3f} s. All threads have so far spent:")
+            lines += [f"{seconds:10.3f} s  {step}" for step, seconds in spent.most_common()]
         waited = sum(self._waited.values())
         if self._batches:
             lines.append(

@@ -41,7 +41,7 @@ class Storage(NamedTuple):
         self, source: Source, chain: Accelerated, threads: int, place: RankInfo, gpu: torch.device | None
     ) -> tuple[Prepared, list[str]]:
         """The prepared cases, and a line for each GPU that holds some."""
-        steps, rest = split(chain._as_compose())
+        steps, rest = chain._front(), split(chain._as_compose())[1]
         remainder, kept = chain._front_after(source.cached_steps), self.kept(source)
         cached = source.cached if remainder is not None else {}
         front = Front(source.cases, steps, cached, steps if remainder is None else remainder)

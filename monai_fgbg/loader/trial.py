@@ -16,6 +16,7 @@ from .._core.warnings import warn
 from ..cache.fingerprint import digest
 from ..cache.freshness import varies
 from ..compiler.accelerate import Accelerated
+from ..compiler.fixed_steps import StepLog
 from ..compiler.frontend.copies import is_ours, own_copy
 from ..runtime.compose import leaves, split, step_name, with_steps
 from ..runtime.hidden_draws import Uncached, keeping_global_generators, watching_generators
@@ -27,7 +28,7 @@ _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or mov
 
 def with_random_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Accelerated:
     """`chain`, or one like it whose cached front ends before the first step that draws on the first of `cases`."""
-    front, _ = split(chain._as_compose())
+    front = split(chain._folding(StepLog()))[0]
     steps = [*itertools.dropwhile(lambda step: not is_users_code(step), [*leaves(front)][::-1])][::-1]
     data = cases[0] if steps else None
     for original in steps:

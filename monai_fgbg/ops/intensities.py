@@ -71,6 +71,11 @@ class Shift(IntensityMapOp):
     def intensity_map(self) -> IntensityMap:
         return IntensityMap(1, self.offsets[0])
 
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        if any(not spec.dtype.is_floating_point for spec in specs.values()):
+            return "its input is not float32, and shifted integers can wrap around; cast it first"
+        return super().obstacle(specs)
+
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return _drawn(self, generators, specs, ADD, 0, self.offsets, self.by_channel)
 

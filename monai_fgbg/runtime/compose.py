@@ -12,12 +12,24 @@ from monai.utils import ensure_tuple
 from ..transforms.cropper import Cropper, Cropperd
 
 
+class InOrder(Compose):
+    """The base of our own subclasses of `Compose`, whose `_run` gives what running each step in turn would."""
+
+    def __call__(
+        self, input_: Any, start: int = 0, end: int | None = None, threading: bool = False, lazy: bool | None = None
+    ) -> Any:
+        return self._run(input_, start, end, threading, lazy)
+
+    def _run(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
+        return Compose.__call__(self, data, start, end, threading, lazy)
+
+
 def runs_in_order(step: Any) -> bool:
     """Whether `step` is a `Compose` that runs each of its steps in turn.
 
     `OneOf` and its kin are subclasses of `Compose` that do not.
     """
-    return isinstance(step, Compose) and type(step).__call__ is Compose.__call__
+    return isinstance(step, Compose) and type(step).__call__ in (Compose.__call__, InOrder.__call__)
 
 
 def is_cacheable(step: Any) -> bool:
