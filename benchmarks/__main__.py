@@ -16,6 +16,7 @@ from .measure import HEADER
 
 GROUPS = (
     "recipes",
+    "preparation",
     "nnunet",
     "chains",
     "scans",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import statistics
 import sys
 import time
@@ -9,6 +11,7 @@ import tracemalloc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from monai.data import get_track_meta, set_track_meta
@@ -73,6 +76,20 @@ def peak_megabytes(job: Job) -> float:
         return tracemalloc.get_traced_memory()[1] / 1e6
     finally:
         tracemalloc.stop()
+
+
+def resident_megabytes(job: Job) -> float:
+    """How far `job` raises the resident memory of this process at its peak. This needs Linux."""
+
+    def status(name: str) -> float:
+        return int(Path("/proc/self/status").read_text().split(f"{name}:")[1].split()[0]) * 1024 / 1e6
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory that the process has kept would hide a part of the peak
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    job()
+    return status("VmHWM") - before
 
 
 @contextmanager
