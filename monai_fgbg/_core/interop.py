@@ -11,7 +11,7 @@ import monai.transforms
 import numpy as np
 import torch
 from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necessary, decollate_batch
-from monai.transforms import LoadImage, LoadImaged
+from monai.transforms import Lambda, Lambdad, LoadImage, LoadImaged
 from nibabel.volumeutils import apply_read_scaling
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -97,6 +97,11 @@ class NiftiHeaderReader(NibabelReader):
         self.images.append(img)
         voxel = np.zeros((1,) * len(img.shape), img.dataobj.dtype)
         return apply_read_scaling(voxel, np.float64(img.dataobj.slope), np.float64(img.dataobj.inter))
+
+
+def lambda_of(step: Lambdad) -> Lambda:
+    """The array transform inside `step`."""
+    return step._lambd
 
 
 def loader_of(step: LoadImaged) -> LoadImage:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from monai.transforms import Compose
+from monai.transforms import AsDiscreted, Compose
 
 from .._core.warnings import warn
 from ..kernels.backend import host_backend
@@ -17,11 +17,11 @@ from ..runtime.hidden_draws import Uncached
 from ..runtime.program import Placement, Step, crops_in, has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from .compile import compile, stages_of
-from .fixed_steps import FoldingCompose, StepLog
+from .fixed_steps import POSTPROCESSING, FoldingCompose, StepLog
 from .frontend.copies import as_eager, own_copy
 from .frontend.rule import ReadContext
 from .passes.labels import warn_of_blended_labels, warn_of_separate_draws
-from .report import CACHED, Report, lines_of
+from .report import Report, lines_of, noted
 from .verify import why_cropper_differs
 
 
@@ -101,14 +101,9 @@ class Accelerated(FoldingCompose):
     @property
     def report(self) -> Report:
         """What became of each step, and why. Call it with a case to time the steps."""
-        notes = [self._log.note(stage) for stage in self.transforms]
-        lines = [
-            line._replace(reason=f"{line.reason}; {notes[line.stage]}")
-            if line.status == CACHED and notes[line.stage] and not self._program.is_lazy
-            else line
-            for line in self._lines
-        ]
-        return Report(lines, self._folding(StepLog()))
+        notes = ["" if self._program.is_lazy else self._log.note(stage) for stage in self.transforms]
+        is_post = any(type(stage) in POSTPROCESSING and type(stage) is not AsDiscreted for stage in self.transforms)
+        return Report([noted(line, notes[line.stage], is_post) for line in self._lines], self._folding(StepLog()))
 
     def _folding(self, log: StepLog) -> Compose:
         settings = self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides

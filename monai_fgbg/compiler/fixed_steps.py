@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import monai.transforms as mt
@@ -16,10 +17,13 @@ from monai.data import get_track_meta
 from .._core.checks import UnsupportedError, require
 from .._core.compiled import is_numba_installed
 from .._core.names import root_cause
-from ..preparation import intensities, loading, spatial
-from ..preparation.scan import Sample, Scan, as_tensor
+from ..postprocessing import scores, steps
+from ..postprocessing.inversion import invert, require_fitting_traces
+from ..postprocessing.scores import Scores
+from ..preparation import intensities, loading, scan, spatial
+from ..preparation.scan import Sample, Scan
 from ..preparation.suspicions import warn_of_suspect_input, warn_of_transposed_pictures
-from ..runtime.compose import InOrder, is_cacheable, step_name
+from ..runtime.compose import InOrder, is_cacheable, keys_of, step_name
 
 _MOVES = (
     *(mt.Orientationd, mt.SpatialCropd, mt.CenterSpatialCropd, mt.CenterScaleCropd),
@@ -42,7 +46,26 @@ PREPARATION: dict[type, Callable[[Any, Sample], Sample]] = {
     mt.ScaleIntensityRangePercentilesd: intensities.scale_by_percentiles,
     mt.NormalizeIntensityd: intensities.normalize,
 }
+POSTPROCESSING = (mt.Activationsd, mt.AsDiscreted, mt.Invertd, mt.Activations, mt.AsDiscrete)
+_ON_ARRAYS: dict[type, Callable[[Any, Any], Any]] = {mt.Activations: steps.activate, mt.AsDiscrete: steps.discretize}
+_WITHOUT_METADATA = mt.Activations, mt.Activationsd, mt.AsDiscrete, mt.AsDiscreted
 _WRITING = "(writing the tensors)"
+
+
+def _ensure_type(step: mt.EnsureTyped, sample: Sample) -> Sample:
+    """With its usual arguments, the step changes nothing about a key that is pending, and copies no other."""
+    options = step.converter
+    if options.data_type != "tensor" or not options.track_meta or options.device is not None or any(step.dtype):
+        return intensities.change_values(step, sample)
+    others = {key: sample[key] for key in step.key_iterator(sample) if not isinstance(sample[key], (Scan, Scores))}
+    return sample | {key: options(value) for key, value in others.items()}
+
+
+_ON_SAMPLES: dict[type, Callable[[Any, Sample], Sample]] = PREPARATION | {
+    mt.EnsureTyped: _ensure_type,
+    mt.Activationsd: steps.activate_each,
+    mt.AsDiscreted: steps.discretize_each,
+}
 
 
 class StepLog:
@@ -68,11 +91,16 @@ class StepLog:
         with self.lock:
             self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
 
+    def count(self, step: Any, reason: str) -> None:
+        """Note that `step`, or a part of it, has run as it is on one more case."""
+        with self.lock:
+            self.unfolded[step_name(step), reason] += 1
+
     def note(self, step: Any) -> str:
-        """What the report says of a cached `step`, beyond that it is cached."""
-        if type(step) not in PREPARATION:
+        """What the report says of how a fixed `step` runs. It is empty for one that is never folded."""
+        if type(step) not in PREPARATION and type(step) not in POSTPROCESSING:
             return ""
-        if not is_numba_installed():
+        if type(step) in PREPARATION and not is_numba_installed():
             return "the extra monai_fgbg[numba] would fold it"
         with self.lock:
             own = [(reason, count) for (name, reason), count in self.unfolded.items() if name == step_name(step)]
@@ -82,7 +110,7 @@ class StepLog:
 
 
 class FoldingCompose(InOrder):
-    """A `Compose` with MONAI's results, which folds those fixed steps at its start that are in `PREPARATION`.
+    """A `Compose` with MONAI's results, which folds those fixed steps at its start that prepare or post-process a case.
 
     Its `transforms` are the user's own steps, so the keys of caches do not depend on what is folded.
     """
@@ -99,46 +127,62 @@ class FoldingCompose(InOrder):
                 return False
             return is_cacheable(step)
 
-        steps = list(itertools.takewhile(is_fixed_and_eager, self.transforms[start:end])) if start >= 0 else []
-        if not (steps and type(data) is dict) or self.log_stats:
+        fixed = list(itertools.takewhile(is_fixed_and_eager, self.transforms[start:end])) if start >= 0 else []
+        if not fixed or self.log_stats or self.unpack_items:
             return super()._run(data, start, end, threading, lazy)
-        for at, step in enumerate(steps, start):
+        if type(data) is list and self.map_items and all(type(step) in POSTPROCESSING for step in fixed):
+            data = [self._through(fixed, start, item, threading, lazy) for item in data]
+        else:
+            data = self._through(fixed, start, data, threading, lazy)
+        return super()._run(data, start + len(fixed), end, threading, lazy)
+
+    def _through(self, fixed: list[Any], start: int, data: Any, threading: bool, lazy: bool | None) -> Any:
+        for at, step in enumerate(fixed, start):
             if type(data) is dict:
                 warn_of_suspect_input(step, data)
-            with self._log.timing(step_name(step)):
-                folded = self._folded(step, data)
-            if folded is None:
+                if type(step) is mt.Invertd:
+                    require_fitting_traces(step, data)
+            if (folded := self._folded(step, data)) is None:
                 data = self._with_tensors(data)
                 with self._log.timing(step_name(step)):
                     folded = super()._run(data, at, at + 1, threading, lazy)
             data = folded
-        for step in steps if type(data) is dict else ():
+        data = self._with_tensors(data)
+        for step in fixed if type(data) is dict else ():
             if type(step) is mt.LoadImaged:
-                warn_of_transposed_pictures(step, data := self._with_tensors(data))
-        return super()._run(self._with_tensors(data), start + len(steps), end, threading, lazy)
+                warn_of_transposed_pictures(step, data)
+        return data
 
-    def _folded(self, step: Any, data: Any) -> Sample | None:
+    def _folded(self, step: Any, data: Any) -> Any:
         """What `step` makes of `data`, or None if it must run as it is."""
-        if type(step) not in PREPARATION or type(data) is not dict:
+        kind = type(step)
+        fold = (_ON_SAMPLES if type(data) is dict else _ON_ARRAYS).get(kind)
+        if kind is mt.Invertd and type(data) is dict:
+            fold = partial(invert, note=partial(self._log.count, step))
+        if fold is None:
             return None
         try:
-            require(get_track_meta(), "track_meta is off")
-            require(len(set(step.keys)) == len(step.keys), "it has a key twice")
-            require(not any(getattr(value, "pending_operations", ()) for value in data.values()), "its input is lazy")
-            return PREPARATION[type(step)](step, data)
+            require(get_track_meta() or kind in _WITHOUT_METADATA, "track_meta is off")
+            require(len(set(keys_of(step))) == len(keys_of(step)), "it has a key twice")
+            values = data.values() if type(data) is dict else [data]
+            require(not any(getattr(value, "pending_operations", ()) for value in values), "its input is lazy")
+            if kind in POSTPROCESSING and type(data) is dict:
+                data = self._with_tensors(data, (Scan,))
+            with self._log.timing(step_name(step)):
+                return fold(step, data)
         except UnsupportedError as error:
-            reason = str(error)
+            self._log.count(step, str(error))
         except Warning:
             raise  # the user has asked for warnings to be errors
         except Exception as error:  # if the input or an argument is at fault, MONAI's own step will say so
-            reason = f"of {root_cause(error)!r:.200}"
-        with self._log.lock:
-            self._log.unfolded[step_name(step), reason] += 1
+            self._log.count(step, f"of {root_cause(error)!r:.200}")
         return None
 
-    def _with_tensors(self, data: Any) -> Any:
-        """`data` with a MetaTensor for each scan. It is our own dictionary then, so each scan is freed at once."""
-        for key in [key for key in data if isinstance(data[key], Scan)] if type(data) is dict else ():
+    def _with_tensors(self, data: Any, kinds: tuple[type, ...] = (Scan, Scores)) -> Any:
+        """`data` with a tensor for each pending value. It is our own dictionary then, so each is freed at once."""
+        if type(data) is not dict:
+            return self._with_tensors({None: data})[None] if isinstance(data, kinds) else data
+        for key in [key for key in data if isinstance(data[key], kinds)]:
             with self._log.timing(_WRITING):
-                data[key] = as_tensor(data[key])
+                data[key] = (scan if isinstance(data[key], Scan) else scores).as_tensor(data[key])
         return data

@@ -118,6 +118,15 @@ def lines_of(program: Program) -> list[Line]:
     return lines
 
 
+def noted(line: Line, note: str, is_postprocessing: bool) -> Line:
+    """`line` with a `note` on how its step is folded, if that is a fixed one. Nothing caches post-processing."""
+    if line.status != CACHED:
+        return line
+    if is_postprocessing:
+        return line._replace(status=FOLDED if note else AS_IT_IS, reason=note or "it gets what MONAI would give it")
+    return line._replace(reason=f"{line.reason}; {note}") if note else line
+
+
 def _line(step: Step, status: str, reason: str, **flags: Any) -> Line:
     return Line(step.name, status, reason, 0, **flags)
 

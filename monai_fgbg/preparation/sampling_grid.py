@@ -7,18 +7,21 @@ a label, and whether an image is exactly zero, and with that the indices and the
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
 from torch.nn import functional
 
+from .._core.arrays import numpy_if_on_host
 from .._core.checks import UnsupportedError, require
-from .._core.compiled import flat_view
+from .._core.compiled import flat_view, has_numba, is_compilable
 from .._core.threads import map_in_threads
 from ..geometry.grid import Shape
+from ..geometry.plan import Window
 from .scan import Scan, kernels, memory_order, parts_of
 
 
@@ -32,23 +35,61 @@ class Grid(NamedTuple):
     is_fused: bool  # whether torch's matrix product rounds a product and a sum only once
 
 
-def _grid(theta: torch.Tensor, size: Shape, align_corners: bool, pads_border: bool, is_fused: bool) -> Grid:
-    identity = torch.eye(2, 3, dtype=theta.dtype)[None]
-    lines = [functional.affine_grid(identity, [1, 1, 2, length], align_corners)[0, 0, :, 0] for length in size]
-    ticks = tuple(line.numpy().copy() for line in lines)
-    return Grid(theta[0].numpy().copy(), ticks, align_corners, pads_border, is_fused)
+class Sampling(NamedTuple):
+    """The arguments with which MONAI calls `affine_grid` and `grid_sample`. They work in the dtype of `theta`."""
+
+    theta: torch.Tensor
+    size: Shape
+    mode: str
+    padding_mode: str
+    align_corners: bool
+
+    @classmethod
+    def of(cls, call: Mapping[str, Any]) -> Sampling:
+        return cls(call["theta"], call["size"], call["mode"], call["padding_mode"], bool(call["align_corners"]))
+
+    def ticks(self, device: torch.device) -> list[torch.Tensor]:
+        """Along each axis of the result, the coordinates from -1 to 1 that `affine_grid` multiplies by `theta`."""
+        identity = torch.eye(2, 3, dtype=self.theta.dtype, device=device)[None]
+        return [functional.affine_grid(identity, [1, 1, 2, own], self.align_corners)[0, 0, :, 0] for own in self.size]
 
 
-def resampled(scan: Scan, theta: torch.Tensor, size: Shape, mode: str, padding_mode: str, align_corners: bool) -> Scan:
-    """`scan` as float32, as `grid_sample` gives it on the `affine_grid` of `theta`, in the dtype of that."""
-    require(mode in ("bilinear", "nearest"), f"its mode is {mode}")
-    require(padding_mode in ("border", "zeros"), f"its padding_mode is {padding_mode}")
-    require(theta.dtype in (torch.float32, torch.float64) and theta.isfinite().all(), "its matrix is not as we know it")
-    require(scan.dtype.itemsize <= 4 or theta.dtype is torch.float64, "it works in a narrower dtype than its input has")
-    if (is_fused := _is_fused(theta.dtype)) is None:
+def require_known(sampling: Sampling) -> None:
+    """Raise an `UnsupportedError` for a mode, a padding or a matrix that the kernels lack."""
+    require(sampling.mode in ("bilinear", "nearest"), f"its mode is {sampling.mode}")
+    require(sampling.padding_mode in ("border", "zeros"), f"its padding_mode is {sampling.padding_mode}")
+    is_float = sampling.theta.dtype in (torch.float32, torch.float64)
+    require(is_float and sampling.theta.isfinite().all(), "its matrix is not as we know it")
+
+
+def _grid(sampling: Sampling, is_fused: bool, window: Window | None = None) -> Grid:
+    lines = zip(sampling.ticks(torch.device("cpu")), window or [slice(None)] * 3)
+    ticks, pads_border = tuple(line.numpy()[own].copy() for line, own in lines), sampling.padding_mode == "border"
+    return Grid(sampling.theta[0].numpy().copy(), ticks, sampling.align_corners, pads_border, is_fused)
+
+
+def resampled(scan: Scan, sampling: Sampling) -> Scan:
+    """`scan` after the `sampling`, as float32."""
+    require_known(sampling)
+    dtype = sampling.theta.dtype
+    require(scan.dtype.itemsize <= 4 or dtype is torch.float64, "it works in a narrower dtype than its input has")
+    if (is_fused := _is_fused(dtype)) is None:
         raise UnsupportedError("this build of torch rounds its coordinates in a way of its own")
-    grid = _grid(theta, size, align_corners, padding_mode == "border", is_fused)
-    return _linear(scan, grid) if mode == "bilinear" else _nearest(scan, grid)
+    return (_linear if sampling.mode == "bilinear" else _nearest)(scan, _grid(sampling, is_fused))
+
+
+def sampled_window(values: torch.Tensor, sampling: Sampling, window: Window) -> torch.Tensor:
+    """A `window` of the channel-first `values` after a `sampling` by nearest neighbor, on any device."""
+    theta, voxels = sampling.theta.to(values.device), numpy_if_on_host(values)
+    if values.ndim == 4 and is_compilable(voxels) and has_numba() and (is_fused := _is_fused(theta.dtype)) is not None:
+        scan, grid = Scan(MetaTensor([]), cast(np.ndarray, voxels), None), _grid(sampling, is_fused, window)
+        return torch.from_numpy(_sampled(scan, grid, scan.dtype, scan.dtype.type(0)))
+    ticks = torch.meshgrid([line[own] for line, own in zip(sampling.ticks(values.device), window)], indexing="ij")
+    base = torch.stack([*ticks[::-1], torch.ones_like(ticks[0])], -1)
+    places = base.view(1, -1, len(ticks) + 1).bmm(theta.transpose(1, 2)).view(1, *ticks[0].shape, -1)
+    options = sampling.mode, sampling.padding_mode, sampling.align_corners
+    channels = (functional.grid_sample(own.to(theta.dtype)[None, None], places, *options)[0] for own in values)
+    return torch.cat([channel.float() for channel in channels])
 
 
 def _nearest(scan: Scan, grid: Grid) -> Scan:
@@ -99,7 +140,9 @@ def _is_fused(dtype: torch.dtype) -> bool | None:
     )
     wanted = functional.grid_sample(values, grid, "bilinear", "border", False)[0].float().numpy()
     plain, fused = (
-        np.array_equal(_linear(stripes, _grid(theta, size, False, True, is_fused)).voxels, wanted)
+        np.array_equal(
+            _linear(stripes, _grid(Sampling(theta, size, "bilinear", "border", False), is_fused)).voxels, wanted
+        )
         for is_fused in (False, True)
     )
     return None if plain == fused else fused

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from .._core.checks import UnsupportedError, require
 from ..geometry.maps import turn_of
 from ..volumes.sources import affine_of
-from .sampling_grid import resampled
+from .sampling_grid import Sampling, resampled
 from .scan import Sample, Scan, as_tensor, positive_box, rendered, scan_of
 
 _ARGUMENTS: dict[Callable[..., Any], tuple[str, ...]] = {
@@ -129,11 +129,7 @@ def _foreground_box(cropper: mt.CropForeground, source: Scan) -> tuple[np.ndarra
 def change_spacing(step: mt.Spacingd, sample: Sample) -> Sample:
     """`Spacingd`, in one pass with no grid of coordinates in memory."""
     require(not any(isinstance(mode, int) for mode in step.mode), "its mode is the order of a spline")
-    return _resampling(step, sample, _sampled)
-
-
-def _sampled(scan: Scan, call: dict[str, Any]) -> Scan:
-    return resampled(scan, call["theta"], call["size"], call["mode"], call["padding_mode"], bool(call["align_corners"]))
+    return _resampling(step, sample, lambda scan, call: resampled(scan, Sampling.of(call)))
 
 
 def resize(step: mt.Resized, sample: Sample) -> Sample:

@@ -1,0 +1,110 @@
+"""The argmax of scores, taken as early as the values allow, so that later actions move one channel of labels."""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core.compiled import flat_view, has_numba
+from .._core.threads import map_in_threads
+from ..geometry.maps import shift_map
+from ..geometry.plan import Window
+from ..kernels.job import BORDER, NEAREST
+from ..ops.op import Action, Warp
+from ..ops.resizing import Resample
+from ..patches.renderer import source_window, values_of
+from ..patches.views import FusionBarrier, View, whole
+from .scores import Activation, Scores, slab_windows, slabs, view_of
+
+_SOFTMAX = Activation(True, torch.float32)
+_THREADS = 4  # each holds a slab of all classes
+
+
+def argmax(scores: Scores) -> Scores:
+    """The class with the highest of `scores` at each voxel, as one channel.
+
+    Crops, flips and nearest neighbor only pick voxels, and a pad adds zeros, where the first class wins in any case.
+    """
+    count = max((at for at, action in enumerate(scores.spatial, 1) if _blends(action)), default=0)
+    blended = scores._replace(spatial=scores.spatial[:count])
+    if not count:
+        blended = blended._replace(before=(), after=(*scores.before, *scores.after))
+    return Scores(scores.header, _winners(blended), scores.device, spatial=scores.spatial[count:])
+
+
+def _blends(action: Action) -> bool:
+    return isinstance(action, Warp) or (isinstance(action, Resample) and action.mode != NEAREST)
+
+
+def _winners(scores: Scores) -> torch.Tensor:
+    classes, warp = len(scores.source), scores.spatial[-1] if scores.spatial else None
+    dtype = torch.uint8 if classes < 256 else torch.int16 if classes < 1 << 15 else torch.int32
+    on_kernels = scores.source.is_cpu and has_numba()
+    # A softmax keeps the order of the scores, so the kernels leave it out.
+    after_softmax = on_kernels and scores.after[-1:] == (_SOFTMAX,)
+    scores = scores._replace(after=scores.after[:-1]) if after_softmax else scores
+    if on_kernels and isinstance(warp, Warp) and warp.padding == BORDER and not scores.after:
+        out = torch.empty(1, *warp.size, dtype=dtype, device="cpu")
+        _warp(view_of(scores._replace(spatial=scores.spatial[:-1])), warp, after_softmax, out.numpy()[0])
+        return out
+    size = warp.size if isinstance(warp, Warp) else view_of(scores._replace(before=())).size
+    out = torch.empty(1, *size, dtype=dtype, device=scores.source.device)
+
+    def find(planes: slice, values: torch.Tensor) -> None:
+        if on_kernels:
+            block = _as_block(values if values.dtype is torch.float64 else values.float())
+            _kernels().find_winners(*block, after_softmax, False, out.numpy()[0, planes].reshape(-1))
+        else:
+            out[0, planes] = values.max(0).indices
+
+    if on_kernels and not (scores.spatial or scores.after):  # the slabs are views, which threads can take side by side
+        map_in_threads(lambda slab: find(*slab), list(slabs(scores)))
+    else:
+        for slab in slabs(scores):
+            find(*slab)
+    return out
+
+
+def _kernels() -> Any:
+    return importlib.import_module(f"{__package__}.numba_kernels")
+
+
+def _as_block(values: Any) -> tuple[np.ndarray, int, int]:
+    """The first three arguments of each kernel."""
+    values = np.asarray(values)
+    flat, _, steps = flat_view(values if values[0].flags.c_contiguous and values.strides[0] > 0 else values.copy())
+    return flat, steps[0], len(values)
+
+
+def _warp(given: View, warp: Warp, after_softmax: bool, out: np.ndarray) -> None:
+    """Fill `out` with the argmax of `given` after the linear `warp`."""
+    assert warp.matrix is not None
+    warped = given.then(FusionBarrier()).moved(warp.matrix, warp.size)._replace(linear=True)
+
+    def work(window: Window) -> None:
+        part = warped.within(window)
+        box = (source_window(part)[0], *whole(given.size[1:]))
+        values: Any = values_of(given.within(box))
+        values = values.float().numpy() if isinstance(values, torch.Tensor) else values
+        block = _as_block(values if values.dtype == np.float64 else values.astype(np.float32, copy=False))
+        matrix, shape, target = shift_map([-axis.start for axis in box]) @ part.matrix, values.shape[1:], out[window]
+        if len(shape) == 2:  # a volume of one plane
+            matrix, shape, target = np.pad(matrix, ((1, 0), (1, 0))), (1, *shape), target[None]
+        winners, agreed = np.empty(shape, out.dtype), np.empty(shape, out.dtype)
+        _kernels().find_winners(*block, False, True, winners.reshape(-1))
+        _kernels().find_agreement(winners, given.channels, agreed)
+        _kernels().warp_winners(*block, after_softmax, agreed, _without_noise(matrix), target)
+
+    # A slab of the result is sized by what it reads, since only that has all classes.
+    reading = warped._replace(size=(warp.size[0], *given.size[1:]))
+    scale = max(8 * warp.size[0] // given.size[0], 1)
+    windows = [(window[0], *whole(warp.size[1:])) for window in slab_windows(reading, torch.device("cpu"), scale)]
+    map_in_threads(work, windows, _THREADS)
+
+
+def _without_noise(matrix: np.ndarray) -> np.ndarray:
+    """The kernel saves work on each exact zero, and solving for the matrix of a tilted scan leaves next to none."""
+    return np.where(np.abs(matrix) < 1e-12, 0, matrix)
