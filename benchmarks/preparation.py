@@ -32,10 +32,10 @@ def _saved(folder: Path, arrays: dict[str, np.ndarray], sizes: tuple[float, ...]
     return files
 
 
-def write_ct(folder: Path) -> Case:
+def write_ct(folder: Path, seed: int = 0) -> Case:
     """abdomen_ct with 14 classes, or else the phantom, enlarged to 512x512x150. Noise makes it compress less."""
     if (real := real_file("abdomen_ct")) is None:
-        image, label = (value.numpy()[0] for value in ct_phantom((122, 122, 112)))
+        image, label = (value.numpy()[0] for value in ct_phantom((122, 122, 112), seed=seed, lesions=0))
     else:
         small = (mt.LoadImage()(real / f"{key}.nii.gz").numpy() for key in KEYS)
         image, label = (
@@ -45,7 +45,7 @@ def write_ct(folder: Path) -> Case:
         interpolate(torch.from_numpy(own).float()[None, None], CT_SIZE, mode=mode)[0, 0].numpy()[::-1]
         for own, mode in ((image, "trilinear"), (label, "nearest-exact"))
     )
-    image = (image + 12 * np.random.default_rng(0).standard_normal(CT_SIZE, "f4")).round().clip(-1024, 3000)
+    image = (image + 12 * np.random.default_rng(seed).standard_normal(CT_SIZE, "f4")).round().clip(-1024, 3000)
     arrays = {"image": image.astype("i2"), "label": np.where(label < 14, label, 0).astype("u1")}
     return _saved(folder, arrays, (-366 / 512, 366 / 512, 336 / 150))
 

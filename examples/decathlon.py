@@ -19,7 +19,7 @@ from monai.metrics import DiceMetric
 from monai.networks.nets import UNet
 from monai.utils import set_determinism
 
-from monai_fgbg import PatchLoader
+from monai_fgbg import PatchLoader, accelerate
 
 KEYS, MODES = ("image", "label"), ("bilinear", "nearest")
 
@@ -91,11 +91,12 @@ def validate(
             "prediction", output_dir=arguments.out, output_postfix="", output_dtype="uint8", separate_folder=False
         ),
     ]
+    save = accelerate(saving)
     dice = DiceMetric(include_background=False, num_classes=arguments.classes)
     for case in PatchLoader(cases, chain, device=device, shuffle=False, collate_fn=lambda samples: samples[0]):
         logits = sliding_window_inference(case["image"][None], arguments.size, 4, network, 0.5)
         assert isinstance(logits, torch.Tensor)
-        case = mt.Compose(saving)(case | {"prediction": logits[0]})
+        case = save(case | {"prediction": logits[0]})
         dice(case["prediction"][None].cpu(), case["label"][None].cpu())
     return float(dice.aggregate())  # type: ignore[arg-type]
 

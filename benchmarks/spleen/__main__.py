@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from .data import find_cases, write_phantoms
-from .report import plot, remarks, table
+from .data import find_cases, write_cases
+from .report import Results, plot, remarks, stage_table, table
 from .settings import MODES, PRESETS
 from .training import train
 
@@ -22,19 +22,21 @@ def main() -> None:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(prog="python -m benchmarks.spleen", description=__doc__)
     add = parser.add_argument
-    add("--data", type=Path, help="a folder in the Decathlon layout (default: generated phantoms)")
+    add("--data", type=Path, help="a folder in the Decathlon layout (default: ten generated CTs)")
     add("--preset", choices=PRESETS, default="full" if on_gpu else "small", help="default: %(default)s")
     add("--modes", nargs="+", choices=MODES, default=list(MODES), help="; ".join(map(": ".join, MODES.items())))
     add("--device", default="cuda" if on_gpu else "cpu")
     add("--out", type=Path, default=Path("spleen_results"), help="default: %(default)s")
     add("--overwrite", action="store_true", help="replace earlier results")
     add("--augment", action="store_true", help="rotate, scale, flip, shift and add noise after the crop")
+    add("--no-network", action="store_true", help="only the work outside the network; scores come from the labels")
     overrides = ("steps", "patch", "classes", "seed")
     for name in overrides:
         add(f"--{name}", type=int, help="default: the preset's")
     arguments = parser.parse_args()
     given = {name: getattr(arguments, name) for name in overrides if getattr(arguments, name) is not None}
-    settings = replace(PRESETS[arguments.preset], device=arguments.device, augment=arguments.augment, **given)
+    given |= {"device": arguments.device, "augment": arguments.augment, "network": not arguments.no_network}
+    settings = replace(PRESETS[arguments.preset], **given)
     multiple = 2 ** (len(settings.channels) - 1)
     if settings.steps < 1 or settings.patch < multiple or settings.patch % multiple:
         parser.error(f"--steps must be positive, and --patch a multiple of {multiple}")
@@ -43,13 +45,11 @@ def main() -> None:
 
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
-        if arguments.data is None:
-            write_phantoms(Path(scratch))
         try:
-            cases = find_cases(arguments.data or Path(scratch))
+            cases = find_cases(arguments.data) if arguments.data else write_cases(Path(scratch))
         except (OSError, ValueError) as error:
             parser.error(str(error))
-        source = arguments.data.name if arguments.data else "generated phantoms"
+        source = arguments.data.name if arguments.data else "generated CTs"
         title = f"{source}: {len(cases)} case(s), {settings.steps} steps of {settings.patch}^3 on {settings.device}"
         print(title, flush=True)
         for mode in arguments.modes:
@@ -60,16 +60,22 @@ def main() -> None:
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "results.json").write_text(json.dumps({"settings": asdict(settings), "modes": results}, indent=2))
     plot(results, title, arguments.out / "results.png")
-    print(table(results))
+    print(stage_table(results))
+    if settings.network:
+        _print_training(results, settings.device, len(cases))
+    print(f"Wrote results.json and results.png to {arguments.out}.")
+
+
+def _print_training(results: Results, device: str, cases: int) -> None:
+    print(f"\n{table(results)}")
     for remark in remarks(results):
         print(remark)
-    if len(cases) == 1:
+    if cases == 1:
         print("There is one case, so Dice is measured on the case that was trained on.")
-    if settings.device == "cpu":
-        print("On a CPU the network takes nearly all the time, so compare the waiting, not the steps.")
+    if device == "cpu":
+        print("On a CPU the network takes nearly all the time, and hides that of the batches. See --no-network.")
     else:
         print("A GPU adds floats in no fixed order, so losses can differ although the batches are equal.")
-    print(f"Wrote results.json and results.png to {arguments.out}.")
 
 
 if __name__ == "__main__":

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import monai.transforms as mt
-import nibabel
 import torch
 from monai.data import CacheDataset, ThreadDataLoader, list_data_collate
 
 import monai_fgbg
 from monai_fgbg.cli.datalist import read_datalist
 from monai_fgbg.cli.folders import cases_in_folders
-from monai_fgbg.cli.phantom import ct_phantom
 
 from ..cases import INDEX_KEYS, KEYS, Case
+from ..preparation import write_ct
 from .settings import Settings
 
 BATCH_CASES, CROPS_PER_CASE = 4, 4
@@ -37,12 +35,11 @@ def find_cases(folder: Path) -> list[Case]:
     return [{"image": list(map(str, case.images)), "label": str(case.labels[0])} for case in found if case.labels]
 
 
-def write_phantoms(folder: Path, count: int = 10) -> None:
-    for key in KEYS:
-        (folder / f"{key}s").mkdir()
+def write_cases(folder: Path, count: int = 10) -> list[Case]:
+    """CTs of 512x512x150, each in a folder of its own."""
     for number in range(count):
-        for key, volume in zip(KEYS, ct_phantom((192, 160, 112), seed=number, lesions=0)):
-            nibabel.save(nibabel.Nifti1Image(volume.numpy()[0], volume.affine.numpy()), folder / f"{key}s/{number}.nii")
+        (folder / str(number)).mkdir()
+    return [write_ct(folder / str(number), number) for number in range(count)]
 
 
 def split(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
@@ -53,20 +50,29 @@ def split(cases: Sequence[Case]) -> tuple[list[Case], list[Case]]:
     return list(cases[:-held_out]), list(cases[-held_out:])
 
 
-def preprocessing(settings: Settings) -> list[Any]:
+def composed(steps: list[Any], mode: str) -> mt.Compose:
+    return monai_fgbg.accelerate(steps) if mode == "loader" else mt.Compose(steps)
+
+
+def preprocessing(settings: Settings, keys: Sequence[str] = KEYS) -> list[Any]:
+    """The fixed steps for the image, and for the label if that is among the `keys`."""
     scale: Any = mt.ScaleIntensityRangePercentilesd("image", 0.5, 99.5, 0.0, 1.0, clip=True)
     if settings.window:
         scale = mt.ScaleIntensityRanged("image", *settings.window, 0.0, 1.0, clip=True)
+    only_first_classes = mt.ThresholdIntensityd("label", settings.classes, above=False)
     return [
-        mt.LoadImaged(KEYS, ensure_channel_first=True),
-        mt.ThresholdIntensityd("label", settings.classes, above=False),  # further structures are background
-        mt.Orientationd(KEYS, "RAS"),
-        mt.Spacingd(KEYS, settings.spacing, mode=("bilinear", "nearest")),
+        mt.LoadImaged(keys, ensure_channel_first=True),
+        *[only_first_classes] * ("label" in keys),
+        mt.Orientationd(keys, "RAS"),
+        mt.Spacingd(keys, settings.spacing, mode=("bilinear", "nearest")[: len(keys)]),
         scale,
-        mt.CropForegroundd(KEYS, "image", allow_smaller=True),
-        mt.SpatialPadd(KEYS, settings.patch),
-        mt.EnsureTyped(KEYS, device=torch.device(settings.device), track_meta=False),
+        mt.CropForegroundd(keys, "image", allow_smaller=True),
+        mt.SpatialPadd(keys, settings.patch),
     ]
+
+
+def to_device(device: str) -> mt.EnsureTyped:
+    return mt.EnsureTyped(KEYS, device=torch.device(device), track_meta=False)
 
 
 def augmentation() -> list[Any]:
@@ -84,7 +90,8 @@ def training_loader(cases: Sequence[Case], mode: str, settings: Settings) -> Any
     module: Any = mt if mode in ("monai", "loader") else monai_fgbg
     options = {"compact": True} if mode == "tuned" else {}
     steps = [
-        *preprocessing(replace(settings, device="cpu") if mode == "loader" else settings),
+        *preprocessing(settings),
+        to_device("cpu" if mode == "loader" else settings.device),
         module.FgBgToIndicesd("label", image_key="image", **options),
         module.RandCropByPosNegLabeld(KEYS, "label", settings.patch, num_samples=CROPS_PER_CASE, **INDEX_KEYS),
         *(augmentation() if settings.augment else ()),

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from ..measure import HEADER, Row
+
 Results = dict[str, dict[str, Any]]
 
 LEAST_GAIN = 0.05
 COLUMNS = {
-    "setup_s": ("set-up (s)", ".2f"),
-    "data_wait_s": ("waiting for data (s)", ".3f"),
     "median_step_s": ("median step (s)", ".3f"),
     "peak_host_mb": ("peak memory (MB)", ",.0f"),
     "peak_gpu_mb": ("peak GPU memory (MB)", ",.0f"),
@@ -22,6 +22,21 @@ COLUMNS = {
     "dice_before": ("Dice before", ".3f"),
     "dice": ("Dice", ".3f"),
 }
+
+
+def stage_table(results: Results) -> str:
+    """The time outside the network in each stage and in all, for each mode beside the first."""
+    (peer, theirs), *others = ((mode, _with_sum(result["outside_s"])) for mode, result in results.items())
+    rows = [
+        Row(f"{stage}, {mode}", peer, theirs[stage], seconds, "s")
+        for mode, own in others or [(peer, theirs)]
+        for stage, seconds in own.items()
+    ]
+    return "\n".join([HEADER, *map(str, rows)])
+
+
+def _with_sum(stages: dict[str, float]) -> dict[str, float]:
+    return stages | {"all": sum(stages.values())}
 
 
 def table(results: Results) -> str:
@@ -61,11 +76,18 @@ def remarks(results: Results) -> Iterator[str]:
 def plot(results: Results, title: str, path: Path) -> None:
     figure = Figure(figsize=(15, 3.6), layout="constrained")
     figure.suptitle(title)
-    loss_panel, *panels = figure.subplots(1, 5, width_ratios=(2, 1, 1, 1, 1))
+    loss_panel, stage_panel, *panels = figure.subplots(1, 4, width_ratios=(2, 2, 1, 1))
     for (mode, result), style in zip(results.items(), ("-", "--", ":", "-.")):
         loss_panel.plot(result["losses"], style, label=mode)
     loss_panel.set(xlabel="step", title="loss")
     loss_panel.legend()
+    starts = np.zeros(len(results))
+    for stage in next(iter(results.values()))["outside_s"]:
+        seconds = [result["outside_s"][stage] for result in results.values()]
+        stage_panel.barh(list(results), seconds, left=starts, label=stage)
+        starts += seconds
+    stage_panel.set_title("time outside the network (s)")
+    stage_panel.legend()
     for panel, name in zip(panels, COLUMNS):
         panel.bar(list(results), [result[name] for result in results.values()], color=["C0", "C1", "C2", "C3"])
         panel.set_title(COLUMNS[name][0])

@@ -8,7 +8,7 @@ MODES = {
     "monai": "MONAI's indexer, cropper and collation",
     "drop-in": "our indexer and cropper, with MONAI's arguments",
     "tuned": "the same with compact=True and PatchCollate",
-    "loader": "MONAI's chain in PatchLoader, with resample_once",
+    "loader": "MONAI's chain in PatchLoader, with resample_once, and accelerate for validation and prediction",
 }
 
 
@@ -23,7 +23,9 @@ class Settings:
     spacing: tuple[float, ...] = (1.5, 1.5, 2.0)
     window: tuple[float, float] | None = (-57, 164)
     learning_rate: float = 0.2
+    validation_interval: int = 5  # in epochs
     augment: bool = False
+    network: bool = True
     seed: int = 0
     device: str = "cpu"
 
@@ -32,6 +34,13 @@ PRESETS = {
     "full": Settings(),
     "small": Settings(steps=16, patch=48),
     "hippocampus": Settings(
-        steps=200, patch=32, channels=(16, 32, 64), classes=3, spacing=(1, 1, 1), window=None, learning_rate=0.05
+        steps=200,
+        patch=32,
+        channels=(16, 32, 64),
+        classes=3,
+        spacing=(1, 1, 1),
+        window=None,
+        learning_rate=0.05,
+        validation_interval=25,
     ),
 }

@@ -212,7 +212,7 @@ def test_the_report_says_why_a_step_ran_as_it_is(step, reason, tmp_path):
 def test_small_cases_are_left_to_monai(tmp_path, monkeypatch):
     monkeypatch.setattr(scan, "SMALLEST", 1 << 17)
     lines = not_folded(compare(spleen(), write_case(tmp_path), folded=False))
-    assert len(lines) == 7 and all("its input is small" in line for line in lines)
+    assert len(lines) == 6 and all("its input is small" in line for line in lines)
 
 
 def test_a_torch_that_rounds_otherwise_is_noticed(tmp_path, monkeypatch):
