@@ -17,7 +17,7 @@ from scipy.ndimage import uniform_filter
 import monai_fgbg as ours
 
 from .cases import KEYS
-from .measure import Row, race, resident_megabytes
+from .measure import Row, costs, resident_megabytes
 from .preparation import MODES, SPACING, write_ct
 
 
@@ -31,8 +31,7 @@ def scores_for(label: np.ndarray, classes: int, signal: float = 8) -> torch.Tens
 
 def _compared(work: str, steps: list[Any], data: Any) -> Iterator[Row]:
     mine, theirs = partial(ours.accelerate(steps), data), partial(mt.Compose(steps), data)
-    yield from race(work, mine, ("MONAI", theirs), rounds=1)
-    yield Row(f"{work}, peak memory", "MONAI", resident_megabytes(theirs), resident_megabytes(mine), "MB")
+    yield from costs(work, mine, "MONAI", theirs)
 
 
 def run() -> Iterator[Row]:
@@ -63,9 +62,9 @@ def run() -> Iterator[Row]:
         yield from _compared(f"argmax and one-hot, {classes} classes", [one_hot], predicted(classes)["pred"])
 
     fast = ours.accelerate([linear, argmax])
-    for name, data in (("scores", predicted(14)), ("pure noise", predicted(14, 0))):
-        differing = fast(data)["pred"] != argmax(linear(data))["pred"]
-        print(f"Of {differing.numel():,} labels from {name}, {int(differing.sum()):,} differ from MONAI's.")
+    data = predicted(14)
+    differing = fast(data)["pred"] != argmax(linear(data))["pred"]
+    print(f"Of {differing.numel():,} labels, {int(differing.sum()):,} differ from MONAI's.")
     # MONAI would need 40 GB for this, so the peer is the size of the scores themselves.
     data = predicted(100)
     size, peak = data["pred"].nbytes / 1e6, resident_megabytes(partial(fast, data))
