@@ -67,7 +67,7 @@ class SamplingGrid(NamedTuple):
 
 # In a linear job that votes, each voxel of the int16 `out` gets the label with the most weight among its neighbors.
 # Weights count in so many steps. A tie goes to the nearest neighbor, and else to the lowest label. All of the volume
-# must be in `source`, and beyond it is the label `fill`.
+# must be in `source`, and beyond it is the label `fill`. Its path can only be a `Displacement` with three channels.
 VOTE_STEPS = 4000
 
 

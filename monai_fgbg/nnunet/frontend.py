@@ -14,7 +14,7 @@ from . import intensities, targets
 from .intensities import Change, Intensity
 from .opaque import AsTheyAre
 from .patches import Amount, BatchStep
-from .spatial import Spatial
+from .spatial import Elastic, Spatial
 
 _IN_PLANE = ["Convert3DTo2DTransform", "SpatialTransform", "Convert2DTo3DTransform"]
 _ON_THE_HOST = "It runs on the host, one patch at a time, and the seed does not reach it"
@@ -95,15 +95,25 @@ def _amount(step: Any, name: str) -> Amount:
 def _spatial(step: Any, box: tuple[int, ...], rank: int) -> Spatial:
     size = (*box[: 3 - rank], *map(int, step.patch_size))
     require(len(size) == 3 and all(own <= most for own, most in zip(size, box)), "its patch is larger than the box")
-    for name in ("p_elastic_deform", "random_crop", "align_corners"):
+    for name in ("random_crop", "align_corners"):
         require(not getattr(step, name), f"it has {name}")
     require({step.mode_image, step.mode_seg} <= {"bilinear", "nearest"}, "its mode is neither bilinear nor nearest")
     require(step.seg_tiebreak == "nearest", "it has another seg_tiebreak")
-    paddings = step.padding_mode_image, step.padding_value_image, step.border_mode_seg, step.padding_value_seg
-    require(paddings in [(mode, 0, "constant", -1) for mode in ("zeros", "constant")], "it does not pad with 0 and -1")
+    paddings = (step.padding_mode_image, step.padding_value_image), (step.border_mode_seg, step.padding_value_seg)
+    require(all(mode in ("zeros", "constant") for mode, _ in paddings), "it does not pad with a constant")
+    image_fill, label_fill = (value * (mode == "constant") for mode, value in paddings)
+    require(image_fill % 1 == 0, "it pads the image with a fraction")
     turning = step.p_rotation, step.p_rot_per_axis, _amount(step, "rotation")
     scaling = step.p_scaling, step.p_synchronize_scaling_across_axes, _amount(step, "scaling")
-    return Spatial(size, rank == 2, *turning, *scaling, step.mode_image == "bilinear", step.mode_seg == "bilinear")
+    blending = step.mode_image == "bilinear", step.mode_seg == "bilinear"
+    return Spatial(size, rank == 2, *turning, *scaling, *blending, (image_fill, label_fill), _elastic(step))
+
+
+def _elastic(step: Any) -> Elastic | None:
+    if not step.p_elastic_deform:
+        return None
+    scales = _amount(step, "elastic_deform_scale"), step.p_synchronize_def_scale_across_axes
+    return Elastic(step.p_elastic_deform, *scales, _amount(step, "elastic_deform_magnitude"), step.center_deformation)
 
 
 def _intensity(step: Any, change: Change, amount: str) -> Intensity:

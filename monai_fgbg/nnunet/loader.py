@@ -63,7 +63,9 @@ class BatchWorker:
         opened = {at: self.cases.get(at, device) for at in set(drawn.tolist())}
         cases = [opened[at] for at in drawn.tolist()]
         starts = self.boxes.starts(random, cases, self.boxes.forced(random, len(cases)))
-        patches = spatial.cut(cases, starts, self.boxes.size, spatial.draw(random, len(cases)), device)
+        warps = spatial.draw(random, len(cases))
+        paths = spatial.displacements(random, warps[1], device)
+        patches = spatial.cut(cases, starts, self.boxes.size, warps, paths, device)
         if self.rank == 2:
             patches = Patches(patches.images[:, :, 0], patches.labels[:, :, 0])
         for stage in self.chain.stages:

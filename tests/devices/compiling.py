@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from monai_fgbg.kernels.backends.triton import launcher
-from monai_fgbg.kernels.backends.triton.launch_table import AFFINE, DISPLACED, DTYPES, GRID, MOVE, VOTE, Variant
+from monai_fgbg.kernels.backends.triton.launch_table import AFFINE, DISPLACED, DTYPES, GRID, MOVE, VOTES, Variant
 from monai_fgbg.kernels.job import Job
 from monai_fgbg.kernels.tasks import AxisFilter, Combine, Reduction
 
@@ -41,7 +41,7 @@ def variants(capability):
     for dtype in sorted(DTYPES - {FLOAT}, key=str) if capability == 90 else ():
         yield from (Variant(Job, dtype, dtype), Variant(Job, dtype, FLOAT), Variant(Job, FLOAT, dtype))
     yield Variant(Job, torch.int16, FLOAT, AFFINE, True)
-    yield Variant(Job, torch.int8, torch.int16, VOTE, True)
+    yield from (Variant(Job, torch.int8, torch.int16, path, True) for path in VOTES)
 
 
 def main():

@@ -148,18 +148,28 @@ def spatial(size, **options):
     return SpatialTransform(size, 0, False, **{"border_mode_seg": "constant", "padding_value_seg": -1} | options)
 
 
+PADDINGS = {
+    "of 2.8": {},
+    "default": {"border_mode_seg": "zeros"},
+    "constants": {"padding_mode_image": "constant", "padding_value_image": -3, "padding_value_seg": 2},
+}
+
+
 @pytest.mark.parametrize("mode", ["bilinear", "nearest"])
 @pytest.mark.parametrize("form", ["3D", "2D", "thick"])
+@pytest.mark.parametrize(("padding", "bends"), [*((own, False) for own in PADDINGS), ("default", True)])
 @pytest.mark.parametrize("kernel", ["numba", "torch", pytest.param("triton", marks=needs_cuda)])
-def test_the_spatial_step_with_labels_class_by_class(form, mode, kernel):
+def test_the_spatial_step_with_labels_class_by_class(form, mode, padding, bends, kernel):
+    device = torch.device("cuda" if kernel == "triton" else "cpu")
     box, size = {"3D": ((15, 16, 13), (10, 12, 9)), "2D": ((1, 17, 14), (12, 9)), "thick": ((3, 17, 14), (12, 9))}[form]
     image, label = blobs((14, 18, 11), classes=5)
     case = Case(image, [(label - 1).astype(np.int8)], image.shape[1:], {})
-    for seed in range(6):
+    for seed in range(6) if padding == "of 2.8" or device.type == "cpu" else (1, 2):
         random, moves = np.random.default_rng(seed), seed > 1
         angles, factors = random.uniform(-1, 1, 3) * moves, random.uniform(0.7, 1.4, 3) if moves else np.ones(3)
         start = random.integers(np.minimum(1 - np.array(box) // 2, 0) * (np.array(box) > 3), 9)
         options = {"p_rotation": moves, "p_scaling": moves, "mode_seg": mode, "mode_image": mode}
+        options |= PADDINGS[padding] | {"p_elastic_deform": bends, "elastic_deform_magnitude": (1, 3)}
         equal = {"rotation": lambda dim, own=angles, **_: own[dim] if len(size) == 3 else own[0]}
         equal["scaling"] = lambda dim, own=factors, **_: own[dim + 3 - len(size)]
         wrap = (
@@ -170,14 +180,40 @@ def test_the_spatial_step_with_labels_class_by_class(form, mode, kernel):
         bounds = np.c_[start, start + box].tolist()
         cut = [torch.from_numpy(crop_and_pad_nd(own, bounds, fill)) for own, fill in ((image, 0), (case.labels[0], -1))]
         cut = [own[:, 0] if form == "2D" else own for own in (cut[0], cut[1].short())]
-        expected = ComposeTransforms(wrap(spatial(size, **options, **equal)))(image=cut[0], segmentation=cut[1])
+        step, kept = spatial(size, **options, **equal), {}
+        step.get_parameters = lambda draw=step.get_parameters, kept=kept, **data: kept.update(draw(**data)) or kept
+        torch.manual_seed(seed), np.random.seed(seed)
+        expected = ComposeTransforms(wrap(step))(image=cut[0], segmentation=cut[1])
 
         op = read(ComposeTransforms(wrap(spatial(size, **options))), box, 2 if form == "2D" else 3).spatial
-        drawn = np.array([moves]), op.matrices(angles[None], factors[None])
+        drawn, paths = (np.array([moves]), op.matrices(angles[None], factors[None])), {}
+        if bends:
+            field = kept["elastic_offsets"].movedim(-1, 0)
+            field = field - field.mean([*range(1, field.ndim)], keepdim=True)
+            paths[0] = op.displacement(field.to(device), drawn[1][0], 6)
         with on_plain_torch() if kernel == "torch" else torch.no_grad():
-            found = op.cut([case], start[None], box, drawn, torch.device("cuda" if kernel == "triton" else "cpu"))
+            found = op.cut([case], start[None], box, drawn, paths, device)
         np.testing.assert_allclose(found.images.cpu().ravel(), expected["image"].ravel(), atol=1e-4)
         assert (found.labels.cpu().ravel() != expected["segmentation"].ravel()).sum() <= 1  # its weights are float16
+
+
+@pytest.mark.parametrize("size", [(9, 12, 10), (16, 13)])
+@pytest.mark.parametrize("scale", [(0, 0.05), (0.1, 0.3)])
+def test_elastic_fields_have_the_distribution(size, scale):
+    options = {"elastic_deform_scale": scale, "elastic_deform_magnitude": (1, 4), "center_deformation": False}
+    step = spatial(size, p_elastic_deform=1, p_synchronize_def_scale_across_axes=0.5, **options)
+    op, random = read(step, (1, *size)[-3:], len(size)).spatial.elastic, np.random.default_rng(0)
+    torch.manual_seed(0), np.random.seed(0)
+    theirs = [step.get_parameters(image=torch.zeros(1, *size))["elastic_offsets"].movedim(-1, 0) for _ in range(600)]
+    mine = [op.field(random, size, torch.device("cpu")) for _ in range(600)]
+
+    def features(fields):
+        fields = torch.stack(fields)
+        slopes = [fields.diff(dim=axis).flatten(2).std(2) / fields.flatten(2).std(2) for axis in range(2, fields.ndim)]
+        flat = fields.flatten(2)
+        return torch.cat([*slopes, slopes[0].diff(), flat.amax(2), flat.mean(2), flat[..., 0], flat[..., -1]], 1)
+
+    assert stats.ks_2samp(features(mine), features(theirs)).pvalue.min() > 1e-4
 
 
 class Subclass(MirrorTransform):
@@ -190,7 +226,7 @@ class Subclass(MirrorTransform):
         (Subclass((0,)), "no op"),
         (GammaTransform(lambda **_: 1, 0, False, 1, 1), "its gamma is a function"),
         (RandomTransform(RemoveLabelTansform(1, 2), 0.5), "inside a RandomTransform"),
-        (spatial((4, 4, 4), p_elastic_deform=0.2), "p_elastic_deform"),
+        (spatial((4, 4, 4), align_corners=True), "align_corners"),
         (spatial((4, 4, 4), border_mode_seg="border"), "does not pad"),
         (spatial((4, 4, 14)), "larger than the box"),
         (ComposeTransforms([MirrorTransform((0,)), spatial((4, 4, 4))]), "not the first"),

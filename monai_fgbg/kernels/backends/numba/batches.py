@@ -28,15 +28,8 @@ def warp_label(block: Any, matrix: Any, fill: int, out: Any) -> None:
     """Warp each channel of a label `block` by `matrix` into `out`, with nnU-Net's vote among the eight neighbors."""
     _, planes, lines, length = block.shape
     for channel in range(len(out)):
-        vote(
-            block[channel].reshape(-1),
-            0,
-            (lines * length, length, 1),
-            (planes, lines, length),
-            matrix,
-            fill,
-            out[channel],
-        )
+        flat = block[channel].reshape(-1)
+        vote(flat, 0, (lines * length, length, 1), (planes, lines, length), matrix, None, fill, out[channel])
 
 
 @kernel(_nrt=False)

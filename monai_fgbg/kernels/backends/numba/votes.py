@@ -7,28 +7,43 @@ from typing import Any
 import numpy as np
 
 from ...._core.compiled import flat_view, kernel
-from ...job import VOTE_STEPS, Job
+from ...job import VOTE_STEPS, Displacement, Job
 
 
 def run(job: Job) -> None:
     """Fill the result of a `job` that warps a label by nnU-Net's vote."""
     flat, origin, (channel_step, *steps) = flat_view(job.source)  # type: ignore[arg-type]
+    bend = (job.path.pull, np.ascontiguousarray(job.path.field)) if isinstance(job.path, Displacement) else None
     for channel, out in enumerate(job.out.numpy()):
         place = origin + channel * channel_step, tuple(steps), job.source.shape[1:]
-        vote(flat, *place, np.ascontiguousarray(job.matrix), int(job.fill[channel]), out)
+        vote(flat, *place, np.ascontiguousarray(job.matrix), bend, int(job.fill[channel]), out)
 
 
 @kernel()
-def vote(source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: int, out: Any) -> None:
-    """Give each voxel of `out` the label with the largest trilinear weight among its eight neighbors in `source`."""
+def vote(source: Any, start: int, steps: Any, shape: Any, matrix: Any, bend: Any, fill: int, out: Any) -> None:
+    """Give each voxel of `out` the label with the largest trilinear weight among its eight neighbors in `source`.
+
+    `bend` is None, or the pull and the field of a `Displacement` with three channels.
+    """
     scratch = np.empty(8, np.int64), np.empty(8), np.empty((3, out.shape[2])), np.empty(out.shape[2])
     moves = (matrix != np.floor(matrix)).sum(1) > 0  # an axis that is shifted by whole voxels has no second neighbor
-    _vote(source, start, steps, shape, matrix, fill, out, moves, scratch)
+    if bend is not None:
+        moves |= (bend[0] != 0).sum(1) > 0
+    _vote(source, start, steps, shape, matrix, bend, fill, out, moves, scratch)
 
 
 @kernel(_nrt=False)
 def _vote(
-    source: Any, start: int, steps: Any, shape: Any, matrix: Any, fill: int, out: Any, moves: Any, scratch: Any
+    source: Any,
+    start: int,
+    steps: Any,
+    shape: Any,
+    matrix: Any,
+    bend: Any,
+    fill: int,
+    out: Any,
+    moves: Any,
+    scratch: Any,
 ) -> None:
     """Most voxels lie inside one label, where no weight is needed."""
     length = out.shape[2]
@@ -42,7 +57,14 @@ def _vote(
                 first, step = matrix[axis, 0] * plane + matrix[axis, 3] + matrix[axis, 1] * line, matrix[axis, 2]
                 own, stride, end = places[axis], float(steps[axis]), float(shape[axis] - moves[axis])
                 for at in range(length):
-                    own[at] = place = first + step * np.float64(np.int32(at))
+                    own[at] = first + step * np.float64(np.int32(at))
+                if bend is not None:
+                    for channel in range(3):
+                        pull, shifts = bend[0][axis, channel], bend[1][channel, plane, line]
+                        for at in range(length):
+                            own[at] += pull * shifts[at]
+                for at in range(length):
+                    place = own[at]
                     offsets[at] += np.floor(place) * stride if (place >= 0) & (place < end) else -np.inf
             row = out[plane, line]
             for at in range(length):

@@ -264,9 +264,21 @@ def job_kernel(
 
 
 @triton.jit
-def _cell(row: tl.tensor, axis: tl.constexpr, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> Any:
+def _cell(
+    row: tl.tensor,
+    floats: tl.tensor,
+    axis: tl.constexpr,
+    i: tl.tensor,
+    j: tl.tensor,
+    k: tl.tensor,
+    valid: tl.tensor,
+    BENDS: tl.constexpr,
+) -> Any:
     """On one axis: the voxel below, the share of the one above, and 1 if that one is the nearest."""
     along = _affine(row, axis, i, j, k)
+    if BENDS:
+        for term in tl.static_range(3):
+            along += real(row + _PATH + 6 + 3 * axis + term) * _term(row, floats, term, i, j, k, valid, _DISPLACED)
     below = tl.floor(along)
     return below.to(tl.int32), along - below, (_round_to_even(along) > below).to(tl.int32)
 
@@ -280,7 +292,15 @@ def _label(row: tl.tensor, source: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.
 
 
 @triton.jit(do_not_specialize=["first"])
-def vote_kernel(table: tl.tensor, first: tl.tensor, sources: tl.tensor, outs: tl.tensor, BLOCK: tl.constexpr) -> None:
+def vote_kernel(
+    table: tl.tensor,
+    first: tl.tensor,
+    sources: tl.tensor,
+    outs: tl.tensor,
+    floats: tl.tensor,
+    BENDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """Warp a label by nnU-Net's vote.
 
     Each thread goes through the corners of its voxel. A tile of voxels by corners would not fit in registers.
@@ -290,9 +310,9 @@ def vote_kernel(table: tl.tensor, first: tl.tensor, sources: tl.tensor, outs: tl
         positions = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         valid = positions < voxel_count(row)
         i, j, k = voxels_at(row, positions)
-        x, share_x, up_x = _cell(row, 0, i, j, k)
-        y, share_y, up_y = _cell(row, 1, i, j, k)
-        z, share_z, up_z = _cell(row, 2, i, j, k)
+        x, share_x, up_x = _cell(row, floats, 0, i, j, k, valid, BENDS)
+        y, share_y, up_y = _cell(row, floats, 1, i, j, k, valid, BENDS)
+        z, share_z, up_z = _cell(row, floats, 2, i, j, k, valid, BENDS)
         source = tl.load(row + 7).to(sources.dtype)
         nearest = _label(row, source, x + up_x, y + up_y, z + up_z, valid)
         best = tl.zeros((BLOCK,), tl.int32)

@@ -18,9 +18,10 @@ from ...tasks import AxisFilter, Combine, Derive, Reduction, Task, inputs_of, of
 from ...transfers import is_on_host, uploaded
 from ..torch import TORCH
 
-MOVE, AFFINE, DISPLACED, GRID, VOTE = range(5)
+MOVE, AFFINE, DISPLACED, GRID, VOTE, DISPLACED_VOTE = range(6)
+VOTES = VOTE, DISPLACED_VOTE
 PATH_WORDS = 20
-_PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid", "warp of labels")
+_PATH_NAMES = ("move", "warp", "elastic warp", "warp on a float32 grid", "warp of labels", "elastic warp of labels")
 _MOST = 2**29  # of voxels and of whole coordinates, which the kernels count in 32 bits
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -73,7 +74,7 @@ def _reach_of(job: Job) -> float:
 
 def _path_of(job: Job) -> int:
     if job.votes:
-        return VOTE
+        return VOTE if job.path is None else DISPLACED_VOTE
     if job.path is not None:
         return DISPLACED if isinstance(job.path, Displacement) else GRID
     return AFFINE if job.linear or as_whole_steps(job.matrix) is None else MOVE

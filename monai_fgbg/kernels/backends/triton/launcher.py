@@ -11,7 +11,7 @@ import triton
 from ...job import Job
 from ...tasks import AxisFilter, Reduction
 from .jobs import job_kernel, vote_kernel
-from .launch_table import VOTE, Variant
+from .launch_table import DISPLACED_VOTE, VOTES, Variant
 from .passes import combine_kernel, mix_kernel, sum_kernel, summary_kernel
 
 BLOCK = 512
@@ -32,8 +32,9 @@ def launch(variant: Variant, table: torch.Tensor, first: int, count: int, voxels
     for start in range(first, first + count, MAX_ROWS):
         rows = min(first + count - start, MAX_ROWS)
         grid, given = (triton.cdiv(voxels, BLOCK), rows), (table, start, sources)
-        if variant.path == VOTE:
-            _start(vote_kernel, (triton.cdiv(voxels, VOTE_BLOCK), rows), *given, outs, BLOCK=VOTE_BLOCK)
+        if variant.path in VOTES:
+            grid, bends = (triton.cdiv(voxels, VOTE_BLOCK), rows), variant.path == DISPLACED_VOTE
+            _start(vote_kernel, grid, *given, outs, floats, BENDS=bends, BLOCK=VOTE_BLOCK)
         elif variant.task is Job:
             settings = {"PATH": variant.path, "LINEAR": variant.linear, "TO_BOOL": variant.out is torch.bool}
             _start(job_kernel, grid, *given, outs, floats, **settings, BLOCK=BLOCK)

@@ -18,7 +18,7 @@ from ...job import IS_CLASS, Displacement, Job, PointOp, SamplingGrid
 from ...tasks import AxisFilter, Combine, Reduction, Task, counted
 from ...transfers import Download, uploaded
 from ..torch import TORCH
-from .launch_table import AFFINE, DISPLACED, GRID, MOVE, VOTE, Variant, launch, on_one_device
+from .launch_table import AFFINE, DISPLACED, DISPLACED_VOTE, GRID, MOVE, VOTES, Variant, launch, on_one_device
 
 verdicts: dict[tuple[Variant, torch.device], str | None] = {}  # why the kernel is not used, or None if it is
 WRONG_VALUES = "its kernel gave wrong values on a test input"
@@ -32,7 +32,7 @@ def usual_variants() -> list[Variant]:
     return [
         *(Variant(Job, dtype, floats) for dtype in (floats, torch.uint8, torch.int16)),
         *(Variant(Job, floats, floats, path, linear) for path in paths for linear in (False, True)),
-        Variant(Job, torch.int8, torch.int16, VOTE, True),
+        *(Variant(Job, torch.int8, torch.int16, path, True) for path in VOTES),
         *(
             Variant(AxisFilter, floats, floats),
             Variant(Combine, floats, floats),
@@ -94,7 +94,7 @@ def trials(variant: Variant) -> Iterator[Task]:
 
     source = block(variant.source)
     if variant.task is Job:
-        for padding in range(1 if variant.path == VOTE else 5):
+        for padding in range(1 if variant.path in VOTES else 5):
             yield _job(variant, source, block(variant.out), padding, fractions(3, *_SIZE))
     elif variant.task is Reduction:
         for groups, nonzero in itertools.product((1, 2), (False, True)):
@@ -118,7 +118,7 @@ def _job(variant: Variant, source: torch.Tensor, out: torch.Tensor, padding: int
     path: Displacement | SamplingGrid | None = None
     if variant.path != MOVE:
         matrix = np.array([[0.713, 0.119, -0.071, -0.331], [0.2, 1.137, 0.171, -1.913], [-0.3, 0.053, 1.213, -0.717]])
-    if variant.path == DISPLACED:
+    if variant.path in (DISPLACED, DISPLACED_VOTE):
         path = Displacement(np.eye(4), matrix[:, :3], field, 1.0)
     elif variant.path == GRID:
         ticks = tuple(np.arange(length, dtype=np.float32) - (length - 1) / 2 for length in _SIZE)
@@ -128,5 +128,5 @@ def _job(variant: Variant, source: torch.Tensor, out: torch.Tensor, padding: int
     if not variant.linear and padding > 2:
         point_ops = [PointOp(IS_CLASS + 3 - padding, [2.0, 3.0])]
     point_ops = point_ops if variant.out is torch.float32 else []
-    how = variant.linear, padding, np.array([1.0, 0]), tuple(point_ops), path, variant.path == VOTE
+    how = variant.linear, padding, np.array([1.0, 0]), tuple(point_ops), path, variant.path in VOTES
     return Job(source, (0, 0, 0), _SIZE, matrix, out, *how)
