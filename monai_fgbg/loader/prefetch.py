@@ -12,21 +12,23 @@ import torch
 
 from .._core.forks import holding_off_forks
 from .._core.threads import disable_helper_threads, on_this_gpu
-from .gpu import MAX_AHEAD, GpuWorker, Made, Make
+from .gpu import MAX_AHEAD, GpuWorker, Made, Make, tensors_in
 
 
 class Prefetcher:
     """Runs ``make(task, device)`` for a task ahead on each thread. What a pass has made for the next is kept for it.
 
-    Without a `gpu`, the device is None, which leaves the batch where its steps put it.
+    Without a `gpu`, the device is None, which leaves the batch where its steps put it. The threads then go further
+    ahead, as far as the batches fit into `bytes_ahead`, so that a slow batch does not leave the others idle.
     """
 
-    def __init__(self, make: Make, threads: int, gpu: GpuWorker | None) -> None:
+    def __init__(self, make: Make, threads: int, gpu: GpuWorker | None, bytes_ahead: int = 0) -> None:
         self._make, self._threads, self._gpu = make, threads, gpu
+        self._bytes_ahead, self._depth = bytes_ahead if gpu is None and threads > 1 else 0, 0
         self._kept: dict[Any, Future[Made]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Prefetcher, (self._make, self._threads, self._gpu)
+        return Prefetcher, (self._make, self._threads, self._gpu, self._bytes_ahead)
 
     @property
     def threads(self) -> int:
@@ -50,8 +52,11 @@ class Prefetcher:
             ahead = deque(itertools.islice(started, threads))
             for left in reversed(range(count)):
                 _, future = ahead.popleft()
-                ahead.extend(itertools.islice(started, int(left > 0)))
+                wanted = max(threads, min(self._depth, left)) if left else 0
+                ahead.extend(itertools.islice(started, max(wanted - len(ahead), 0)))
                 made = future.result()
+                if self._bytes_ahead and not self._depth:
+                    self._depth = self._bytes_ahead // max(sum(own.nbytes for own in tensors_in(made.batch)), 1)
                 if not left:
                     pool.shutdown(cancel_futures=True)
                     self._kept = {task: own for task, own in ahead if not own.cancelled() and own.exception() is None}
