@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 import math
 import operator
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from .._core.arrays import Array, copy_into, numpy_if_on_host, slabs_of
 from .._core.compiled import has_numba, is_on_plain_torch
@@ -22,6 +24,7 @@ from .job import Job, Taps, plain_picture
 from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Combine, Derive, Formula, Numbers
 
 _MANY_GROUPS = 16  # for more, a call of a kernel for each takes longer than NumPy
+_MOST_WINDOW_VALUES = 1 << 24
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:
@@ -71,6 +74,24 @@ def resize(block: Array, taps: Sequence[Taps], mode: int, out: Array) -> None:
     """Resample each axis of `block` by its `taps`."""
     block, out = as_volumes(block), as_volumes(out)
     backend_for(out, block).resize(block, taps, mode, out)
+
+
+def median(block: Array, rank: int, out: Array) -> None:
+    """Fill `out` with the value of this `rank`, from 0, in each window that fits into the larger `block`.
+
+    NaN counts as the largest value. Unlike the other work for a GPU, this is not queued.
+    """
+    block, out = as_volumes(block), as_volumes(out)
+    if backend_for(out, block) not in (TORCH, TRITON):
+        for channel, own in zip(block, out):
+            importlib.import_module(f"{__package__}.backends.numba.medians").median(channel, rank, own)
+        return
+    windows, out = torch.as_tensor(block), torch.as_tensor(out)
+    for axis in (1, 2, 3):
+        windows = windows.unfold(axis, block.shape[axis] - out.shape[axis] + 1, 1)
+    planes = max(_MOST_WINDOW_VALUES // windows[:, 0].numel(), 1)
+    for slab, own in zip(windows.split(planes, 1), out.split(planes, 1)):
+        own.copy_(slab.flatten(4).kthvalue(rank + 1).values)
 
 
 def measured(

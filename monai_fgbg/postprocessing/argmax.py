@@ -32,14 +32,15 @@ def argmax(scores: Scores) -> Scores:
     blended = scores._replace(spatial=scores.spatial[:count])
     if not count:
         blended = blended._replace(before=(), after=(*scores.before, *scores.after))
-    return Scores(scores.header, _winners(blended), scores.device, spatial=scores.spatial[count:])
+    return Scores(scores.header, winners(blended), scores.device, spatial=scores.spatial[count:])
 
 
 def _blends(action: Action) -> bool:
     return isinstance(action, Warp) or (isinstance(action, Resample) and action.mode != NEAREST)
 
 
-def _winners(scores: Scores) -> torch.Tensor:
+def winners(scores: Scores, rounds_to_half: bool = False) -> torch.Tensor:
+    """The argmax after all actions of `scores`. If a last warp `rounds_to_half`, it has the ties of float16."""
     classes, warp = len(scores.source), scores.spatial[-1] if scores.spatial else None
     dtype = torch.uint8 if classes < 256 else torch.int16 if classes < 1 << 15 else torch.int32
     on_kernels = scores.source.is_cpu and has_numba()
@@ -48,7 +49,13 @@ def _winners(scores: Scores) -> torch.Tensor:
     scores = scores._replace(after=scores.after[:-1]) if after_softmax else scores
     if on_kernels and isinstance(warp, Warp) and warp.padding == BORDER and not scores.after:
         out = torch.empty(1, *warp.size, dtype=dtype, device="cpu")
-        _warp(view_of(scores._replace(spatial=scores.spatial[:-1])), warp, after_softmax, out.numpy()[0])
+        _warp(
+            view_of(scores._replace(spatial=scores.spatial[:-1])),
+            warp,
+            after_softmax,
+            11 if rounds_to_half else 24,
+            out.numpy()[0],
+        )
         return out
     size = warp.size if isinstance(warp, Warp) else view_of(scores._replace(before=())).size
     out = torch.empty(1, *size, dtype=dtype, device=scores.source.device)
@@ -79,8 +86,8 @@ def _as_block(values: Any) -> tuple[np.ndarray, int, int]:
     return flat, steps[0], len(values)
 
 
-def _warp(given: View, warp: Warp, after_softmax: bool, out: np.ndarray) -> None:
-    """Fill `out` with the argmax of `given` after the linear `warp`."""
+def _warp(given: View, warp: Warp, after_softmax: bool, digits: int, out: np.ndarray) -> None:
+    """Fill `out` with the argmax of `given` after the linear `warp`, whose result has so many binary `digits`."""
     assert warp.matrix is not None
     warped = given.then(FusionBarrier()).moved(warp.matrix, warp.size)._replace(linear=True)
 
@@ -93,10 +100,10 @@ def _warp(given: View, warp: Warp, after_softmax: bool, out: np.ndarray) -> None
         matrix, shape, target = shift_map([-axis.start for axis in box]) @ part.matrix, values.shape[1:], out[window]
         if len(shape) == 2:  # a volume of one plane
             matrix, shape, target = np.pad(matrix, ((1, 0), (1, 0))), (1, *shape), target[None]
-        winners, agreed = np.empty(shape, out.dtype), np.empty(shape, out.dtype)
-        _kernels().find_winners(*block, False, True, winners.reshape(-1))
-        _kernels().find_agreement(winners, given.channels, agreed)
-        _kernels().warp_winners(*block, after_softmax, agreed, _without_noise(matrix), target)
+        best, agreed = np.empty(shape, out.dtype), np.empty(shape, out.dtype)
+        _kernels().find_winners(*block, False, True, best.reshape(-1))
+        _kernels().find_agreement(best, given.channels, agreed)
+        _kernels().warp_winners(*block, after_softmax, digits, agreed, _without_noise(matrix), target)
 
     # A slab of the result is sized by what it reads, since only that has all classes.
     reading = warped._replace(size=(warp.size[0], *given.size[1:]))

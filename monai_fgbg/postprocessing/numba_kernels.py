@@ -18,6 +18,14 @@ def _wins(value: Any, best: Any) -> Any:
     return value > best or (value != value and best == best)
 
 
+@kernel(inline="always")
+def _rounded(value: Any, digits: int) -> Any:
+    """The float64 `value` with so many binary `digits`, and halves to even."""
+    bits, dropped = np.float64(value).view(np.int64), 53 - digits
+    bits += (1 << dropped - 1) - 1 + (bits >> dropped & 1)
+    return np.int64(bits >> dropped << dropped).view(np.float64) if value == value else value
+
+
 @kernel()
 def find_winners(scores: Any, step: int, classes: int, after_softmax: bool, marks: bool, winners: Any) -> None:
     """The class with the highest score at each voxel. If it `marks`, that is `classes` where a score is not finite.
@@ -67,7 +75,9 @@ def find_agreement(winners: Any, classes: int, agreed: Any) -> None:
 
 
 @kernel()
-def warp_winners(scores: Any, step: int, classes: int, after_softmax: bool, agreed: Any, matrix: Any, out: Any) -> None:
+def warp_winners(
+    scores: Any, step: int, classes: int, after_softmax: bool, digits: int, agreed: Any, matrix: Any, out: Any
+) -> None:
     """The argmax of the scores after a linear warp by `matrix` that pads with the border.
 
     A class that wins at all eight neighbors of a point wins any weighted mean of them, so only the others are blended.
@@ -99,7 +109,7 @@ def warp_winners(scores: Any, step: int, classes: int, after_softmax: bool, agre
                     int(xs[at] < length - 1),
                 )
                 a, b, c, d = (1 - v) * (1 - u), (1 - v) * u, v * (1 - u), v * u
-                winner, highest = 0, np.float32(-np.inf)
+                winner, highest = 0, -np.inf
                 for number in range(classes):
                     near = number * step + offsets[at]
                     far = near + dz
@@ -107,7 +117,7 @@ def warp_winners(scores: Any, step: int, classes: int, after_softmax: bool, agre
                     front += c * scores[_at(near + dy)] + d * scores[_at(near + dy + dx)]
                     back = a * scores[_at(far)] + b * scores[_at(far + dx)]
                     back += c * scores[_at(far + dy)] + d * scores[_at(far + dy + dx)]
-                    value = np.float32((1 - w) * front + w * back)  # MONAI rounds to float32 too
-                    if _wins(value, highest):
-                        winner, highest = number, value
+                    value = (1 - w) * front + w * back
+                    if _wins(value, highest) and _wins(_rounded(value, digits), highest):
+                        winner, highest = number, _rounded(value, digits)
                 row[at] = 0 if after_softmax and not np.isfinite(highest) else winner
