@@ -23,6 +23,7 @@ PRIMUS = "dynamic_network_architectures.architectures.primus"
 if importlib.util.find_spec("timm") is None:
     sys.modules[PRIMUS] = MagicMock()
 
+CASCADE = {"inherits_from": "3d_fullres", "previous_stage": "3d_lowres"}
 Scan = tuple[np.ndarray, np.ndarray, np.ndarray]  # a channel-first image, its label and their affine
 
 
@@ -58,6 +59,43 @@ def preprocess(
         path.write_text(json.dumps(plans))
         made: Sequence[str] = [key for key, own in changes.items() if "inherits_from" not in own]
         api.preprocess([number], configurations=made, num_processes=[1] * len(made))
+
+
+def write_first_stage(number: int) -> None:
+    """The predictions that the configuration "cascade" needs. They are the labels, shifted by a voxel."""
+    from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+
+    results, preprocessed = (
+        Path(os.environ[f"nnUNet_{own}"], f"Dataset{number:03}_Trial") for own in ("results", "preprocessed")
+    )
+    (folder := results / "nnUNetTrainer__nnUNetPlans__3d_lowres/predicted_next_stage/cascade").mkdir(parents=True)
+    dataset = nnUNetDatasetBlosc2(str(preprocessed / "nnUNetPlans_3d_fullres"))
+    for name in dataset.identifiers:
+        dataset.save_seg(np.roll(dataset.load_case(name)[1][0], 1, 0).clip(0).astype(np.uint8), str(folder / name))
+
+
+def export_of(
+    shape: Sequence[int], sizes: Sequence[float], margin: int = 0, order: Sequence[int] = (0, 1, 2), **changes: Any
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The two managers and the properties for exporting to a crop of `shape` beside a `margin`, with voxel `sizes`."""
+    from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
+
+    own = {
+        "spacing": [1.5, 1.5, 1.5],
+        "architecture": {},
+        "resampling_fn_probabilities": "resample_data_or_seg_to_shape",
+    }
+    own["resampling_fn_probabilities_kwargs"] = {"is_seg": False, "order": 1, "order_z": 0, "force_separate_z": None}
+    orders = {"transpose_forward": list(order), "transpose_backward": np.argsort(order).tolist()}
+    plans = PlansManager({"configurations": {"one": own | changes}, "image_reader_writer": "SimpleITKIO", **orders})
+    properties = {
+        "spacing": list(sizes),
+        "shape_after_cropping_and_before_resampling": tuple(shape),
+        "shape_before_cropping": (shape[0], shape[1], shape[2] + margin),
+        "bbox_used_for_cropping": [[0, shape[0]], [0, shape[1]], [margin, shape[2] + margin]],
+        "sitk_stuff": {"spacing": tuple(sizes[::-1]), "origin": (0, 0, 0), "direction": tuple(np.eye(3).ravel())},
+    }
+    return plans, plans.get_configuration("one"), properties
 
 
 def trainer_of(number: int, configuration: str, name: str = "nnUNetTrainer", fold: int | str = "all") -> Any:

@@ -24,7 +24,7 @@ from ..loader.devices import on_device
 from ..loader.loader import PatchLoader
 from ..nnunet.cases import Case
 from ..nnunet.patches import Amount
-from ..nnunet.spatial import Spatial
+from ..nnunet.spatial import Elastic, Spatial
 from ..nnunet.targets import Mirror
 from .every_step import KEYS, each_op
 from .phantom import ct_phantom
@@ -87,10 +87,13 @@ def nnunet_differences(device: torch.device) -> Iterator[Outcome]:
     """How the kernels for nnU-Net on `device` differ from plain torch on the host. This needs no nnU-Net."""
     image, label = (value.numpy() for value in _case(SHAPES[0]).values())
     case, random = Case(image, [label.astype(np.int8)], SHAPES[0], {}), np.random.default_rng
-    spatial = Spatial((8, 8, 8), turn_prob=1, angles=Amount(-0.5, 0.5))
+    elastic = Elastic(1, Amount(0.1, 0.2), 0, Amount(1, 2), True)
+    spatial = Spatial((8, 8, 8), turn_prob=1, angles=Amount(-0.5, 0.5), elastic=elastic)
 
     def patches(own: torch.device) -> dict[str, torch.Tensor]:
-        cut = spatial.cut([case] * 2, np.zeros((2, 3), int), SHAPES[0], spatial.draw(random(0), 2), own)
+        warps = spatial.draw(random(0), 2)
+        paths = spatial.displacements(random(0), warps[1][:1], own)  # the second patch is not deformed
+        cut = spatial.cut([case] * 2, np.zeros((2, 3), int), SHAPES[0], warps, paths, own)
         return dict(zip(KEYS, Mirror((0, 1, 2))(cut, random(0))[:2]))
 
     def difference() -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +23,8 @@ class Boxes:
     patch_size: tuple[int, ...]
     forced_share: float
     forces_by_chance: bool
-    annotated: Hashable | None  # with an ignore label, the entry of a case that lists the voxels which have another
+    # With an ignore label, the entry of a case that lists the voxels which have another. Before 2.6 it lacked the -1.
+    annotated: tuple[int, ...] | None
 
     def forced(self, random: Random, count: int) -> np.ndarray:
         """Which samples must show foreground. The trainer has worked out the share of this rank."""
@@ -46,8 +47,10 @@ class Boxes:
         return np.asarray(np.maximum(centers - size // 2, lowest))
 
     def _choices(self, case: Case, is_forced: bool) -> list[np.ndarray]:
-        if is_forced and (classes := [own for name, own in case.classes.items() if name != self.annotated]):
+        keys = () if self.annotated is None else (self.annotated, self.annotated[1:])
+        if is_forced and (classes := [own for name, own in case.classes.items() if name not in set(keys)]):
             return classes
-        if self.annotated is not None and self.annotated not in case.classes:
+        annotated = [case.classes[key] for key in keys if key in case.classes]
+        if keys and not annotated:
             warn_once(self, "annotated", "A case has only the ignore label, so its patches teach nothing.")
-        return [case.classes[self.annotated]] if self.annotated in case.classes else []
+        return annotated

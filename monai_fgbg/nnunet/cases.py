@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..kernels.transfers import uploaded
+from ..loader.memory import available_bytes
 
 
 class Case(NamedTuple):
@@ -24,15 +25,20 @@ class Case(NamedTuple):
     classes: Mapping[Hashable, np.ndarray]  # some voxels of each class or region that occurs
 
 
-class Budget:
-    """Bytes that the training and the validation loader share."""
+class Store:
+    """The cases that the training and the validation loader keep, in at most so many bytes on the host and the GPU.
 
-    def __init__(self, on_host: float, on_gpu: float) -> None:
-        self._left, self._lock = {"host": on_host, "gpu": on_gpu}, threading.Lock()
+    Other programs take memory too, such as the other folds. So the host keeps a case only if `reserve` stays free.
+    """
+
+    def __init__(self, on_host: float, on_gpu: float, reserve: float = 0) -> None:
+        self._left, self._reserve, self._lock = {"host": on_host, "gpu": on_gpu}, reserve, threading.Lock()
+        self.cases: dict[str, Case] = {}
 
     def take(self, place: str, size: int) -> bool:
+        """Whether `size` more bytes fit on the "host" or the "gpu". If so, they are counted."""
         with self._lock:
-            fits = size <= self._left[place]
+            fits = size <= self._left[place] and (place == "gpu" or available_bytes() - size >= self._reserve)
             self._left[place] -= size * fits
         return fits
 
@@ -40,24 +46,24 @@ class Budget:
 class Cases:
     """The cases of a `dataset` of nnU-Net. Each is kept when it is first drawn, so that training starts at once."""
 
-    def __init__(self, dataset: Any, budget: Budget, gpu: torch.device | None) -> None:
-        self._dataset, self._budget, self._gpu = dataset, budget, gpu
+    def __init__(self, dataset: Any, store: Store, gpu: torch.device | None) -> None:
+        self._dataset, self._store, self._gpu = dataset, store, gpu
         self.names = np.array(dataset.identifiers)
-        self._kept: dict[int, Case] = {}
+        self._keys = [f"{getattr(dataset, 'source_folder', '')}/{name}" for name in self.names]
         self._locks = [threading.Lock() for _ in self.names]
 
     def unkept(self) -> Cases:
         """The same cases, of which only the boxes are read."""
-        return Cases(self._dataset, Budget(0, 0), None)
+        return Cases(self._dataset, Store(0, 0), None)
 
     def get(self, at: int, device: torch.device) -> Case:
         """For a patch on `device`. On a GPU, call this on the side stream, which then orders all use of the case."""
-        if at in self._kept and isinstance(self._kept[at].image, torch.Tensor) and device != self._gpu:
-            self._kept.pop(at, None)  # the loader has given up the GPU
-        if (case := self._kept.get(at)) is None:
+        kept, key = self._store.cases, self._keys[at]
+        if (case := kept.get(key)) is None:
             with self._locks[at]:
-                case = self._kept.get(at) or self._keep(at, self._opened(at), device == self._gpu)
-        return case
+                return kept.get(key) or self._keep(key, self._opened(at), device == self._gpu)
+        # A case on the GPU is of no use to a loader that works on the host.
+        return self._opened(at) if isinstance(case.image, torch.Tensor) and device != self._gpu else case
 
     def _opened(self, at: int) -> Case:
         try:
@@ -69,15 +75,15 @@ class Cases:
         classes = {name: np.asarray(own)[:, 1:] for name, own in properties["class_locations"].items() if len(own)}
         return Case(image, [label] if earlier is None else [label, earlier], tuple(image.shape[1:]), classes)
 
-    def _keep(self, at: int, case: Case, is_for_gpu: bool) -> Case:
+    def _keep(self, key: str, case: Case, is_for_gpu: bool) -> Case:
         arrays = [case.image, *case.labels]
         size = sum(int(np.prod(array.shape)) * array.dtype.itemsize for array in arrays)
         listed = sum(4 * own.size for own in case.classes.values())
-        on_gpu = is_for_gpu and self._budget.take("gpu", size)
-        if not (on_gpu or self._budget.take("host", size + listed)):
+        on_gpu = is_for_gpu and self._store.take("gpu", size)
+        if not (on_gpu or self._store.take("host", size + listed)):
             return case
         arrays = [np.array(array[...]) for array in arrays]
         if on_gpu and self._gpu is not None:
             arrays = [uploaded([array], self._gpu)[0] for array in arrays]
         classes = {name: own.astype(np.int32) for name, own in case.classes.items()}
-        return self._kept.setdefault(at, Case(arrays[0], arrays[1:], case.shape, classes))
+        return self._store.cases.setdefault(key, Case(arrays[0], arrays[1:], case.shape, classes))

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from .._core.checks import UnsupportedError, require
 from ..compiler.report import AS_IT_IS, FOLDED
-from . import intensities, targets
-from .intensities import Change, Intensity
+from . import cascade, intensities, targets
+from .fingerprints import is_as_released, methods_of
+from .intensities import Change, Intensity, OneOf
 from .opaque import AsTheyAre
 from .patches import Amount, BatchStep
 from .spatial import Elastic, Spatial
 
 _IN_PLANE = ["Convert3DTo2DTransform", "SpatialTransform", "Convert2DTo3DTransform"]
-_ON_THE_HOST = "It runs on the host, one patch at a time, and the seed does not reach it"
+_ON_THE_HOST = "It runs one patch at a time, and the seed does not reach it"
+_EDITED = "its code is not that of a release which we know"
 
 
 class Stage(NamedTuple):
@@ -35,6 +37,19 @@ class Chain(NamedTuple):
     stages: Sequence[Stage]
     report: Sequence[tuple[str, str, str]]  # each step, what became of it, and why
 
+    @property
+    def needs_host(self) -> bool:
+        """Whether a step cannot run on a GPU. Such steps also take far longer for some samples than for others."""
+        return any(_needs_host(stage.op) for stage in self.stages)
+
+
+def _needs_host(op: BatchStep) -> bool:
+    if isinstance(op, OneOf):
+        return any(map(_needs_host, op.choices))
+    if isinstance(op, Intensity):
+        return getattr(op.change, "func", op.change) in (intensities.filter_by_median, intensities.sharpen)
+    return isinstance(op, (AsTheyAre, cascade.Classes))
+
 
 def read(transforms: Any, box: tuple[int, ...], rank: int) -> Chain:
     """The `Chain` for a trainer's transforms. Boxes have three axes, of which the steps see the last `rank`."""
@@ -44,6 +59,7 @@ def read(transforms: Any, box: tuple[int, ...], rank: int) -> Chain:
     reasons = {"SpatialTransform": "it is not the first step"}
     if leading:
         try:
+            require(all(map(_is_as_released, steps[:leading])), _EDITED)
             spatial = _spatial(steps[leading // 2], box, rank - leading // 2)
             report = [(name, FOLDED, "only what the patch shows is read") for name in names[:leading]]
             steps = steps[leading:]
@@ -51,14 +67,12 @@ def read(transforms: Any, box: tuple[int, ...], rank: int) -> Chain:
             reasons = dict.fromkeys(_IN_PLANE, str(reason))
     stages: list[Stage] = []
     for step in steps:
-        inner, prob = (step.transform, step.apply_probability) if _kind(step) == "RandomTransform" else (step, None)
+        is_by_chance = _kind(step) == "RandomTransform" and _is_as_released(step)
+        inner, prob = (step.transform, step.apply_probability) if is_by_chance else (step, None)
         name = type(inner).__name__
         try:
-            require(_kind(inner) in TABLE, reasons.get(_kind(inner), "there is no op for it"))
-            op = TABLE[_kind(inner)](inner)
-            if prob is not None:
-                require(isinstance(op, (Intensity, targets.Mirror)), "it is inside a RandomTransform")
-                op = replace(op, prob=prob)  # type: ignore[type-var]
+            require(_kind(inner) not in reasons, reasons.get(_kind(inner), ""))
+            op = _op(step)
             stages.append(Stage(op, AsTheyAre([inner], prob), name))
             report.append((name, FOLDED, "for the whole batch"))
         except UnsupportedError as reason:
@@ -70,13 +84,35 @@ def read(transforms: Any, box: tuple[int, ...], rank: int) -> Chain:
     return Chain(spatial, stages, report)
 
 
+def _op(step: Any) -> Any:
+    require(_kind(step) in TABLE, "we have no code for it")
+    require(_is_as_released(step), _EDITED)
+    return TABLE[_kind(step)](step)
+
+
+def _is_as_released(step: Any) -> bool:
+    return is_as_released(_kind(step), methods_of(step))
+
+
+def _by_chance(step: Any) -> BatchStep:
+    op = _op(step.transform)
+    require(isinstance(op, (Intensity, OneOf, targets.Mirror, cascade.Classes)), "it is inside a RandomTransform")
+    return replace(op, prob=op.prob * step.apply_probability)
+
+
+def _one_of(step: Any) -> BatchStep:
+    choices = list(map(_op, step.list_of_transforms))
+    require(all(isinstance(own, Intensity) for own in choices), "not all of its choices change intensities")
+    return OneOf(choices)
+
+
 def _kind(step: Any) -> str:
     """A subclass may do anything, so only the library's own classes count."""
     return type(step).__name__ if type(step).__module__.startswith("batchgeneratorsv2.") else ""
 
 
 def _flat(step: Any) -> Iterator[Any]:
-    if _kind(step) == "ComposeTransforms":
+    if _kind(step) == "ComposeTransforms" and _is_as_released(step):
         for inner in step.transforms:
             yield from _flat(inner)
     elif step is not None:
@@ -127,7 +163,35 @@ def _gamma(step: Any) -> BatchStep:
     return _intensity(step, partial(intensities.change_gamma, step.p_invert_image, bool(step.p_retain_stats)), "gamma")
 
 
+def _filter(step: Any, change: Change, amount: Amount) -> BatchStep:
+    require(step.p_same_for_each_channel in (0, 1), "its p_same_for_each_channel is neither 0 nor 1")
+    return Intensity(change, amount, 1.0, step.p_per_channel, bool(step.p_same_for_each_channel))
+
+
+def _sharpening(step: Any) -> BatchStep:
+    require(not step.p_same_for_each_channel or step.p_clamp_intensities in (0, 1), "its channels are clamped together")
+    return _filter(step, partial(intensities.sharpen, step.p_clamp_intensities), _amount(step, "strength"))
+
+
+def _morphology(step: Any) -> BatchStep:
+    names = [own.__name__ for own in step.any_of_these if getattr(own, "__module__", "") == type(step).__module__]
+    require(len(names) == len(step.any_of_these), "it has an operator of its own")
+    operators, radii = [cascade.OPERATORS[name] for name in names], _amount(step, "strel_size")
+    return cascade.Morphology(tuple(step.channel_idx), step.p_per_label, operators=operators, radii=radii)
+
+
 TABLE: dict[str, Callable[[Any], BatchStep]] = {
+    "RandomTransform": _by_chance,
+    "OneOfTransform": _one_of,
+    "MedianFilterTransform": lambda step: _filter(step, intensities.filter_by_median, _amount(step, "filter_size")),
+    "SharpeningTransform": _sharpening,
+    "ApplyRandomBinaryOperatorTransform": _morphology,
+    "RemoveRandomConnectedComponentFromOneHotEncodingTransform": lambda step: cascade.ComponentRemoval(
+        tuple(step.channel_idx),
+        step.p_per_label,
+        largest_share=step.dont_do_if_covers_more_than_x_percent,
+        other_prob=step.fill_with_other_class_p,
+    ),
     "GaussianNoiseTransform": lambda step: _intensity(step, intensities.add_noise, "noise_variance"),
     "GaussianBlurTransform": lambda step: _intensity(step, intensities.blur, "blur_sigma"),
     "MultiplicativeBrightnessTransform": lambda step: _intensity(step, intensities.brighten, "multiplier_range"),

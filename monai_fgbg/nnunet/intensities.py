@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from .._core.buffers import new_like
 from ..geometry.maps import shift_map
 from ..kernels.backends.triton.queue import batched
 from ..kernels.job import MIRROR, MULTIPLY, Job, PointOp
-from ..kernels.operations import as_volumes, combine, resize, run_jobs, smooth
+from ..kernels.operations import as_volumes, combine, median, resize, run_jobs, smooth
 from ..kernels.tasks import NOISE, counted
 from ..ops.op import Mode
 from ..ops.resizing import resampling
@@ -34,7 +34,7 @@ class Intensity:
 
     change: Change
     amount: Amount
-    prob: float
+    prob: Any  # one number, or a column with one for each sample
     channel_prob: float
     same_on_channels: bool
     same_on_axes: bool = True
@@ -64,6 +64,20 @@ class Intensity:
         with batched():
             for row, own in zip(rows.tolist(), numbers[:, None]):
                 self.change(channels[row : row + 1], own)
+
+
+@dataclass(frozen=True)
+class OneOf:
+    """Gives each sample to one of `choices`, with the chance `prob`."""
+
+    choices: Sequence[Intensity]
+    prob: float = 1.0
+
+    def __call__(self, patches: Patches, random: Random) -> Patches:
+        drawn = random.integers(len(self.choices), size=(len(patches.images), 1))
+        for at, op in enumerate(self.choices):
+            patches = replace(op, prob=(drawn == at) * self.prob * op.prob)(patches, random)
+        return patches
 
 
 def _channels(block: torch.Tensor) -> Any:
@@ -126,3 +140,23 @@ def lower_resolution(kept_axes: tuple[int, ...], block: torch.Tensor, numbers: n
         down, up = resampling(size, coarse, Mode("nearest-exact")), resampling(coarse, size, Mode("linear"))
         resize(channel, down.taps, down.mode, small := new_like(block, (1, *coarse), torch.float32))
         resize(small, up.taps, up.mode, channel)
+
+
+def filter_by_median(block: torch.Tensor, numbers: np.ndarray) -> None:
+    """SciPy's median filter on each channel of `block`, in place on the host. Its size is the number, rounded down."""
+    for channel, size in zip(block.numpy(), numbers[:, 0].astype(int).tolist()):
+        padded = np.pad(channel, (size // 2, (size - 1) // 2), "symmetric")
+        median(padded[None], size**channel.ndim // 2, channel[None])
+
+
+def sharpen(clip_prob: float, block: torch.Tensor, numbers: np.ndarray) -> None:
+    """Subtract so many times its Laplacian from each channel of `block`, in place on the host."""
+    for channel, (strength, _, _, chance, _) in zip(block.numpy(), numbers.tolist()):
+        ends = (channel.min(), channel.max()) if chance < clip_prob else None
+        scaled = channel * np.float32(strength)
+        for axis in range(channel.ndim):
+            slopes, lines = np.diff(np.moveaxis(scaled, axis, 0), axis=0), np.moveaxis(channel, axis, 0)
+            lines[1:] += slopes
+            lines[:-1] -= slopes
+        if ends:
+            channel.clip(*ends, out=channel)

@@ -1,11 +1,9 @@
-"""An endless loader of nnU-Net's batches, whose threads live only while an epoch's batches are being taken."""
+"""Making one batch of nnU-Net's."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +11,7 @@ import torch
 
 from .._core.buffers import BufferPool, own_pool
 from .._core.warnings import warn_once
-from ..loader.devices import on_device
-from ..loader.gpu import HOST, GpuWorker
-from ..loader.gpu_cache import naming_gpu_memory
-from ..loader.prefetch import Prefetcher
+from ..loader.gpu import HOST
 from .boxes import Boxes
 from .cases import Cases
 from .frontend import Chain
@@ -75,37 +70,3 @@ class BatchWorker:
                 warn_once(op := stage.original, "form", f"{stage.name} runs as it is, because {problem}")
             patches = op(patches, random)
         return {"data": patches.images, "target": patches.labels, "keys": self.cases.names[drawn]}
-
-
-class Loader:
-    """An endless iterator of nnU-Net's batches.
-
-    A batch is a function of `entropy`, its epoch and its position. Each epoch has so many `steps`.
-    """
-
-    def __init__(self, worker: BatchWorker, entropy: tuple[int, ...], epoch: int, steps: int, threads: int) -> None:
-        gpu = None if worker.gpu is None else GpuWorker(worker.gpu, partial(on_device, device=worker.gpu))
-        if gpu is not None:
-            with torch.cuda.device(gpu.device), naming_gpu_memory():
-                gpu.check(worker.trial_batch)
-        self._batches = _batches(Prefetcher(worker, threads, gpu), entropy, epoch, max(steps, 1))
-        self.report = worker.chain.report
-
-    def __iter__(self) -> Loader:
-        return self
-
-    def __next__(self) -> Batch:
-        with naming_gpu_memory():
-            return next(self._batches)
-
-    def close(self) -> None:
-        """End the threads of an unfinished epoch, and let go of the cases."""
-        self._batches.close()
-
-
-def _batches(prefetcher: Prefetcher, entropy: tuple[int, ...], first: int, steps: int) -> Generator[Batch, None, None]:
-    def tasks(first: int) -> Iterator[tuple[int, ...]]:
-        return ((*entropy, epoch, step) for epoch in itertools.count(first) for step in range(1, steps + 1))
-
-    for epoch in itertools.count(first):
-        yield from prefetcher.results(tasks(epoch), steps)

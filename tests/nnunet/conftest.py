@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
-from benchmarks.nnunet_data import folders, preprocess
+from benchmarks.nnunet_data import CASCADE, folders, preprocess, write_first_stage
 
 # runtests.sh installs nnU-Net, so under it these tests fail without that, and are not left out.
 MAY_BE_MISSING = "MONAI_FGBG_HAS_ALL_REQUIREMENTS" not in os.environ
@@ -54,25 +54,18 @@ def preprocessed(tmp_path_factory):
             patch.setenv(name, value)
         with FileLock(root.with_suffix(".lock")):
             if not root.exists():
-                make(root)
+                make()
         patch.setenv("nnUNet_n_proc_DA", "0")  # which its planner does not take
         yield root
 
 
-def make(root):
-    from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
-
+def make():
     plain = {"channel_names": {"0": "MRI"}, "labels": {"background": 0, "a": 1, "b": 2}}
     changes = {"3d_fullres": small([16, 12, 16]), "2d": small([16, 20], 24)}
     changes["thick"] = {"inherits_from": "3d_fullres", **small([4, 16, 16])}
-    changes["cascade"] = {"inherits_from": "3d_fullres", "previous_stage": "3d_lowres"}
+    changes["cascade"] = CASCADE
     preprocess(1, scans(1, False), plain, changes)
     labels = {"background": 0, "both": [1, 2], "b": [2], "ignore": 3}
     about = {"channel_names": {"0": "T1", "1": "T2"}, "labels": labels, "regions_class_order": [1, 2]}
     preprocess(2, scans(2, True), about, {"3d_fullres": small([12, 12, 12]) | {"use_mask_for_norm": [True, False]}})
-
-    folder = root / "results/Dataset001_Trial/nnUNetTrainer__nnUNetPlans__3d_lowres/predicted_next_stage/cascade"
-    folder.mkdir(parents=True)
-    dataset = nnUNetDatasetBlosc2(str(root / "preprocessed/Dataset001_Trial/nnUNetPlans_3d_fullres"))
-    for name in dataset.identifiers:
-        dataset.save_seg(np.roll(dataset.load_case(name)[1][0], 1, 0).clip(0).astype(np.uint8), str(folder / name))
+    write_first_stage(1)

@@ -14,7 +14,7 @@ from monai_fgbg.kernels.backends.triton import launch_table, queue
 from monai_fgbg.kernels.transfers import uploaded
 from monai_fgbg.loader.gpu import tensors_in
 from monai_fgbg.nnunet import get_dataloaders, trainers
-from monai_fgbg.nnunet.cases import Budget
+from monai_fgbg.nnunet.cases import Store
 from tests.helpers import IS_SIMULATED, needs_cuda, no_synchronization, on_two_ranks, one_warning, start_measuring
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preprocessed")]
@@ -69,7 +69,9 @@ def their_loaders(trainer):
 )
 def test_batches_have_the_form_and_the_distribution(dataset, configuration, name):
     trainer = trainer_of(dataset, configuration, name, fold=0 if dataset == 2 else "all")
-    threads = 1 if configuration == "cascade" or "DA5" in name else 2  # their own steps draw from global generators
+    if "DA5" in name and len(trainers.classes_with_a_loader(trainer)) > 1:
+        pytest.skip("in this version of nnU-Net, DA5 has a loader of its own")
+    threads = 1 if "DA5" in name else 2  # their own steps draw from global generators
     for mine, theirs, samples in zip(
         get_dataloaders(trainer, seed=0, num_threads=threads), their_loaders(trainer), (900, 300)
     ):
@@ -87,7 +89,7 @@ def test_that_comparison_tells_trainers_apart(name):
 @pytest.mark.parametrize(("dataset", "configuration"), [(1, "3d_fullres"), (1, "2d"), (2, "3d_fullres")])
 def test_boxes_are_placed_as_in_nnunet(dataset, configuration, forced):
     trainer = trainer_of(dataset, configuration)
-    for mine, theirs in zip(trainers._workers(trainer, Budget(0, 0), None), their_loaders(trainer)):
+    for (mine, _), theirs in zip(trainers._workers(trainer, Store(0, 0), None), their_loaders(trainer)):
         for at in (0, 2, 4):
             case, placer = mine.cases.get(at, torch.device("cpu")), theirs.data_loader
             listed = placer._data.load_case(mine.cases.names[at])[3]["class_locations"]
@@ -156,13 +158,13 @@ def test_a_gpu_makes_the_batches_of_the_cpu_without_synchronizing(dataset, confi
         torch.testing.assert_close([own.cpu() for own in mine["target"]], labels)
 
 
-@needs_cuda
-def test_the_steps_of_a_cascade_go_to_the_host_and_back():
+def test_a_chain_with_steps_of_the_host_is_made_there(capsys):
     trainer = trainer_of(1, "cascade")
     trainer.device, trainer.num_iterations_per_epoch = torch.device("cuda", 0), 3
-    loader = get_dataloaders(trainer, seed=0)[0]
-    for batch in map(next, [loader] * 3):
-        assert batch["data"].is_cuda and batch["data"][:, 1:].unique().tolist() == [0, 1]
+    trainer.get_validation_transforms = lambda *_, **__: Marking()
+    batch, said = next(get_dataloaders(trainer, seed=0)[0]), capsys.readouterr().out
+    assert batch["data"].is_cpu and batch["data"][:, 1:].unique().tolist() == [0, 1]
+    assert "training batches on the CPU" in said and said.count("run as it is") == 1
 
 
 def test_each_rank_forces_its_own_samples(tmp_path):
@@ -198,7 +200,7 @@ def test_a_step_of_the_user_runs_as_it_is_and_is_reported(capsys):
 
     trainer.get_validation_transforms = with_marking
     loader = get_dataloaders(trainer)[1]
-    assert "Marking run as it is there is no op for it" in " ".join(capsys.readouterr().out.split())
+    assert "Marking run as it is we have no code for it" in " ".join(capsys.readouterr().out.split())
     with one_warning("DownsampleSegForDSTransform runs as it is", "added a key"):
         batch = next(loader)
     assert batch["data"].unique().tolist() == [7] and len(batch["target"]) == 2

@@ -1,5 +1,7 @@
 """Each op gives the values of nnU-Net's step, at equal parameters."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
@@ -8,8 +10,14 @@ from batchgeneratorsv2.transforms.intensity.brightness import MultiplicativeBrig
 from batchgeneratorsv2.transforms.intensity.contrast import BGContrast, ContrastTransform
 from batchgeneratorsv2.transforms.intensity.gamma import GammaTransform
 from batchgeneratorsv2.transforms.intensity.gaussian_noise import GaussianNoiseTransform
+from batchgeneratorsv2.transforms.nnunet.random_binary_operator import ApplyRandomBinaryOperatorTransform
+from batchgeneratorsv2.transforms.nnunet.remove_connected_components import (
+    RemoveRandomConnectedComponentFromOneHotEncodingTransform,
+)
 from batchgeneratorsv2.transforms.nnunet.seg_to_onehot import MoveSegAsOneHotToDataTransform
 from batchgeneratorsv2.transforms.noise.gaussian_blur import GaussianBlurTransform
+from batchgeneratorsv2.transforms.noise.median_filter import MedianFilterTransform
+from batchgeneratorsv2.transforms.noise.sharpen import SharpeningTransform
 from batchgeneratorsv2.transforms.spatial.low_resolution import SimulateLowResolutionTransform
 from batchgeneratorsv2.transforms.spatial.mirroring import MirrorTransform
 from batchgeneratorsv2.transforms.spatial.spatial import SpatialTransform
@@ -17,7 +25,7 @@ from batchgeneratorsv2.transforms.utils.compose import ComposeTransforms
 from batchgeneratorsv2.transforms.utils.deep_supervision_downsampling import DownsampleSegForDSTransform
 from batchgeneratorsv2.transforms.utils.nnunet_masking import MaskImageTransform
 from batchgeneratorsv2.transforms.utils.pseudo2d import Convert2DTo3DTransform, Convert3DTo2DTransform
-from batchgeneratorsv2.transforms.utils.random import RandomTransform
+from batchgeneratorsv2.transforms.utils.random import OneOfTransform, RandomTransform
 from batchgeneratorsv2.transforms.utils.remove_label import RemoveLabelTansform
 from batchgeneratorsv2.transforms.utils.seg_to_regions import ConvertSegmentationToRegionsTransform
 from scipy import stats
@@ -25,9 +33,11 @@ from scipy import stats
 from monai_fgbg._core.compiled import on_plain_torch
 from monai_fgbg.nnunet import targets
 from monai_fgbg.nnunet.cases import Case
+from monai_fgbg.nnunet.fingerprints import fingerprint
 from monai_fgbg.nnunet.frontend import read
 from monai_fgbg.nnunet.patches import Patches
 from tests.helpers import blobs, needs_cuda
+from tests.nnunet.fingerprints import unknown
 
 pytestmark = pytest.mark.slow
 SHAPES = {"2D": (9, 12, 10), "3D": (2, 9, 12, 10), "large": (2, 33, 32, 32)}
@@ -65,6 +75,8 @@ INTENSITIES = {
     "unclipped contrast": lambda amount: ContrastTransform(amount, False, False),
     "low resolution": lambda amount: SimulateLowResolutionTransform(amount, False, True, None),
     "low resolution in the plane": lambda amount: SimulateLowResolutionTransform(amount, False, True, (0,)),
+    "sharpening": lambda amount: SharpeningTransform(float(amount)),
+    "clamped sharpening": lambda amount: SharpeningTransform(float(amount), p_clamp_intensities=1),
     "gamma": lambda amount: GammaTransform(amount, 0, False, 1, 1),
     "inverted gamma": lambda amount: GammaTransform(amount, 1, False, 1, 1),
     "bare gamma": lambda amount: GammaTransform(amount, 1, False, 1, 0),
@@ -76,6 +88,8 @@ INTENSITIES = {
 def test_intensities(name, form, device):
     if form == "large" and device.type == "cuda":
         pytest.skip("on a GPU, large patches take no other path")
+    if "sharpening" in name:
+        device = torch.device("cpu")  # a chain with it is made on the host
     images, _ = batch(form)
     rows = np.arange(1, 2 * len(images))
     amounts, expected = np.linspace(0.53, 1.37, len(rows)), images.clone()
@@ -86,6 +100,58 @@ def test_intensities(name, form, device):
         found := images.to(device), rows, np.c_[amounts, amounts, amounts, rows * 0, rows * 0]
     )
     np.testing.assert_allclose(found.cpu(), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("form", ["2D", "3D"])
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("on_torch", [False, True])
+def test_the_median(size, form, on_torch):
+    step, (images, labels) = MedianFilterTransform(size), batch(form)
+    images[0] = images[0].round()  # many equal values
+    expected = theirs_on_each(step, images, labels)[0]
+    with on_plain_torch() if on_torch else torch.no_grad():
+        assert op_of(step)(Patches(images, labels), np.random.default_rng(0)).images.equal(expected)
+
+
+def one_hot(shape):
+    label = torch.from_numpy(blobs(shape, classes=4)[1])
+    label[:, :, :3] = label[:, :, -4:] = 0
+    return torch.cat([label.float(), *((label == value).float() for value in (1, 2, 3, 9))])
+
+
+@pytest.mark.parametrize("shape", [(14, 38, 21), (40, 27)])
+@pytest.mark.parametrize("radius", [1, 1.6, 2.3, 3.9])
+def test_the_morphology_of_a_cascade(shape, radius):
+    step = ApplyRandomBinaryOperatorTransform([-4, -3, -2, -1])
+    op = op_of(step)
+    for theirs, operator in zip(step.any_of_these, op.operators):
+        for channel in (-1, -2, -4):
+            given = {"apply_to_channels": [channel], "operators": [theirs], "strel_size": [radius]}
+            expected, others = step.apply({"image": one_hot(shape)}, **given)["image"], {*op.channels} - {channel}
+            op.apply((found := one_hot(shape)).numpy(), channel, list(others), operator, radius)
+            assert found.equal(expected)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        RandomTransform(ApplyRandomBinaryOperatorTransform([-3, -2], strel_size=(1, 3), p_per_label=0.6), 0.7),
+        RandomTransform(
+            RemoveRandomConnectedComponentFromOneHotEncodingTransform([-4, -3, -2, -1], 0.4, 0.1, 0.6), 0.7
+        ),
+        OneOfTransform([RandomTransform(MedianFilterTransform((2, 5), 0, 0.7), 0.6), GaussianBlurTransform((0.5, 1))]),
+    ],
+    ids=["morphology", "components", "one of"],
+)
+def test_what_the_steps_of_the_host_draw(step):
+    images = one_hot((20, 24)).expand(600, -1, -1, -1)
+    torch.manual_seed(0), np.random.seed(0)
+    expected = theirs_on_each(step, images, images)[0]
+    found = op_of(step, 2)(Patches(images.clone(), None), np.random.default_rng(0)).images
+    mine, theirs = (
+        torch.cat([own.sum((2, 3)), (own - images).abs().sum((2, 3))], 1).round() for own in (found, expected)
+    )
+    assert stats.ks_2samp(mine, theirs, method="asymp").pvalue.min() > 1e-3 and not found.equal(images)
 
 
 def test_a_blur_has_a_sigma_for_each_axis():
@@ -223,7 +289,7 @@ class Subclass(MirrorTransform):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (Subclass((0,)), "no op"),
+        (Subclass((0,)), "no code for it"),
         (GammaTransform(lambda **_: 1, 0, False, 1, 1), "its gamma is a function"),
         (RandomTransform(RemoveLabelTansform(1, 2), 0.5), "inside a RandomTransform"),
         (spatial((4, 4, 4), align_corners=True), "align_corners"),
@@ -235,3 +301,23 @@ class Subclass(MirrorTransform):
 def test_the_report_says_why_a_step_runs_as_it_is(step, reason):
     _, status, why = read(step, (9, 9, 9), 3).report[-1]
     assert status == "run as it is" and reason in why
+
+
+def test_the_installed_code_is_known():
+    assert unknown() == []
+
+
+@pytest.mark.parametrize("where", ["class", "object"])
+def test_a_step_that_was_edited_runs_as_it_is(monkeypatch, where):
+    step = MirrorTransform((0,))
+    monkeypatch.setattr(MirrorTransform if where == "class" else step, "get_parameters", lambda *_, **__: {"axes": [0]})
+    ((_, status, why),) = read(step, (9, 9, 9), 3).report
+    assert status == "run as it is" and "its code is not that of a release" in why
+
+
+def test_a_fingerprint_follows_the_code_and_not_its_comments(tmp_path):
+    found = []
+    for at, body in enumerate(["return a + 1", "# one more\n    return (a +\n 1)", "return a - 1", "return a + 2"]):
+        (path := tmp_path / f"{at}.py").write_text(f"def f(a):\n    {body}\n")
+        found.append(fingerprint([runpy.run_path(str(path))["f"]]))
+    assert found[0] == found[1] and len(set(found)) == 3

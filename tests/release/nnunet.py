@@ -33,5 +33,5 @@ def nnunet_batches():
 
 def nnunet_batches_on_new_data():
     with tempfile.TemporaryDirectory() as root, patch.dict(os.environ, folders(Path(root))):
-        make(Path(root))
+        make()
         return nnunet_batches()
