@@ -14,7 +14,8 @@ With no flag: ruff, mypy and all tests.
   -q, --quick         the tests, without the slow ones and with fewer random examples
   -c, --coverage      the tests, with a coverage report
   -g, --simulated-gpu the CUDA tests on a simulated device; then the kernels are compiled, also by the oldest Triton
-  -o, --oldest-monai  the quick tests and those of the releases, on the oldest MONAI and NumPy that setup.cfg allows
+  -o, --oldest-monai  the quick tests and those of the releases, on the oldest MONAI and NumPy that setup.cfg allows;
+                      then those of the trainers, on the oldest nnU-Net
   -d, --docs          build the manual into docs/_build, with warnings as errors
 
 MONAI_FGBG_DATA  folder of real scans; tests that need them skip without it
@@ -93,4 +94,6 @@ if $oldest; then
     oldest_path="$beside:$oldest_path"
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" "${quick[@]}"
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" -m slow tests/release
+    install_beside nnunetv2 "$(sed -n "s/^ *nnunetv2>=\(.*\),.*/\1/p" setup.cfg)"
+    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" tests/nnunet/test_{command,export,loaders,trainers}.py
 fi

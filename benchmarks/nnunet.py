@@ -1,4 +1,4 @@
-"""Training batches beside nnU-Net's own loader, on the same cores. As a program, it trains with each loader."""
+"""The CPU time of training batches and of the export, beside nnU-Net's. As a program, it trains with each loader."""
 
 from __future__ import annotations
 
@@ -19,14 +19,20 @@ from typing import Any
 import nibabel
 import numpy as np
 import torch
+from torch.nn.functional import interpolate
 
 from monai_fgbg.nnunet import get_dataloaders
+from monai_fgbg.nnunet.export import managers_for_export
 
 from .cases import real_file
-from .measure import Row, skipped
-from .nnunet_data import Scan, folders, preprocess, trainer_of
+from .measure import Job, Row, costs, skipped
+from .nnunet_data import CASCADE, Scan, export_of, folders, preprocess, trainer_of, write_first_stage
+from .postprocessing import scores_for
+from .preparation import CT_SIZE, write_ct
 
 CT, HIPPOCAMPUS = 1, 2
+ORGANS = {"labels": {"background": 0} | {f"c{number}": number for number in range(1, 14)}}
+ELASTIC = {"p_elastic_deform": 0.3, "elastic_deform_scale": (0.05, 0.2), "elastic_deform_magnitude": (2, 10)}
 
 
 def _scan(image: Path, label: Path, enlarged: int = 1) -> Scan:
@@ -48,41 +54,77 @@ def datasets(data: Path, with_ct: bool) -> Iterator[None]:
         # The planner would shrink its batches for so few cases. These are what it gives the whole Decathlon set.
         preprocess(HIPPOCAMPUS, scans, about, {"3d_fullres": {"batch_size": 9}, "2d": {"batch_size": 366}})
         if with_ct:
-            scan = _scan(data / "abdomen_ct/image.nii.gz", data / "abdomen_ct/label.nii.gz", enlarged=2)
-            about = {"channel_names": {"0": "CT"}, "labels": {"background": 0} | {f"c{n}": n for n in range(1, 118)}}
-            preprocess(CT, [scan] * 2, about, {"3d_fullres": {"patch_size": [128] * 3, "batch_size": 2}})
+            image, label, affine = _scan(data / "abdomen_ct/image.nii.gz", data / "abdomen_ct/label.nii.gz", enlarged=2)
+            changes = {"3d_fullres": {"patch_size": [128] * 3, "batch_size": 2}, "cascade": CASCADE}
+            preprocess(
+                CT, [(image, label * (label < 14), affine)] * 2, ORGANS | {"channel_names": {"0": "CT"}}, changes
+            )
+            write_first_stage(CT)
         yield
 
 
-def _milliseconds(loaders: Any, seconds: float) -> float:
-    """The mean, after what was made ahead. The validation loader is stopped, so that it takes no core."""
-    training, validation = loaders
-    getattr(validation, "_finish", lambda: None)()
-    for _ in range(8):
-        next(training)
-    count, start = 0, time.perf_counter()
-    while (taken := time.perf_counter() - start) < seconds or count < 40:
-        count += bool(next(training))
-    (getattr(training, "_finish", None) or training.close)()
+def _with_spatial(trainer: Any, **settings: Any) -> None:
+    usual = trainer.get_training_transforms
+
+    def changed(*given: Any, **options: Any) -> Any:
+        vars((chain := usual(*given, **options)).transforms[0]).update(settings)
+        return chain
+
+    trainer.get_training_transforms = changed
+
+
+def _cpu_milliseconds(batch: Job, seconds: float, least: int) -> float:
+    count, start = 0, time.process_time()
+    while (taken := time.process_time() - start) < seconds or count < least:
+        count += bool(batch())
     return 1000 * taken / count
+
+
+def _batches(work: str, number: int, configuration: str, name: str = "nnUNetTrainer", **spatial: Any) -> Row:
+    """nnU-Net's loader runs in this process, which spares it the sending of its batches."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        _with_spatial(trainer := trainer_of(number, configuration, name), **spatial)
+        loader = get_dataloaders(trainer, seed=0, memory=0 if ".b2nd" in work else None)[0]
+    _cpu_milliseconds(loader.next, 0, 30)
+    mine = _cpu_milliseconds(loader.next, 4, 80)
+    loader.close()
+    np.random.seed(0)
+    torch.manual_seed(0)
+    return Row(work, "nnU-Net", _cpu_milliseconds(loader.generator.generate_train_batch, 6, 20), mine)
+
+
+def _export() -> Iterator[Row]:
+    from nnunetv2.inference.export_prediction import export_prediction_from_logits
+
+    plans, configuration, properties = export_of(CT_SIZE[::-1], (2.24, 0.715, 0.715))
+    about = ORGANS | {"file_ending": ".nii.gz"}
+    with tempfile.TemporaryDirectory() as scratch:
+        label = np.asarray(nibabel.load(write_ct(Path(scratch))["label"]).dataobj).T  # type: ignore[attr-defined]
+        label = interpolate(torch.from_numpy(label)[None, None], (224, 244, 244), mode="nearest-exact")[0, 0].numpy()
+        export = partial(export_prediction_from_logits, scores_for(label, 14).half(), properties)
+        mine = partial(export, *managers_for_export(plans, configuration, about)[::-1], about, f"{scratch}/ours")
+        theirs = partial(export, configuration, plans, about, f"{scratch}/theirs")
+        yield from costs("the export of 14 classes to 512x512x150", mine, "nnU-Net", theirs, time.process_time)
+        files: list[Any] = [nibabel.load(f"{scratch}/{own}.nii.gz") for own in ("ours", "theirs")]
+        print(f"Of its labels, {np.not_equal(files[0].dataobj, files[1].dataobj).sum():,} differ from nnU-Net's.")
 
 
 def run() -> Iterator[Row]:
     if importlib.util.find_spec("nnunetv2") is None:
         skipped("nnU-Net", "nnunetv2 is not installed")
-    elif (data := real_file("")) is not None:
-        with datasets(data, with_ct=True):
-            for work, number, configuration in (
-                ("2x128^3 of the CT", CT, "3d_fullres"),
-                ("9 patches of the hippocampus, 3D", HIPPOCAMPUS, "3d_fullres"),
-                ("366 patches of the hippocampus, 2D", HIPPOCAMPUS, "2d"),
-            ):
-                with contextlib.redirect_stdout(io.StringIO()):
-                    trainer = trainer_of(number, configuration)
-                    theirs = _milliseconds(trainer.get_dataloaders(), 10)
-                    mine = [_milliseconds(get_dataloaders(trainer, memory=memory), 5) for memory in (0, None)]
-                for place, own in zip(("from .b2nd", "in memory"), mine):
-                    yield Row(f"{work}, {place}", f"nnU-Net, {os.cpu_count()} workers", theirs, own)
+        return
+    yield from _export()
+    if (data := real_file("")) is None:
+        return
+    with datasets(data, with_ct=True):
+        yield _batches("366 patches of the hippocampus, 2D", HIPPOCAMPUS, "2d")
+        for work, number in (("9 patches of the hippocampus", HIPPOCAMPUS), ("2x128^3 of the CT", CT)):
+            yield _batches(work, number, "3d_fullres")
+            yield _batches(f"{work}, labels padded with 0", number, "3d_fullres", border_mode_seg="zeros")
+            yield _batches(f"{work}, elastic", number, "3d_fullres", **ELASTIC)
+            yield _batches(f"{work}, DA5", number, "3d_fullres", "nnUNetTrainerDA5")
+        yield _batches("2x128^3 of the CT, cascade", CT, "cascade")
+        yield _batches("2x128^3 of the CT, from .b2nd", CT, "3d_fullres")
 
 
 def _dice_and_seconds(ours: bool, seed: int, configuration: str, epochs: int, steps: int) -> tuple[float, float]:

@@ -46,7 +46,7 @@ def run() -> Iterator[Row]:
         case = front(write_ct(Path(scratch)))
     label = case["label"][0].numpy()
 
-    def predicted(classes: int, signal: float = 8) -> dict[str, Any]:
+    def predicted(classes: int, signal: float = 8) -> Any:
         return case | {"pred": MetaTensor(scores_for(label, classes, signal))}
 
     softmax, argmax = mt.Activationsd("pred", softmax=True), mt.AsDiscreted("pred", argmax=True)

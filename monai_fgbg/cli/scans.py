@@ -22,6 +22,9 @@ _READERS = {".nrrd": "pynrrd", ".nhdr": "pynrrd", ".dcm": "pydicom", ".mha": "it
 _MODULES = {"pynrrd": "nrrd", "pillow": "PIL"}
 
 
+ONE_LINE_ERRORS = ImportError, MemoryError, OSError, ValueError  # a command reports these without a traceback
+
+
 def one_line(message: object) -> str:
     """The text of an error or a warning on a single line."""
     return " ".join(str(message).split()) or type(message).__name__

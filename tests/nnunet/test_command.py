@@ -1,17 +1,21 @@
 import importlib.metadata
 import os
+import runpy
 import subprocess
 import sys
 import threading
 
 import nibabel
+import numpy as np
 import pytest
 import torch
+from nnunetv2.inference import predict_from_raw_data
 from nnunetv2.run import run_training
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
 from benchmarks.nnunet_data import PRIMUS
 from monai_fgbg.cli import main, nnunet_train
+from monai_fgbg.nnunet import trainers
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +38,15 @@ class Unbroken(Brief):
     def perform_actual_validation(self, *_):
         pass
 
+class CallingUs(Unbroken):
+    def get_dataloaders(self):
+        import monai_fgbg.nnunet
+        return monai_fgbg.nnunet.get_dataloaders(self)
+
+class Faulty(Unbroken):
+    def train_step(self, batch):
+        int("a bug")
+
 class WithItsLoader(Unbroken):
     def get_dataloaders(self):
         return super().get_dataloaders()
@@ -45,6 +58,12 @@ def results(preprocessed, tmp_path, monkeypatch):
     (tmp_path / "trainers").mkdir()
     (tmp_path / "trainers/brief_trainers.py").write_text(TRAINERS)
     monkeypatch.setenv("nnUNet_extTrainer", str(tmp_path / "trainers"))
+    if importlib.metadata.version("nnunetv2") < "2.8":  # which looks only in its own folder
+        found = runpy.run_path(str(tmp_path / "trainers/brief_trainers.py"))
+        for module in (run_training, predict_from_raw_data):
+            monkeypatch.setattr(
+                module, "recursive_find_python_class", lambda _, name, *__: found.get(name, nnUNetTrainer)
+            )
     monkeypatch.setenv("nnUNet_results", str(tmp_path))
     monkeypatch.setenv("nnUNet_n_proc_DA", "1")
     return tmp_path / "Dataset001_Trial"
@@ -69,17 +88,38 @@ def test_train_resume_and_predict_without_us(results, preprocessed, monkeypatch,
     resumed, unbroken = (torch.load(own / "checkpoint_final.pth", weights_only=False) for own in folders)
     torch.testing.assert_close(resumed["network_weights"], unbroken["network_weights"])
     assert (folders[0] / "validation/summary.json").is_file()
+    assert "own export" not in "".join(capsys.readouterr())
 
+    images = preprocessed / "raw/Dataset001_Trial/imagesTr"
+    flags = f"-i {images} -d 1 -c 3d_fullres -f 0 -tr Brief -device cpu --disable_progress_bar"
+    assert main(["nnunet-predict", *flags.split(), "-o", str(results / "ours"), "-npp", "1", "-nps", "1"]) == 0
+    if importlib.metadata.version("nnunetv2") < "2.8":
+        return
     (hidden := results / "hidden/monai_fgbg").mkdir(parents=True)
     (hidden / "__init__.py").write_text("raise ImportError('not on this machine')")
     code = f"import sys, unittest.mock; sys.modules['{PRIMUS}'] = unittest.mock.MagicMock()\n"
     code += "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
-    flags = f"-i {preprocessed}/raw/Dataset001_Trial/imagesTr -o out -d 1 -c 3d_fullres -f 0 -tr Brief"
-    flags += " -device cpu -npp 0 -nps 0"
+    flags += " -o out -npp 0 -nps 0"
     environment = os.environ | {"PYTHONPATH": str(hidden.parent)}
     assert subprocess.run([sys.executable, "-c", "import monai_fgbg"], cwd=results, env=environment).returncode
     subprocess.run([sys.executable, "-c", code, *flags.split()], cwd=results, env=environment, check=True)
-    assert nibabel.load(results / "out/case1.nii").shape == (30, 28, 26)
+    assert sorted(os.listdir(results / "ours")) == sorted(os.listdir(results / "out"))
+    for path in [*results.glob("ours/*.nii"), *folders[0].glob("validation/*.nii")]:
+        mine, theirs = nibabel.load(path), nibabel.load(results / "out" / path.name)
+        assert mine.header == theirs.header and (mine.get_fdata() != theirs.get_fdata()).mean() < 1e-3
+    assert len(np.unique(nibabel.load(results / "out/case1.nii").get_fdata())) > 1
+
+
+def test_the_flags_reach_a_trainer_that_calls_us(results, monkeypatch):
+    given, usual = [], trainers._loaders
+    monkeypatch.setattr(trainers, "_loaders", lambda own, **options: given.append(options) or usual(own, **options))
+    assert train("CallingUs", "--memory", "2", "--threads", "3") == 0
+    assert given == [{"seed": 0, "memory": 2e9, "gpu_memory": 0, "num_threads": 3}]
+
+
+def test_a_bug_in_the_trainer_has_its_traceback(results, capsys):
+    assert train("Faulty") == 2
+    assert "in train_step" in capsys.readouterr().err
 
 
 def test_a_trainer_keeps_its_own_loader(results, monkeypatch, capsys):
@@ -105,9 +145,13 @@ def test_each_gpu_gets_a_rank(results, monkeypatch):
     assert calls == [0, (0, 2), "Dataset001_Trial", "end", 1, (1, 2), "Dataset001_Trial", "end"]
 
 
-def test_it_takes_every_flag_of_nnunet(monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("theirs", "name"),
+    [(run_training.run_training_entry, "train"), (predict_from_raw_data.predict_entry_point, "predict")],
+)
+def test_it_takes_every_flag_of_nnunet(monkeypatch, capsys, theirs, name):
     flags = []
-    for command in (run_training.run_training_entry, lambda: main(["nnunet-train", "-h"])):
+    for command in (theirs, lambda: main([f"nnunet-{name}", "-h"])):
         monkeypatch.setattr(sys, "argv", ["train", "-h"])
         with pytest.raises(SystemExit):
             command()
@@ -125,8 +169,8 @@ def test_it_takes_every_flag_of_nnunet(monkeypatch, capsys):
         ("1 2d 0", lambda patch: patch.delenv("nnUNet_preprocessed"), "Set the environment variable"),
         (
             "1 2d 0",
-            lambda patch: patch.setattr(importlib.metadata, "version", lambda _: "2.6.2"),
-            "pip install 'nnunetv2>=2.8,<2.9'",
+            lambda patch: patch.setattr(importlib.metadata, "version", lambda _: "2.5.2"),
+            "pip install 'nnunetv2>=2.6,<2.9'",
         ),
         ("1 2d 0", lambda patch: patch.setitem(sys.modules, "nnunetv2", None), "monai_fgbg[nnunet]"),
     ],
@@ -136,3 +180,13 @@ def test_one_line_says_what_to_do(results, monkeypatch, capsys, arguments, chang
     assert main(["nnunet-train", *arguments.split(), "-device", "cpu"]) == 2
     errors = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("warning")]
     assert len(errors) == 1 and advice in errors[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [("-i gone", "is not a folder"), ("-part_id 1", "-part_id must be"), ("-f 3", "fold_3"), ("-d 77", "77")],
+)
+def test_one_line_says_what_a_prediction_lacks(results, capsys, arguments, advice):
+    assert main(["nnunet-predict", *f"-i . -o {results}/out -d 1 -c 2d -device cpu {arguments}".split()]) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert advice in error and not (results / "out").exists()
