@@ -32,7 +32,7 @@ from .preparation import CT_SIZE, write_ct
 
 CT, HIPPOCAMPUS = 1, 2
 ORGANS = {"labels": {"background": 0} | {f"c{number}": number for number in range(1, 14)}}
-ELASTIC = {"p_elastic_deform": 0.3, "elastic_deform_scale": (0.05, 0.2), "elastic_deform_magnitude": (2, 10)}
+ELASTIC: Any = {"p_elastic_deform": 0.3, "elastic_deform_scale": (0.05, 0.2), "elastic_deform_magnitude": (2, 10)}
 
 
 def _scan(image: Path, label: Path, enlarged: int = 1) -> Scan:
@@ -55,7 +55,7 @@ def datasets(data: Path, with_ct: bool) -> Iterator[None]:
         preprocess(HIPPOCAMPUS, scans, about, {"3d_fullres": {"batch_size": 9}, "2d": {"batch_size": 366}})
         if with_ct:
             image, label, affine = _scan(data / "abdomen_ct/image.nii.gz", data / "abdomen_ct/label.nii.gz", enlarged=2)
-            changes = {"3d_fullres": {"patch_size": [128] * 3, "batch_size": 2}, "cascade": CASCADE}
+            changes: Any = {"3d_fullres": {"patch_size": [128] * 3, "batch_size": 2}, "cascade": CASCADE}
             preprocess(
                 CT, [(image, label * (label < 14), affine)] * 2, ORGANS | {"channel_names": {"0": "CT"}}, changes
             )
