@@ -28,6 +28,11 @@ def each_op(rank: int) -> dict[str, Callable[[], Any]]:
         """MONAI's works in place, and its patches may overlap."""
         return mt.Compose([mt.Flipd(KEYS), step])
 
+    def on_its_size(kind: Any, keys: Any, **options: Any) -> mt.Compose:
+        """A smooth field is made for one size."""
+        step = kind(keys, (9, 12, 7)[:rank], (3, 2, 4)[:rank], prob=0.8, **options)
+        return mt.Compose([mt.ResizeWithPadOrCropd(KEYS, (9, 12, 7)[:rank]), step])
+
     elastic: Any = (
         lambda **more: mt.Rand2DElasticd(KEYS, 4, (0.2, 0.5), **more),
         lambda **more: mt.Rand3DElasticd(KEYS, (1, 2), (5, 20), **more),
@@ -60,6 +65,7 @@ def each_op(rank: int) -> dict[str, Callable[[], Any]]:
         "pad or crop": lambda: mt.ResizeWithPadOrCropd(KEYS, (12, 4, 9)[:rank], ("edge", "constant")),
         "pad": lambda: mt.SpatialPadd(KEYS, 11, value=3),
         "border": lambda: mt.BorderPadd(KEYS, 1, "reflect"),
+        "pad by extremes": lambda: mt.SpatialPadd(KEYS, (13, 4, 12)[:rank], mode=("minimum", "maximum")),
         "divisible": lambda: mt.DivisiblePadd(KEYS, 4),
         "flip": lambda: mt.Flipd(KEYS, (0, -1)),
         "axis flip": lambda: mt.RandAxisFlipd(KEYS, 0.7),
@@ -69,6 +75,13 @@ def each_op(rank: int) -> dict[str, Callable[[], Any]]:
         "scale": lambda: mt.RandScaleIntensityd("image", (-2, 1), prob=0.6),
         "fixed shift": lambda: mt.ShiftIntensityd("image", 1),
         "fixed scale": lambda: mt.ScaleIntensityd("image", None, None, -3),
+        "to a range": lambda: mt.ScaleIntensityd("image", -1, 2, channel_wise=True),
+        "median": lambda: mt.MedianSmoothd("image", (1, 2, 0)[:rank]),
+        "field of exponents": lambda: on_its_size(mt.RandSmoothFieldAdjustContrastd, "image", gamma=(1, 3), pad=1),
+        "field of factors": lambda: on_its_size(mt.RandSmoothFieldAdjustIntensityd, "image", mode=linear[0]),
+        "smooth deformation": lambda: on_its_size(
+            mt.RandSmoothDeformd, KEYS, field_mode=linear[0], def_range=0.3, grid_mode=modes
+        ),
         "window": lambda: mt.ScaleIntensityRanged("image", -1, 1.5, 0, 2, clip=True),
         "contrast": lambda: mt.RandAdjustContrastd("image", 0.7, (0.9, 2.5)),
         "retained contrast": lambda: mt.RandAdjustContrastd("image", 1, (0.9, 1.5), True, True),

@@ -13,6 +13,7 @@ import monai.transforms as mt
 import numpy as np
 import torch
 from monai.data import MetaTensor
+from monai.transforms.smooth_field.array import SmoothField
 from monai.utils import TraceKeys, ensure_tuple
 
 from .._core.compiled import on_plain_torch
@@ -107,6 +108,13 @@ def _shrunk(transform: Any, is_container: bool) -> Any:
     for part in reachable(small):
         if isinstance(part, mt.RandAffineGrid):
             part.affine = torch.eye(4, dtype=torch.float64)
+        if isinstance(part, mt.MedianSmooth):
+            part.radius = np.minimum(part.radius, 2).tolist()
+        if isinstance(part, SmoothField) and part.spatial_size is not None:
+            part.set_spatial_size([min(length, _LONGEST) for length in part.spatial_size])
+        if isinstance(part, mt.RandSmoothDeform):
+            ticks = [torch.linspace(-1, 1, min(length, _LONGEST), device="cpu") for length in part.grid.shape[2:]]
+            part.grid = torch.stack(torch.meshgrid(ticks, indexing="ij"))[None]
         if isinstance(part, mt.SpatialCrop):
             vars(part)["slices"] = tuple(map(_small_slice, part.slices))
         for name, size in vars(part).items() if isinstance(part, mt.Transform) else ():

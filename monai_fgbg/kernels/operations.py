@@ -6,7 +6,7 @@ import importlib
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -21,7 +21,8 @@ from .backend import Backend, backend_for, host_backend
 from .backends.torch import TORCH
 from .backends.triton import TRITON
 from .job import Job, Taps, plain_picture
-from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Combine, Derive, Formula, Numbers
+from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Call, Combine, Derive, Formula, Numbers
+from .transfers import is_on_host
 
 _MANY_GROUPS = 16  # for more, a call of a kernel for each takes longer than NumPy
 _MOST_WINDOW_VALUES = 1 << 24
@@ -76,16 +77,29 @@ def resize(block: Array, taps: Sequence[Taps], mode: int, out: Array) -> None:
     backend_for(out, block).resize(block, taps, mode, out)
 
 
+def call(function: Callable[..., None], out: Array, *inputs: Array) -> None:
+    """Have ``function(out, *inputs)`` change `out`: now and on NumPy arrays on the host, and in its turn on a GPU."""
+    if not is_on_host(out):
+        TRITON.run([Call(function, inputs, cast(torch.Tensor, out))])
+        return
+    with np.errstate(all="ignore"):  # as in torch
+        function(*map(numpy_if_on_host, (out, *inputs)))
+
+
 def median(block: Array, rank: int, out: Array) -> None:
     """Fill `out` with the value of this `rank`, from 0, in each window that fits into the larger `block`.
 
-    NaN counts as the largest value. Unlike the other work for a GPU, this is not queued.
+    NaN counts as the largest value.
     """
     block, out = as_volumes(block), as_volumes(out)
-    if backend_for(out, block) not in (TORCH, TRITON):
-        for channel, own in zip(block, out):
-            importlib.import_module(f"{__package__}.backends.numba.medians").median(channel, rank, own)
+    if backend_for(out, block) in (TORCH, TRITON):
+        call(partial(_median_in_torch, rank), out, block)
         return
+    for channel, own in zip(block, out):
+        importlib.import_module(f"{__package__}.backends.numba.medians").median(channel, rank, own)
+
+
+def _median_in_torch(rank: int, out: Array, block: Array) -> None:
     windows, out = torch.as_tensor(block), torch.as_tensor(out)
     for axis in (1, 2, 3):
         windows = windows.unfold(axis, block.shape[axis] - out.shape[axis] + 1, 1)

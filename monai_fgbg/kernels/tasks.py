@@ -76,7 +76,15 @@ class Derive(NamedTuple):
     out: torch.Tensor
 
 
-Task = Job | AxisFilter | Combine | Reduction | Derive
+class Call(NamedTuple):
+    """Run ``function(out, *inputs)`` in plain torch, in its turn among the tasks. It is for work that has no kernel."""
+
+    function: Callable[..., None]
+    inputs: Sequence[Array]
+    out: torch.Tensor
+
+
+Task = Job | AxisFilter | Combine | Reduction | Derive | Call
 
 
 def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
@@ -85,7 +93,7 @@ def with_inputs(task: Task, change: Callable[[Any], Any]) -> Task:
     def number(value: Any) -> Any:
         return change(value) if isinstance(value, torch.Tensor) else value
 
-    if isinstance(task, Derive):
+    if isinstance(task, (Derive, Call)):
         return task._replace(inputs=list(map(change, task.inputs)))
     source: Any = None if task.source is None else change(task.source)
     if isinstance(task, Job):

@@ -1,4 +1,4 @@
-"""Gaussian smoothing and sharpening. Before a crop, they cost the patch and a margin."""
+"""Gaussian smoothing and sharpening, and the median. Before a crop, they cost the patch and a margin."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ import torch
 from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
 from ..geometry.grid import Shape
+from ..geometry.maps import shift_map
 from ..geometry.plan import Window, all_channels
-from ..kernels.operations import combine, smooth
+from ..kernels.job import BORDER
+from ..kernels.operations import combine, median, smooth
 from ..kernels.tasks import SHARPEN
-from ..patches.views import Block, Input, Pass, Turn
-from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range
+from ..patches.padding import Padding
+from ..patches.views import Block, Input, Pass, Turn, View
+from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Move, Range
 
 
 def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:
@@ -87,3 +90,44 @@ class Smooth(KeyedOp):
             key: Effect(tuple(Blur(weights[: len(spec.size)], more) for weights, more in weighted))
             for key, spec in specs.items()
         }
+
+
+@dataclass(frozen=True)
+class WindowMedian(Pass):
+    """The median of each window with these `radii` that fits into the input."""
+
+    radii: tuple[int, ...]
+
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return given.channels, tuple(length - 2 * own for length, own in zip(given.size, self.radii)), torch.float32
+
+    def needs(self, window: Window, size: Shape) -> Window:
+        return tuple(slice(axis.start, axis.stop + 2 * own) for axis, own in zip(window, self.radii))
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        block = given.floats(self.needs(window, given.size))
+        if out is None:
+            out = new_like(block, (len(block), *[axis.stop - axis.start for axis in window]), torch.float32)
+        median(block, math.prod(2 * own + 1 for own in self.radii) // 2, out)
+        return Block(out)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Median(KeyedOp):
+    """The op of `MedianSmoothd`. It has one of `radii` for all axes, or one for each."""
+
+    radii: int | tuple[int, ...]
+    kind = Kind.FILTER
+
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        fits = isinstance(self.radii, int) or all(len(spec.size) == len(self.radii) for spec in specs.values())
+        return None if fits else "it does not have one radius for each axis"
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        effects = {}
+        for key, spec in specs.items():
+            radii = (self.radii,) * len(spec.size) if isinstance(self.radii, int) else self.radii
+            larger = tuple(length + 2 * own for length, own in zip(spec.size, radii))
+            padded = Move(shift_map([-own for own in radii]), larger, Padding(BORDER))
+            effects[key] = Effect((TO_FLOAT, padded, WindowMedian(radii)))
+        return effects

@@ -6,17 +6,21 @@ import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 
+from .._core.arrays import torch_dtype
+from .._core.buffers import new_like
 from .._core.limits import within_patch_limit
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import flip_map, shift_map, turn_map
 from ..geometry.plan import Window
+from ..kernels.operations import call
 from ..patches.padding import PADDINGS, Padding
 from ..patches.records import Record
-from ..patches.views import Block, Input, Pass, View
+from ..patches.views import Block, Input, Pass, View, whole
 from .op import (
     ArraySpecs,
     Effect,
@@ -204,13 +208,52 @@ class Pad(KeyedOp):
     def _effect(self, size: Shape, mode: str) -> Effect:
         crop = cropping(size, _middle_of(self.size, size)) if self.crops_too else None
         cropped = size if crop is None else crop[0].size
-        pad = move, info = padding(cropped, self._widths(cropped), mode, self.value, self.name)
+        widths, by_extremes = self._widths(cropped), mode in EXTREMES
+        move, info = padding(cropped, widths, "constant" if by_extremes else mode, self.value, self.name)
+        pad = move, info = move, info | {"mode": mode}
+        pads = () if not move.padding else (PadByExtremes(widths[1:], EXTREMES[mode]),) if by_extremes else (move,)
         within_patch_limit(move.size, f"The spatial_size, spatial_border or k of {self.name}")
         if crop is None:
-            return Effect((move,) if move.padding else (), self.record(size, info), move.matrix)
-        moves = (crop[0], move) if move.padding else (crop[0],)
+            return Effect(pads, self.record(size, info), move.matrix)
         record = self.record(size, fitting_info(self.part_trace_ids, size, crop, pad)) if self.trace_ids else None
-        return Effect(moves, record, crop[0].matrix @ move.matrix)
+        return Effect((crop[0], *pads), record, crop[0].matrix @ move.matrix)
+
+    def whole_volume_work(self) -> str | None:
+        return "where it pads, it measures all of its input" if EXTREMES.keys() & self.modes else None
+
+
+EXTREMES = {"minimum": "amin", "maximum": "amax"}
+
+
+@dataclass(frozen=True)
+class PadByExtremes(Pass):
+    """As in NumPy, each line is padded with its own extreme, one axis after the other. `reduction` names that."""
+
+    widths: Widths
+    reduction: str
+    needs_whole_input = True
+
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return given.channels, self._padded(given.size), given.dtype
+
+    def _padded(self, size: Shape) -> Shape:
+        return tuple(length + sum(own) for length, own in zip(size, self.widths))
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        block = given.values(whole(given.size))
+        padded = new_like(block, (len(block), *self._padded(given.size)), torch_dtype(block.dtype))
+        call(self._fill, padded, block)
+        return Block(padded)
+
+    def _fill(self, out: Any, block: Any) -> None:
+        inner = [slice(None), *(slice(before, before + n) for (before, _), n in zip(self.widths, block.shape[1:]))]
+        out[tuple(inner)] = block
+        reduction = getattr(np if isinstance(out, np.ndarray) else torch, self.reduction)
+        for axis in (axis for axis, own in enumerate(self.widths, 1) if any(own)):
+            earlier, later = [slice(None)] * axis, inner[axis + 1 :]
+            extremes = reduction(out[(*earlier, inner[axis], *later)], axis=axis, keepdims=True)
+            for side in (slice(None, inner[axis].start), slice(inner[axis].stop, None)):
+                out[(*earlier, side, *later)] = extremes
 
 
 @dataclass(frozen=True)

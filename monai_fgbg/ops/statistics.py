@@ -106,6 +106,29 @@ def _places_of(values: Array, value: float) -> np.ndarray:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScaleToRange(KeyedOp):
+    """The op of `ScaleIntensityd` by the minimum and the maximum. A constant input is multiplied by `if_constant`."""
+
+    wanted: Range
+    if_constant: float
+    by_channel: bool
+    kind = Kind.STATISTIC
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        return for_all(specs, TO_FLOAT, Measured(self._measure))
+
+    def _measure(self, block: Array) -> Block:
+        found = measured(block, self.by_channel, moments=False)
+        given = np.tile(np.array([*self.wanted, self.if_constant], np.float64), (len(found), 1))
+        return Block(block, tuple(map(PointOp, (ADD, DIVIDE, MULTIPLY, ADD), derived(_to_range, 4, found, given))))
+
+
+def _to_range(xp: Any, found: Numbers, given: Numbers) -> Sequence[Numbers]:
+    varies, span = found[HIGH] != found[LOW], as_float32(found[HIGH] - found[LOW])
+    return -found[LOW] * varies, span + ~varies, xp.where(varies, given[1] - given[0], given[2]), given[0] * varies
+
+
+@dataclass(frozen=True, kw_only=True)
 class ShiftByDeviation(KeyedOp):
     """The op of `RandStdShiftIntensityd`."""
 

@@ -27,13 +27,18 @@ def _shift(step: Any, context: ReadContext) -> intensities.Shift:
     return intensities.Shift(**context.basics(step), offsets=offsets, by_channel=getattr(inner, "channel_wise", False))
 
 
-def _scale(step: Any, context: ReadContext) -> intensities.Scale:
+def _scale(step: Any, context: ReadContext) -> intensities.Scale | statistics.ScaleToRange:
     inner = step.scaler
     require(inner.dtype is None or is_float32(inner.dtype), _NOT_FLOAT32)
     if isinstance(step, mt.RandScaleIntensityd):
         return intensities.Scale(**context.basics(step), factors=inner.factors, by_channel=inner.channel_wise)
-    require(inner.minv is None and inner.maxv is None, "it needs the minimum and the maximum of its input")
-    return intensities.Scale(**context.basics(step), factors=(inner.factor or 0,) * 2)
+    if inner.minv is None and inner.maxv is None:
+        return intensities.Scale(**context.basics(step), factors=(inner.factor or 0,) * 2)
+    require(is_float32(inner.dtype), _NOT_FLOAT32)
+    wanted = (0, 1) if None in (inner.minv, inner.maxv) else (inner.minv, inner.maxv)
+    require(numbers(*wanted), "its bounds are arrays")
+    given: Any = {"wanted": wanted, "if_constant": 1 if inner.minv is None else inner.minv}
+    return statistics.ScaleToRange(**context.basics(step), **given, by_channel=inner.channel_wise)
 
 
 def _window(step: Any, context: ReadContext) -> intensities.IntensityWindow:
@@ -148,6 +153,13 @@ def _sharpen(step: mt.RandGaussianSharpend, context: ReadContext) -> filters.Smo
     )
 
 
+def _median(step: mt.MedianSmoothd, context: ReadContext) -> filters.Median:
+    radius = step.converter.radius
+    radii = tuple(radius) if isinstance(radius, Iterable) else (radius,)
+    require(all(type(own) is int and own >= 0 for own in radii), "its radius is not whole numbers")
+    return filters.Median(**context.basics(step), radii=radius if isinstance(radius, int) else radii)
+
+
 INTENSITIES: dict[type, Rule] = {
     mt.ShiftIntensityd: Rule(_shift, joins=True),
     mt.RandShiftIntensityd: Rule(_shift, ("shifter",), joins=True),
@@ -165,4 +177,5 @@ INTENSITIES: dict[type, Rule] = {
     mt.RandHistogramShiftd: Rule(_histogram_shift, ("shifter",)),
     mt.RandGaussianSmoothd: Rule(_smooth, ("rand_smooth",)),
     mt.RandGaussianSharpend: Rule(_sharpen, ("rand_sharpen",)),
+    mt.MedianSmoothd: Rule(_median),
 }

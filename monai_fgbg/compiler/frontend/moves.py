@@ -11,7 +11,7 @@ from ..._core.checks import require
 from ...ops import moves
 from .rule import ReadContext, Rule, numbers
 
-_PAD_MODES = {"constant", "edge", "replicate", "reflect"}
+_PAD_MODES = {"constant", "edge", "replicate", "reflect", *moves.EXTREMES}
 
 
 def _flip(step: Any, context: ReadContext) -> moves.Flip:
@@ -42,7 +42,7 @@ def _pad(step: Any, context: ReadContext) -> moves.Pad:
     require(
         set(modes) <= _PAD_MODES
         and (not padder.kwargs or (is_valued and set(modes) == {"constant"} and numbers(value))),
-        "the kernels pad only with a constant `value`, 'edge' or 'reflect'",
+        "the kernels pad only with a constant `value`, 'edge', 'reflect', 'minimum' or 'maximum'",
     )
     extent: dict[str, Any] = {"size": getattr(padder, "spatial_size", None), "divisor": getattr(padder, "k", None)}
     if isinstance(step, mt.BorderPadd):

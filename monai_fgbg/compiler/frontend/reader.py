@@ -92,7 +92,7 @@ def read(transform: Any, context: ReadContext) -> Step:
         may_write=any(child.traits.may_write for child in children) if is_container else not can_be_lazy,
         crops=crops,
         scans=scans,
-        joins=bool(rule and rule.joins),
+        joins=bool(rule and rule.joins) and not (op and op.whole_volume_work()),
         loads="arrays"
         if isinstance(transform, mt.LoadImaged)
         else "Volumes"

@@ -39,7 +39,7 @@ class Rule(NamedTuple):
     """One row of the table: how to `read` a transform into an op.
 
     `generators` are the attribute paths of the parts that it draws from, in the op's order. If it `joins`, it draws
-    along with the crop before it.
+    along with the crop before it, unless its op needs all of its input.
     """
 
     read: Callable[[Any, ReadContext], Op]

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from ...._core.arrays import as_tensor_for_reading, copy_into
 from ...job import Job, as_strides
-from ...tasks import AxisFilter, Combine, Derive, Reduction, Task
+from ...tasks import AxisFilter, Call, Combine, Derive, Reduction, Task
 from .elementwise import combine_now
 from .point_ops import apply_point_ops
 from .warps import kind_of, warp
@@ -25,7 +25,9 @@ def run(tasks: Sequence[Task]) -> None:
         return
     warps: dict[Hashable, list[Job]] = defaultdict(list)
     for task in tasks:
-        if not isinstance(task, Job):
+        if isinstance(task, Call):
+            task.function(task.out, *map(as_tensor_for_reading, task.inputs))
+        elif not isinstance(task, Job):
             {AxisFilter: _mix, Reduction: _measure, Combine: combine_now}[type(task)](task)  # type: ignore[operator]
         elif (strides := as_strides(task)) is not None and _only_permutes(strides[1]):
             _copy(task, *strides)

@@ -14,7 +14,7 @@ import torch
 
 from ....geometry.maps import as_whole_steps
 from ...job import Displacement, Job, SamplingGrid
-from ...tasks import AxisFilter, Combine, Derive, Reduction, Task, inputs_of, of_channel, with_inputs
+from ...tasks import AxisFilter, Call, Combine, Derive, Reduction, Task, inputs_of, of_channel, with_inputs
 from ...transfers import is_on_host, uploaded
 from ..torch import TORCH
 
@@ -50,7 +50,7 @@ class Variant(NamedTuple):
 
 def variant_of(task: Task) -> Variant | None:
     """The kernel variant that runs `task`, or None for a task that is left to torch."""
-    if isinstance(task, Derive):
+    if isinstance(task, (Derive, Call)):
         return None
     source: Any = task.out if task.source is None else task.source
     voxels = source.numel() if isinstance(task, Reduction) else math.prod(task.out.shape[1:])

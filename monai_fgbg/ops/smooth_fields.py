@@ -1,0 +1,163 @@
+"""The steps that draw a coarse field and enlarge it, as an exponent, a factor or a displacement for each voxel."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._core.buffers import new_like
+from ..geometry.grid import Shape
+from ..geometry.maps import identity_map
+from ..geometry.plan import Window
+from ..kernels.job import Displacement
+from ..kernels.operations import call, resize
+from ..patches.views import Block, Input, Pass, View, plain_view, whole
+from .op import ArraySpecs, Cast, Effect, Effects, Generators, KeyedOp, Kind, Mode, Range, TestInput, Warp
+from .resizing import resampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothFieldOp(KeyedOp):
+    """Draws `values` on a grid of `coarse_size`, with a `pad` of `pad_value` around it, for a field of `size`."""
+
+    size: Shape
+    coarse_size: Shape
+    pad: int
+    pad_value: float
+    values: Range
+    field_modes: Mapping[Hashable, Mode] = field(repr=False)
+
+    def coarse_field(self, generators: Generators, channels: int) -> np.ndarray:
+        generators[1].random_sample()  # the inner step always fires
+        drawn = generators[2].uniform(*self.values, (channels, *self.coarse_size)).astype(np.float32)
+        return np.pad(drawn, [(0, 0), *[(self.pad, self.pad)] * len(self.size)], constant_values=self.pad_value)
+
+    def whole_volume_work(self) -> str:
+        return "it makes a field of the size of its input"
+
+    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
+        return TestInput(self.size)
+
+
+def _enlarge(coarse: np.ndarray, mode: Mode, out: torch.Tensor) -> torch.Tensor:
+    """The field has the minimum and the maximum of the coarse one."""
+    steps = resampling(coarse.shape[1:], tuple(out.shape[1:]), mode)
+    resize(coarse, steps.taps, steps.mode, out)
+    call(partial(_stretch, coarse.min().item(), (coarse.max() - coarse.min()).item()), out)
+    return out
+
+
+def _stretch(start: float, span: float, values: Any) -> None:
+    low, high = values.min(), values.max()
+    values -= low
+    values /= high - low
+    values *= span
+    values += start
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdjustByField(SmoothFieldOp):
+    """The op of `RandSmoothFieldAdjustContrastd` if the field `is_exponent`, and else of `...AdjustIntensityd`."""
+
+    is_exponent: bool
+    kind = Kind.STATISTIC
+    needs_float32 = True
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        if not (fires := self.fires(generators)) and self.is_exponent:
+            return {}
+        coarse = self.coarse_field(generators, 1)  # MONAI draws factors even if the step does not fire
+        return {key: Effect((_Adjusted(coarse, self.field_modes[key], self.is_exponent),)) for key in specs if fires}
+
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        fits = all(spec.size == self.size for spec in specs.values())
+        return super().obstacle(specs) if fits else "its spatial_size is not that of its input"
+
+
+@dataclass(frozen=True)
+class _Adjusted(Pass):
+    coarse: np.ndarray
+    mode: Mode
+    is_exponent: bool
+    needs_whole_input = True
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        out = given.floats(window, out)
+        fine = _enlarge(self.coarse, self.mode, new_like(out, (1, *given.size), torch.float32))
+        call(_raise_to if self.is_exponent else _multiply_by, out, fine)
+        return Block(out)
+
+
+def _multiply_by(values: Any, factors: Any) -> None:
+    values *= factors
+
+
+def _raise_to(values: Any, exponents: Any) -> None:
+    low, span = values.min(), values.max() - values.min()
+    values -= low
+    values /= span + 1e-10
+    values **= exponents
+    values *= span
+    values += low
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeformByField(SmoothFieldOp):
+    """The op of `RandSmoothDeformd`, whose field is added to a grid from -1 to 1. It leaves the affine as it is."""
+
+    modes: Mapping[Hashable, Mode] = field(repr=False)
+    is_scanned: bool = False
+    kind = Kind.WARP
+    is_affine = False
+
+    @property
+    def key_modes(self) -> Mapping[Hashable, Mode]:
+        return self.modes
+
+    def before_a_scan_of(self, keys: frozenset[Hashable]) -> DeformByField:
+        return replace(self, is_scanned=True)
+
+    def obstacle(self, specs: ArraySpecs) -> str | None:
+        if self.is_scanned:
+            return "a later cropper draws from its result, where one voxel that rounds otherwise moves every center"
+        if any(len(spec.size) != len(self.size) for spec in specs.values()):
+            return f"its input does not have {len(self.size)} spatial axes"
+        blends_integers = any(self.modes[key].linear and not own.dtype.is_floating_point for key, own in specs.items())
+        return "it interpolates integers; cast them to float32 first" if blends_integers else None
+
+    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
+        fires, rank = self.fires(generators), len(self.size)
+        coarse, effects = self.coarse_field(generators, rank), {}  # MONAI draws it even if the step does not fire
+        fields = {own: plain_view(coarse).then(_Enlarged(coarse, own, self.size)) for own in self.field_modes.values()}
+        for key, spec in specs.items() if fires else ():
+            mode = self.modes[key]
+            spans = np.array(spec.size, np.float64) - bool(mode.align_corners)
+            matrix = np.diag([*spans / np.maximum(np.array(self.size) - 1, 1), 1])
+            matrix[:-1, -1] = 0 if mode.align_corners else -0.5
+            path = Displacement(
+                identity_map(rank), np.diag(spans / 2), fields[self.field_modes[key]], abs(coarse).max()
+            )
+            effects[key] = Effect((Warp(matrix, self.size, mode.linear, mode.beyond, False, path), Cast(spec.dtype)))
+        return effects
+
+
+@dataclass(frozen=True)
+class _Enlarged(Pass):
+    """The field of `size` for its `coarse` input, which is made once for all keys."""
+
+    coarse: np.ndarray
+    mode: Mode
+    size: Shape
+    needs_whole_input = True
+
+    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
+        return given.channels, self.size, torch.float32
+
+    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
+        out = new_like(given.floats(whole(given.size)), (len(self.coarse), *self.size), torch.float32)
+        return Block(_enlarge(self.coarse, self.mode, out))
