@@ -15,7 +15,7 @@ from .datalist import read_datalist
 from .dataset import Dataset
 from .flags import add_file_arguments, check_size, file_options
 from .folders import cases_in_folders
-from .inspection import Report, Settings, compare_with_dataset, inspect_case
+from .inspection import Report, Settings, compare_with_dataset, inspect_case, warn_of_shared_cases
 
 CLASSES_SHOWN = 5
 
@@ -49,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         inspect_case(case, settings) for case in progress_bar(dataset.cases, len(dataset.cases), "Checking", "cli")
     ]
     compare_with_dataset(dataset, reports)
+    warn_of_shared_cases(dataset.cases, reports)
     named = {name: names for name in ("channels", "labels") if (names := getattr(dataset, name))}
     failed, warned = (sum(bool(getattr(report, kind)) for report in reports) for kind in ("errors", "warnings"))
     if arguments.json:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core.limits import parsed_json
 from . import nnunet
-from .dataset import Case, Dataset, typed_path
+from .dataset import Case, Dataset, is_scan, typed_path
 
 
 def read_datalist(path: Path, root: Path | None = None) -> Dataset:
@@ -25,6 +25,8 @@ def read_datalist(path: Path, root: Path | None = None) -> Dataset:
                 case = _case(entry, root, section, position)
                 if not any(file.name.startswith("._") for file in case.images + case.labels):
                     cases.append(case)
+    if any(case.labels for case in cases):  # else the list is for detection, classification or no supervision
+        cases = list(map(_needing_a_label, cases))
     try:
         if "file_ending" in sections and not any(file.exists() for case in cases for file in case.images):
             return nnunet.version_2(sections, root)
@@ -56,11 +58,21 @@ def _lists_cases(section: str, entries: list[Any]) -> bool:
 
 def _case(entry: Any, root: Path, section: str, position: int) -> Case:
     fields = entry if isinstance(entry, dict) else {"image": entry}
-    images, labels = (_paths(fields.get(key), root) for key in ("image", "label"))
+    paths = {key: _paths(value, root) for key, value in fields.items()}
+    images, labels, given = paths.pop("image", ()), paths.pop("label", ()), fields.get("label")
+    are_numbers = all(isinstance(own, (int, float)) for own in (given if isinstance(given, list) else [given]))
+    if are_numbers or ("box" in fields and not any(map(is_scan, labels or ()))):
+        labels = ()  # they are the classes of the image or of its boxes
     if not images or labels is None:
         return Case((), (), f'expected paths under "image" and "label", got {entry!r:.200}', f"{section}[{position}]")
-    unlabeled = not labels and not section.lower().startswith("test")
-    return Case(images, labels, f'it is listed under "{section}" with no "label"' if unlabeled else None)
+    others = tuple((key, own) for key, own in paths.items() if own and all(map(is_scan, own)))
+    return Case(images, labels, others=others, section=section)
+
+
+def _needing_a_label(case: Case) -> Case:
+    if case.labels or case.problem or case.section.lower().startswith("test"):
+        return case
+    return case._replace(problem=f'it is listed under "{case.section}" with no "label"')
 
 
 def _paths(value: Any, root: Path) -> tuple[Path, ...] | None:

@@ -13,6 +13,9 @@ from .._core.names import composed
 from ..volumes.formats.zarr import is_url
 
 _EXTENSION = re.compile(r"(\.(nii|hdr|img))?\.gz$|(\.ome)?\.[^.]+$", re.IGNORECASE)
+_SCAN = re.compile(
+    r"\.((nii|hdr|img)(\.gz)?|nrrd|nhdr|mh[ad]|dcm|npy|h5|hdf5|tiff?|svs|png|jpe?g|bmp|b2nd|zarr)$", re.I
+)
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's case_0000, case_0001
 
 
@@ -23,6 +26,8 @@ class Case(NamedTuple):
     labels: tuple[Path, ...]
     problem: str | None = None
     name: str = ""
+    others: tuple[tuple[str, tuple[Path, ...]], ...] = ()  # each further key of its entry that names scans
+    section: str = ""  # of its datalist
 
     @property
     def title(self) -> str:
@@ -44,6 +49,11 @@ class Dataset(NamedTuple):
     channels: dict[int, str] | None = None
     labels: dict[int, str] | None = None
     ignored: int | None = None
+
+
+def is_scan(path: Path) -> bool:
+    """Whether the name of `path` ends as those of scans do."""
+    return _SCAN.search(path.name) is not None
 
 
 def stem(path: Path) -> str:

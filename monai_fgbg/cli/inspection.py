@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -56,8 +57,10 @@ def inspect_case(case: Case, settings: Settings) -> Report:
         with _noting_errors(report):
             image = open_files(case.images, settings.image_options, case.labels)
             report.shape, report.channels = list(image.shape[1:]), image.shape[0]
-            if not all(map_blocks(lambda _, block: block.dtype.kind != "f" or np.isfinite(block).all(), (image,))):
-                report.errors.append("the image holds NaN or infinite values")
+            _require_finite(image, "the image")
+    for key, paths in case.others:
+        with _noting_errors(report, f'"{key}": '):
+            _require_finite(open_files(paths, settings.image_options, case.images), "it")
     if case.labels:
         with _noting_errors(report):
             label = open_files(case.labels, settings.label_options, case.images)
@@ -68,8 +71,8 @@ def inspect_case(case: Case, settings: Settings) -> Report:
             if image is not None and any(is_read_rows_first(*pair) for pair in pairs):
                 report.warnings.append("LoadImaged would transpose the picture; read it with reverse_indexing=False")
             _inspect_label(label, settings.rule, report)
-    if label is not None and settings.size:
-        _compare_with_patch(list(label.shape[1:]), list(settings.size), settings.padded, report)
+    if report.shape and settings.size and (label is not None or not case.section.lower().startswith("test")):
+        _compare_with_patch(report.shape, list(settings.size), settings.padded, report)
     return report
 
 
@@ -89,14 +92,28 @@ def compare_with_dataset(dataset: Dataset, reports: Sequence[Report]) -> None:
             report.errors.append(f"the dataset does not name the label values {', '.join(unnamed[:10])}")
 
 
+def warn_of_shared_cases(cases: Sequence[Case], reports: Sequence[Report]) -> None:
+    """Add a warning to each case of a validation or test list whose images are in a training list too."""
+    names = [tuple(map(os.path.realpath, case.images)) for case in cases]
+    trained = {own: case.section for own, case in zip(names, cases) if case.section.lower().startswith("train")}
+    for own, case, report in zip(names, cases, reports):
+        if own in trained and case.section.lower().startswith(("val", "test")):
+            report.warnings.append(f'it is in both "{trained[own]}" and "{case.section}", which flatters its score')
+
+
+def _require_finite(scan: Volume, name: str) -> None:
+    if not all(map_blocks(lambda _, block: block.dtype.kind != "f" or np.isfinite(block).all(), (scan,))):
+        raise ValueError(f"{name} holds NaN or infinite values")
+
+
 @contextmanager
-def _noting_errors(report: Report) -> Iterator[None]:
+def _noting_errors(report: Report, prefix: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, ImportError) as error:
-        report.errors.append(f"unreadable: {one_line(error)}")
+        report.errors.append(f"{prefix}unreadable: {one_line(error)}")
     except (ValueError, MemoryError) as error:
-        report.errors.append(one_line(error))
+        report.errors.append(prefix + one_line(error))
 
 
 def _inspect_label(label: Volume, rule: LabelRule, report: Report) -> None:

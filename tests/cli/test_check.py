@@ -105,3 +105,30 @@ def test_real_hippocampus(real_data, capsys):
     for case in cases.values():
         counts = np.bincount(np.asarray(nibabel.load(case["labels"][0]).dataobj, int).ravel())
         assert list(case["class_counts"].values()) == counts.tolist()
+
+
+def checked(root, capsys, **sections):
+    (root / "list.json").write_text(json.dumps(sections))
+    status = main(["check", str(root / "list.json"), "--json"])
+    return status, json.loads(capsys.readouterr().out)["cases"]
+
+
+@pytest.mark.parametrize(("name", "error"), [("goodé", None), ("gone", "does not exist"), ("nan", "NaN")])
+def test_every_key_that_names_a_scan_is_checked(root, capsys, name, error):
+    entry = datalist(["goodé"])[0] | {"image2": f"labelsTr/{name}.nii.gz", "fold": 0, "site": "St. Mary"}
+    status, (case,) = checked(root, capsys, training=[entry])
+    assert status == bool(error) and ['"image2"' in own and error in own for own in case["errors"]] == [True] * status
+
+
+def test_a_case_in_training_and_validation(root, capsys):
+    twin = {"image": "imagesTr/../imagesTr/goodé.nii.gz", "label": "labelsTr/goodé.nii.gz"}
+    status, cases = checked(
+        root, capsys, training=datalist(["goodé", "goodé"]), validation=[twin, *datalist(["blank"])]
+    )
+    assert (status, [any("in both" in own for own in case["warnings"]) for case in cases]) == (0, [0, 0, 1, 0])
+
+
+@pytest.mark.parametrize("more", [{}, {"label": 1}, {"box": [[1] * 6], "label": [0]}, {"box": [], "label": ["nodule"]}])
+def test_the_images_of_a_list_without_masks_are_checked(root, capsys, more):
+    _, cases = checked(root, capsys, training=[{"image": f"labelsTr/{own}.nii.gz"} | more for own in ("goodé", "nan")])
+    assert [case["errors"] for case in cases] == [[], ["the image holds NaN or infinite values"]]
