@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from .warnings import warn
+from .startup import starting_up
+from .warnings import log, warn
 
 _plain_torch = ContextVar("monai_fgbg_plain_torch", default=False)
 is_on_plain_torch = _plain_torch.get
+_watchers: dict[str, object] = {}
 
 
 @contextmanager
@@ -45,15 +47,17 @@ def _numba_imports() -> bool:
     if not is_numba_installed():
         return False
     try:
-        importlib.import_module("numba")
+        with starting_up:
+            importlib.import_module("numba")
     except ImportError as error:  # such as a NumPy that is too new for it
         warn(f"Numba cannot be imported, so slower code takes its place: {error}", stacklevel=2)
         return False
-    _announce_compiling()
+    if _watchers.setdefault("first", mine := object()) is mine:  # several threads may have come this far
+        _watch_compiling()
     return True
 
 
-def _announce_compiling() -> None:
+def _watch_compiling() -> None:
     event = importlib.import_module("numba.core.event")
 
     class Announcer(event.Listener):  # type: ignore[name-defined]
@@ -62,12 +66,29 @@ def _announce_compiling() -> None:
         def on_start(self, started: Any) -> None:
             if not self.has_spoken and started.data["dispatcher"].py_func.__module__.startswith("monai_fgbg."):
                 self.has_spoken = True
-                print("monai_fgbg is compiling its kernels, which later runs will find on disk.", file=sys.stderr)
+                log("monai_fgbg is compiling its kernels, which later runs will find on disk.")
 
         def on_end(self, ended: Any) -> None:
             """There is nothing to add."""
 
+    class Timer(event.Listener):  # type: ignore[name-defined]
+        """Numba holds its lock while it compiles, and while it reads its cache."""
+
+        def on_start(self, started: Any) -> None:
+            starting_up.__enter__()
+
+        def on_end(self, ended: Any) -> None:
+            starting_up.__exit__()
+
     event.register("numba:compile", Announcer())
+    event.register("numba:compiler_lock", Timer())
+
+
+@cache
+def import_kernels(module: str) -> Any:
+    """A `module` of kernels, which imports Numba or Triton."""
+    with starting_up:
+        return importlib.import_module(module)
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:

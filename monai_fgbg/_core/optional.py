@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
-import sys
 from collections.abc import Iterable
 from typing import Any, TypeVar
+
+from .warnings import log
 
 Item = TypeVar("Item")
 
@@ -25,6 +26,6 @@ def progress_bar(items: Iterable[Item], total: int, title: str, extra: str) -> I
     try:
         tqdm = import_extra("tqdm", extra, "The progress bar").tqdm
     except ImportError as error:
-        print(error, file=sys.stderr)
+        log(str(error))
         return items
     return tqdm(items, total=total, desc=title, unit="case")

@@ -1,7 +1,8 @@
-"""Warnings about input that runs but is suspect."""
+"""Warnings about input that runs but is suspect, and messages about what takes a moment or takes memory."""
 
 from __future__ import annotations
 
+import logging
 import warnings
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,6 +29,11 @@ class FgBgWarning(UserWarning):
 def warn(message: str, stacklevel: int = 1) -> None:
     """Give an `FgBgWarning`, so that users can filter all of ours by one category."""
     warnings.warn(message, FgBgWarning, stacklevel=stacklevel + 1)  # noqa: TID251
+
+
+def log(message: str) -> None:
+    """Tell the user through the logger ``monai_fgbg``. At a lower level, Python would not show it without a setup."""
+    logging.getLogger("monai_fgbg").warning(message)
 
 
 def warn_once(transform: Any, kind: str, message: str) -> None:

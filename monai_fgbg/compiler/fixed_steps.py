@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ from monai.data import get_track_meta
 from .._core.checks import UnsupportedError, require
 from .._core.compiled import is_numba_installed
 from .._core.names import root_cause
+from .._core.startup import charge, clocks
 from ..postprocessing import scores, steps
 from ..postprocessing.inversion import invert, require_fitting_traces
 from ..postprocessing.scores import Scores
@@ -86,10 +86,10 @@ class StepLog:
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
-        start = time.perf_counter()
+        began = clocks()
         yield
         with self.lock:
-            self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - start
+            charge(self.seconds, name, began)
 
     def count(self, step: Any, reason: str) -> None:
         """Note that `step`, or a part of it, has run as it is on one more case."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 import sys
@@ -14,7 +13,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from .._core.arrays import Array, copy_as_tensor, numpy_if_on_host, to_numpy, torch_dtype
-from .._core.compiled import has_numba, is_compilable
+from .._core.compiled import has_numba, import_kernels, is_compilable
 from .._core.interop import as_plain_tensors
 from .._core.limits import require_scannable
 from .._core.threads import map_in_threads, thread_count
@@ -165,4 +164,4 @@ def compiled_scans(voxels: int, *inputs: Source | None) -> Any:
         return None
     arrays = [readable(data) for data in inputs if data is not None]
     usable = all(is_compilable(array) and array.ndim <= 4 and array.strides[-1] == array.itemsize for array in arrays)
-    return importlib.import_module(name) if usable and has_numba() else None
+    return import_kernels(name) if usable and has_numba() else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Sequence
 from functools import cache
 from typing import Protocol, cast
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import Array, numpy_if_on_host
-from .._core.compiled import has_numba, is_compilable
+from .._core.compiled import has_numba, import_kernels, is_compilable
 from ..geometry.grid import Shape
 from .backends.torch import TORCH
 from .backends.triton import TRITON
@@ -72,4 +71,4 @@ def host_backend() -> Backend:
 
 @cache
 def _numba() -> Backend:
-    return cast(Backend, importlib.import_module(f"{__package__}.backends.numba.backend"))
+    return cast(Backend, import_kernels(f"{__package__}.backends.numba.backend"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 import operator
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import Array, copy_into, numpy_if_on_host, slabs_of
-from .._core.compiled import has_numba, is_on_plain_torch
+from .._core.compiled import has_numba, import_kernels, is_on_plain_torch
 from .._core.warnings import warn_once
 from ..geometry.grid import Shape
 from .backend import Backend, backend_for, host_backend
@@ -96,7 +95,7 @@ def median(block: Array, rank: int, out: Array) -> None:
         call(partial(_median_in_torch, rank), out, block)
         return
     for channel, own in zip(block, out):
-        importlib.import_module(f"{__package__}.backends.numba.medians").median(channel, rank, own)
+        import_kernels(f"{__package__}.backends.numba.medians").median(channel, rank, own)
 
 
 def _median_in_torch(rank: int, out: Array, block: Array) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._core.names import root_cause
+from .._core.warnings import log
 from ..cache.slides import is_slide
 from ..patches.views import whole
 from ..runtime.fused import Fused
@@ -59,7 +59,7 @@ def move_to_device(
     _taken[prepared] = device, taken
     if taken and budget is None:
         what = f"{moved:,} of {len(kept):,} cases on {device}, in {taken / 1e6:,.1f} MB"
-        print(f"monai_fgbg keeps {what}. PatchLoader(gpu_memory=0) leaves that to the network.", file=sys.stderr)
+        log(f"monai_fgbg keeps {what}. PatchLoader(gpu_memory=0) leaves that to the network.")
     return [f"The volumes of {count:,} are on {own} ({sizes[own] / 1e6:,.1f} MB)." for own, count in counts.items()]
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import Any
 
 import numpy as np
 import torch
 
-from .._core.compiled import flat_view, has_numba
+from .._core.compiled import flat_view, has_numba, import_kernels
 from .._core.threads import map_in_threads
 from ..geometry.maps import shift_map
 from ..geometry.plan import Window
@@ -76,7 +75,7 @@ def winners(scores: Scores, rounds_to_half: bool = False) -> torch.Tensor:
 
 
 def _kernels() -> Any:
-    return importlib.import_module(f"{__package__}.numba_kernels")
+    return import_kernels(f"{__package__}.numba_kernels")
 
 
 def _as_block(values: Any) -> tuple[np.ndarray, int, int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from monai.data import MetaTensor
 
 from .._core.arrays import plain
 from .._core.checks import require
-from .._core.compiled import flat_view, has_numba
+from .._core.compiled import flat_view, has_numba, import_kernels
 from .._core.interop import meta_state, with_meta_state
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
@@ -62,7 +61,7 @@ class Scan(NamedTuple):
 
 def kernels() -> Any:
     """The module of Numba kernels, which imports Numba."""
-    return importlib.import_module(f"{__package__}.numba_kernels")
+    return import_kernels(f"{__package__}.numba_kernels")
 
 
 def scan_of(value: Any) -> Scan:

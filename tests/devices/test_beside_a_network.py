@@ -47,12 +47,12 @@ def test_a_loader_reserves_five_batches_and_the_intermediate_results_of_three(gp
     assert 2 * batch < reserved(8, 3, 14) <= 5 * batch + 3 * (with_intermediates - batch)
 
 
-def test_all_loaders_share_a_tenth_of_the_device_by_default(monkeypatch, capsys):
+def test_all_loaders_share_a_tenth_of_the_device_by_default(monkeypatch, caplog):
     gc.collect()
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (10 * 10 * 12_600,) * 2)  # a case has 12,600 bytes
     first, second = (loader(device="cuda") for _ in range(2))
     assert "The volumes of 7 are" in first.summary() and "The volumes of 3 are" in second.summary()
-    said = [line for line in capsys.readouterr().err.splitlines() if "gpu_memory=0" in line]
+    said = [line for line in caplog.messages if "gpu_memory=0" in line]
     assert len(said) == 2 and "3 of 7 cases on cuda:0" in said[1]
     del first
     gc.collect()

@@ -146,12 +146,12 @@ def unvalidated(monkeypatch):
     validation.verdicts.update(before)
 
 
-def test_one_thread_compiles_and_says_so(unvalidated, monkeypatch, capsys):
+def test_one_thread_compiles_and_says_so(unvalidated, monkeypatch, caplog):
     judged, agrees = [], validation._agrees
     monkeypatch.setattr(validation, "_agrees", lambda *given: judged.append(given) or agrees(*given))
     list(loader(CASES, [crop(1)], 1, device="cuda", num_threads=8))
     assert len(judged) == len(set(judged)) == 2
-    assert capsys.readouterr().err.count("is compiling") == 1
+    assert caplog.text.count("is compiling and") == 1
 
 
 @pytest.mark.parametrize("fault", ["wrong values", "Triton failed with OSError: no compiler"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 import struct
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...._core.compiled import import_kernels
 from ....geometry.maps import as_whole_steps
 from ...job import Displacement, Job, SamplingGrid
 from ...tasks import AxisFilter, Call, Combine, Derive, Reduction, Task, inputs_of, of_channel, with_inputs
@@ -107,7 +107,7 @@ def launch(waves: Sequence[tuple[Variant | None, Sequence[Task]]], device: torch
 
 
 def _triton() -> Any:
-    return importlib.import_module(f"{__package__}.launcher")
+    return import_kernels(f"{__package__}.launcher")
 
 
 def _table(rows: Sequence[Words]) -> np.ndarray:

@@ -41,9 +41,8 @@ class _Queue(NamedTuple):
 
 
 _queues: ContextVar[dict[torch.device, _Queue] | None] = ContextVar("monai_fgbg_queues", default=None)
-deferred_checks: ContextVar[list[DeferredCheck] | None] = ContextVar(
-    "monai_fgbg_doubts", default=None
-)  # if set, nobody waits
+# If this is set, nobody waits for a check.
+deferred_checks: ContextVar[list[DeferredCheck] | None] = ContextVar("monai_fgbg_checks", default=None)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import itertools
-import sys
 import threading
 from collections.abc import Iterator
 
@@ -12,7 +11,8 @@ import numpy as np
 import torch
 
 from ...._core.compiled import on_plain_torch
-from ...._core.warnings import warn
+from ...._core.startup import starting_up
+from ...._core.warnings import log, warn
 from ... import tasks
 from ...job import IS_CLASS, Displacement, Job, PointOp, SamplingGrid
 from ...tasks import AxisFilter, Combine, Reduction, Task, counted
@@ -44,7 +44,7 @@ def usual_variants() -> list[Variant]:
 def is_validated(variant: Variant, device: torch.device) -> bool:
     """Whether the kernel for `variant` agrees with plain torch on `device`. The first call tries it."""
     if (variant, device) not in verdicts:
-        with _lock:
+        with starting_up, _lock:
             if (variant, device) not in verdicts:
                 _judge(variant, device)
     return verdicts[variant, device] is None
@@ -55,7 +55,7 @@ def _judge(variant: Variant, device: torch.device) -> None:
     try:
         importlib.import_module(f"{__package__}.launcher")
         if not verdicts:
-            print("monai_fgbg is compiling and checking its GPU kernels.", file=sys.stderr)
+            log("monai_fgbg is compiling and checking its GPU kernels.")
         which = f"Each {variant} is made"
         fault = None if _agrees(variant, device) else WRONG_VALUES
     except torch.cuda.OutOfMemoryError:
