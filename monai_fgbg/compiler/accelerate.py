@@ -103,7 +103,16 @@ class Accelerated(FoldingCompose):
         """What became of each step, and why. Call it with a case to time the steps."""
         notes = ["" if self._program.is_lazy else self._log.note(stage) for stage in self.transforms]
         is_post = any(type(stage) in POSTPROCESSING and type(stage) is not AsDiscreted for stage in self.transforms)
-        return Report([noted(line, notes[line.stage], is_post) for line in self._lines], self._folding(StepLog()))
+        return Report(
+            [noted(line, notes[line.stage], is_post) for line in lines_of(self._program)], self._folding(StepLog())
+        )
+
+    def _names(self) -> dict[str, str]:
+        """For the class of each stage, which may be one that we have added, what the report calls it."""
+        names: dict[str, dict[str, None]] = {}
+        for line in self._lines:
+            names.setdefault(step_name(self.transforms[line.stage]), {})[line.name] = None
+        return {stage: ", ".join(own) for stage, own in names.items()}
 
     def _folding(self, log: StepLog) -> Compose:
         settings = self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides

@@ -33,6 +33,8 @@ from .frontend.copies import own_copy
 
 CACHED, FOLDED, AS_IT_IS = "cached", "folded", "run as it is"
 _REPEATS = 3
+_AFTER_THE_CROP, _NO_CROP = "move it after the crop", "the chain has no crop that we know"
+_BOX_CROPPER = "it is MONAI's cropper for boxes; those of monai_fgbg take a box_key, and read only the patch"
 
 
 class Line(NamedTuple):
@@ -101,21 +103,32 @@ class Report:
     __repr__ = __str__
 
 
-_AFTER_THE_CROP = "move it after the crop"
-
-
 def lines_of(program: Program) -> list[Line]:
-    """A line for each step of `program`, which says what became of it and why."""
+    """A line for each step of `program`, which says what has become of it so far, and why."""
     lines: list[Line] = []
     earlier: list[Node] = []
-    for stage, nodes in enumerate(nodes_by_stage(program)):
+    stages = nodes_by_stage(program)
+    for stage, nodes in enumerate(stages):
+        cropped = has_patches(earlier) or any(leaf.traits.crops_boxes for leaf in leaves_of(steps_of(earlier)))
+        later = steps_of(node for own in stages[stage:] for node in own)
+        advice = _AFTER_THE_CROP if any(step.gives_patches or step.traits.crops_boxes for step in later) else _NO_CROP
         if isinstance(step := nodes[0], Step):
-            own = [_of_step(step, earlier)]
+            own = [_of_step(step, earlier, cropped, advice)]
         else:
-            own = list(_of_groups([node for node in nodes if isinstance(node, Group)], has_patches(earlier)))
+            groups = [node for node in nodes if isinstance(node, Group)]
+            own = list(map(_with_fallbacks, _of_groups(groups, cropped, advice), steps_of(groups)))
         lines += [line._replace(stage=stage) for line in own]
         earlier += nodes
     return lines
+
+
+def _with_fallbacks(line: Line, step: Step) -> Line:
+    counts = {
+        f"on {count:,} sample(s), because {'' if leaf is step else f'of its {leaf.name}, '}{reason}"
+        for leaf in step.leaves()
+        for reason, count in leaf.fallbacks.copy().items()
+    }
+    return line._replace(status=AS_IT_IS, reason="; ".join(sorted(counts))) if counts else line
 
 
 def noted(line: Line, note: str, is_postprocessing: bool) -> Line:
@@ -131,11 +144,11 @@ def _line(step: Step, status: str, reason: str, **flags: Any) -> Line:
     return Line(step.name, status, reason, 0, **flags)
 
 
-def _of_step(step: Step, earlier: Sequence[Node]) -> Line:
+def _of_step(step: Step, earlier: Sequence[Node], cropped: bool, advice: str) -> Line:
     if step.is_added:
         return _line(step, CACHED if is_in_front(step) else AS_IT_IS, step.reason)
     if not is_in_front(step):
-        return _of_unfolded(step, has_patches(earlier))
+        return _of_unfolded(step, cropped, advice)
     reason = "it does not say that it is random" if step.traits.is_users_code else "it is the same at every fetch"
     if step.placement is Placement.DEFERRED:
         if any(each.traits.loads == "Volumes" or isinstance(each.transform, Protected) for each in steps_of(earlier)):
@@ -144,21 +157,23 @@ def _of_step(step: Step, earlier: Sequence[Node]) -> Line:
     return _line(step, CACHED, "; ".join(filter(None, [reason, step.box_path.obstacle])))
 
 
-def _of_unfolded(step: Step, cropped: bool) -> Line:
+def _of_unfolded(step: Step, cropped: bool, advice: str) -> Line:
     reason, traits, left = step.reason, step.traits, step.box_path.left_behind
+    if traits.crops_boxes:
+        return _line(step, AS_IT_IS, _BOX_CROPPER, whole_volume=not cropped, is_unavoidable=True)
     whole = not cropped and (traits.scans or not traits.crops) and not isinstance(step.transform, Fused)
     if whole and traits.crops:
         reason += ". It scans a whole volume at each fetch; give it indices from the cached front"
     elif whole:
-        wrap = ", or wrap it in Lambda so that it is cached" if traits.is_plain_function else ""
-        reason += f". It gets the whole volume at each fetch; {_AFTER_THE_CROP}{wrap}"
+        wrap = ". If it is not random, wrap it in Lambda so that it is cached" if traits.is_plain_function else ""
+        reason += f". It gets the whole volume at each fetch; {advice}{wrap}"
     if left is not None:
         reason += f". It moves the image but not the boxes {left.key!r}; use MONAI's box transforms instead"
     is_weighted = step.crop is not None and step.crop.weights_key is not None
     return _line(step, AS_IT_IS, reason, whole_volume=whole, leaves_boxes=left is not None, is_unavoidable=is_weighted)
 
 
-def _of_groups(groups: Sequence[Group], cropped: bool) -> Iterator[Line]:
+def _of_groups(groups: Sequence[Group], cropped: bool, advice: str) -> Iterator[Line]:
     """The lines for the groups of one stage, whose input is `cropped` already or not."""
     members = [(group, step) for group in groups for step in group.steps]
     crop_at = -1 if cropped else next((at for at, (_, step) in enumerate(members) if step.gives_patches), None)
@@ -170,7 +185,7 @@ def _of_groups(groups: Sequence[Group], cropped: bool) -> Iterator[Line]:
                 step, group, [each for own, each in members[:at] if own is not group or not group.on_source]
             )
         elif crop_at is None and (step.children or not step.op.kind.is_bookkeeping):
-            reason = f"into a pass over the whole volume at each fetch; {_AFTER_THE_CROP}"
+            reason = f"into a pass over the whole volume at each fetch; {advice}"
             yield _line(step, FOLDED, reason + _hints(step), whole_volume=not has_said)
             has_said = True
         elif crop_at is not None and at < crop_at and (work := _whole_volume_work(step)):

@@ -23,7 +23,9 @@ from ..patches.records import Record
 from ..patches.renderer import render
 from ..patches.views import plain_view
 from ..volumes.volume import Volume
+from .compose import runs_in_order
 from .generators import GeneratorSource
+from .history import Historian
 from .label_checks import check_padded_label, check_warp
 from .patch import Patch, after, patch_of, remade, restarted, shared, why_not_a_patch, with_one_record
 from .program import Group, Step, crops_in
@@ -50,7 +52,10 @@ class GroupRunner:
     The samples must be dictionaries that it may change. In a stage's `is_first` group, patches are as they came.
     """
 
-    def __init__(self, group: Group, generator_source: GeneratorSource, is_first: bool) -> None:
+    def __init__(
+        self, group: Group, generator_source: GeneratorSource, is_first: bool, historian: Historian | None
+    ) -> None:
+        self._historian = historian
         self._group, self._source, self._is_first = group, generator_source, is_first
         self._keys, self._has_warps, crop_at = set(group.keys), group.has_warps, group.crop_at
         self._merges = group.resample_once and self._has_warps
@@ -87,16 +92,19 @@ class GroupRunner:
             data = run(data) if takes_lists or type(data) is dict else map_samples(run, data)
         return map_samples(self._finished, data) if self._labels or self._is_barrier or self._group.boxes else data
 
-    def _runner(self, step: Step) -> tuple[Runner, bool]:
+    def _runner(self, step: Step, is_chosen: bool = False) -> tuple[Runner, bool]:
         """The function that runs `step`, and whether it takes a whole list of samples."""
         op: Any = step.op
         if op.kind is Kind.CHOICE:
-            return partial(self._choose, step, op, list(map(self._runner, step.children))), op.takes_lists
+            children = [self._runner(own, is_chosen or not runs_in_order(step.transform)) for own in step.children]
+            return partial(self._choose, step, op, children), op.takes_lists
         run: Any = {Kind.REKEY: self._rekey, Kind.RANDOM_CROP: self._crop, Kind.CONVERT: self._convert}.get(op.kind)
         if run is not None:
-            return partial(run, step, op), False
-        checks_rank = op.kind in _NEED_ALL_AXES and not step.traits.joins
-        return partial(self._draw, step, op, checks_rank or op.has_obstacles, op.kind is Kind.WARP), False
+            run = partial(run, step, op)
+        else:
+            checks_rank = op.kind in _NEED_ALL_AXES and not step.traits.joins
+            run = partial(self._draw, step, op, checks_rank or op.has_obstacles, op.kind is Kind.WARP)
+        return run if self._historian is None else partial(self._historian.folded, step, is_chosen, run), False
 
     def _draw(self, step: Step, op: KeyedOp, may_refuse: bool, is_warp: bool, sample: Sample) -> Data:
         patches = {}
@@ -182,6 +190,7 @@ class GroupRunner:
     def _as_it_is(self, step: Step, sample: Sample, reason: str) -> Data:
         """Run the transform of `step`, since its op cannot take this sample."""
         assert step.op is not None
+        step.fallbacks[reason] += 1
         if step.crop is None or len(self._group.steps) > 1:
             left = " The detection boxes do not follow it." if self._group.boxes and step.moves_voxels else ""
             warn_once(step, reason, f"{step.name} runs as it is, and is not folded, because {reason}.{left}")

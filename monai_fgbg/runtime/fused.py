@@ -16,6 +16,7 @@ from ..transforms.cropper import with_masks_enlarged
 from ..volumes.volume import Volume
 from .executor import GroupRunner
 from .generators import GeneratorSource, StepGenerators
+from .history import Historian
 from .inversion import group_inverted
 from .patch import patch_of_volume
 from .program import Group, crops_in, leaves_of
@@ -58,9 +59,9 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
         materialize(samples_in(data := self.left(data)))
         return data
 
-    def runners(self, generator_source: GeneratorSource) -> list[GroupRunner]:
+    def runners(self, generator_source: GeneratorSource, historian: Historian | None = None) -> list[GroupRunner]:
         """One for each group. A sample goes through `entered`, through each of these, and through `left`."""
-        return [GroupRunner(group, generator_source, is_first=not at) for at, group in enumerate(self.groups)]
+        return [GroupRunner(group, generator_source, not at, historian) for at, group in enumerate(self.groups)]
 
     @cached_property
     def _runners(self) -> list[GroupRunner]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Literal, NamedTuple, Protocol, cast
 
@@ -36,6 +37,7 @@ class Traits(NamedTuple):
     can_be_lazy: bool = False
     may_write: bool = True  # to its input
     crops: bool = False  # the steps after it get patches
+    crops_boxes: bool = False  # it is MONAI's cropper for detection, which does not say that it crops
     scans: bool = False  # a whole volume, in order to crop
     joins: bool = False  # it draws along with the crop before it; see `Group`
     loads: Literal["arrays", "Volumes", None] = None  # what it makes of files
@@ -79,6 +81,8 @@ class Step:
     box_path: BoxPath = BoxPath()  # noqa: RUF009
     is_lazy: bool = False  # folded, with the records and the dtype of MONAI's lazy mode
     is_added: bool = False  # by the compiler
+    # The one thing that changes at run time: for each reason, on how many samples a folded step has run as it is.
+    fallbacks: Counter[str] = field(default_factory=Counter, init=False, repr=False)
 
     @property
     def crop(self) -> Crop | None:

@@ -91,6 +91,7 @@ def read(transform: Any, context: ReadContext) -> Step:
         can_be_lazy=can_be_lazy,
         may_write=any(child.traits.may_write for child in children) if is_container else not can_be_lazy,
         crops=crops,
+        crops_boxes=any(kind.__name__ == "RandCropBoxByPosNegLabeld" for kind in type(transform).__mro__),
         scans=scans,
         joins=bool(rule and rule.joins) and not (op and op.whole_volume_work()),
         loads="arrays"
@@ -122,7 +123,7 @@ def _op_of(transform: Any, context: ReadContext) -> Op:
     bases = [known.__name__ for known in TABLE if isinstance(transform, known)]
     require(
         type(transform) in TABLE,
-        f"it is a subclass of {bases[0]}, which may do anything" if bases else "no op stands for it",
+        f"it is a subclass of {bases[0]}, which may do anything" if bases else "we have no faster code for it",
     )
     try:
         return TABLE[type(transform)].read(transform, context)
