@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import monai.transforms as mt
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
@@ -76,8 +77,22 @@ def draw_rotation() -> None:
     figure.savefig(FOLDER / "rotation.png", dpi=80)
 
 
+def draw_preview() -> None:
+    keys = ["image", "label"]
+    cases = [dict(zip(keys, ct_phantom((200, 160, 96), seed=seed))) for seed in range(3)]
+    chain = [
+        ScaleIntensityRanged("image", -200, 200, 0, 1, clip=True),
+        mt.RandCropByPosNegLabeld(keys, "label", (96, 96, 32), pos=2, num_samples=2),
+        mt.RandRotated(keys, range_z=0.6, prob=0.4, mode=("bilinear", "nearest"), padding_mode="zeros"),
+        mt.RandGaussianNoised("image", 0.3, std=0.3),
+        mt.RandShiftIntensityd("image", 0.3, prob=0.3),
+    ]
+    fgbg.PatchLoader(cases, chain, batch_size=2, seed=1).preview().savefig(FOLDER / "preview.png", dpi=70)
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     draw_ways()
     draw_controls()
     draw_rotation()
+    draw_preview()

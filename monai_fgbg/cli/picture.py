@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.optional import import_extra
+from ..loader.preview import gray_window
 
 MAX_PATCHES = 48
 MAX_OVERVIEW_VOXELS = {2: 1 << 22, 3: 1 << 27}
@@ -54,7 +55,7 @@ def draw_overview(
     for panel, (across, up) in zip(top.subplots(1, len(views), squeeze=False)[0], views):
         hidden = tuple(axis for axis in range(image.ndim) if axis not in (across, up))
         projection = np.nan_to_num(image.mean(axis=hidden, dtype=np.float32))
-        _show(panel, projection, foreground.any(axis=hidden), _window(projection), spacing[up] / spacing[across])
+        _show(panel, projection, foreground.any(axis=hidden), gray_window(projection), spacing[up] / spacing[across])
         limits = panel.get_xlim(), panel.get_ylim()
         panel.scatter(centers[:, across], centers[:, up], c=colors, s=40, edgecolors="black")
         for number, center in enumerate(centers[:MAX_PATCHES]):
@@ -64,9 +65,9 @@ def draw_overview(
     if len(shown) < len(patches):
         bottom.suptitle(f"the first {len(shown)} of {len(patches)} patches")
     panels = bottom.subplots(rows, COLUMNS, squeeze=False).ravel()
-    window = _window(image)
+    window = gray_window(image)
     if foreground.any():  # air and bone would otherwise leave soft tissue one shade of gray
-        low, high = _window(image[foreground])
+        low, high = gray_window(image[foreground])
         window = max(window[0], low - 2 * (high - low)), min(max(window[1], high), high + 2 * (high - low))
     for panel in panels:
         panel.set_axis_off()
@@ -86,13 +87,3 @@ def _show(panel: Any, plane: np.ndarray, mask: Any, window: tuple[float, float],
     style = {"origin": "lower", "aspect": aspect, "interpolation": "nearest"}
     panel.imshow(plane.T.astype(np.float32), cmap="gray", vmin=window[0], vmax=window[1], **style)
     panel.imshow(mask.T[..., None] * np.array([*LABEL, 0.35]), **style)
-
-
-def _window(values: np.ndarray) -> tuple[float, float]:
-    """Gray levels from the bulk of `values`."""
-    some = values.ravel()[:: max(values.size // 200_000, 1)].astype(np.float64)
-    some = some[np.isfinite(some)]
-    low, high = np.percentile(some, (0.5, 99.5)) if len(some) else (0.0, 0.0)
-    if low == high:
-        return min(low, 0.0), max(high, 1.0)
-    return low, high

@@ -152,7 +152,7 @@ def timings(device: torch.device) -> Iterator[tuple[str, Timing]]:
         mine = PatchLoader([case], [*steps, *later], device=device, steps=10**6, progress=False)
         times = {"ours": _milliseconds(mine)}
         peak = (torch.cuda.max_memory_reserved(device) - before) / 1e6 if on_gpu else None
-        times["host"] = 1000 * statistics.median(mine._latest_seconds)
+        times["host"] = 1000 * statistics.median(mine._waits.latest_work)
         chain = mt.Compose([steps[0], mt.ToDeviced(KEYS, device), steps[1], *later])
         cached = CacheDataset([case], chain, copy_cache=False, progress=False)
         theirs = (list_data_collate([cached[0]]) for _ in itertools.count())

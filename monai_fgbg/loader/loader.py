@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -28,7 +28,8 @@ from ..runtime.generators import warn_of_unseeded_steps
 from ..runtime.hidden_draws import keeping_global_generators
 from ..runtime.introspection import is_users_code
 from ..runtime.per_thread import PerThread, threads_for
-from ..runtime.program import leaves_of
+from ..runtime.program import crops_in, has_patches, leaves_of
+from ..runtime.samples import samples_in
 from .balance import Balance
 from .collate import PatchCollate
 from .datasets import Source, require_acceptable, source_of, warn_of_opaque
@@ -39,9 +40,11 @@ from .gpu_cache import naming_gpu_memory
 from .parts import EpochSampler, PreparedDataset
 from .prefetch import Prefetcher
 from .prepared import PartlyKept
+from .preview import PREVIEWED_PATCHES, figure_of
 from .ranks import RankInfo, Rendezvous, rank_info
 from .schedule import Cursor, OrderOptions, Schedule
 from .storage import Storage
+from .summary import COUNTED_PATCHES, Waits, class_lines, time_table
 from .trial import warn_of_global_draws, with_random_steps_uncached
 from .worker import Batch, BatchWorkers, Setup, settle, trial_batch
 
@@ -168,8 +171,7 @@ class PatchLoader:
             int(torch.randint(2**62, (), generator=generator)) if seed is None else whole_number(seed, "seed", 0)
         )
         self._at = Cursor()
-        self._batches, self._waited, self._elapsed = 0, Counter[str](), 0.0
-        self._latest_seconds = deque[float](maxlen=32)  # that a thread has worked on each batch
+        self._waits = Waits()
         if source.is_opaque:
             self._wanted_threads = 1
             warn_of_opaque(source)
@@ -238,7 +240,7 @@ class PatchLoader:
             fault = None if self._gpu_worker is None else self._gpu_worker.fault
             self._gpu_worker = GpuWorker(self._gpu, partial(_sent, self._gpu, self._metadata), fault)
         self._setup, self._prefetcher = setup, Prefetcher(BatchWorkers(setup, copies).make, threads, self._gpu_worker)
-        self._chain, self._settings = chain, settings_of(chain._users_chain)
+        self._chain, self._opaque, self._settings = chain, opaque, settings_of(chain._users_chain)
         # A user's code may read values that change between two epochs, and that no copy of it holds.
         rerun = chain._as_compose() if isinstance(self._prepared, PartlyKept) else opaque
         self._works_ahead = not (is_users_code(rerun) or self._source.is_opaque or self._order.sampler is not None)
@@ -364,18 +366,18 @@ class PatchLoader:
             self._meet(place, must_meet=not self._seed_is_given)
         epoch, first, length = self._at.epoch, self._at.position, self._at.end or len(self)
         self._at.has_begun = True
-        batches = self._prefetcher.results(self._tasks(epoch, first, place), length - first)
+        batches = self._prefetcher.results(self._tasks(epoch, first, place, self._works_ahead), length - first)
         with closing(batches), naming_gpu_memory():
             asked, checks = time.perf_counter(), deque[tuple[DeferredCheck, str]]()
             for position, batch in enumerate(batches, first + 1):
-                self._account(batch, arrived := time.perf_counter(), asked)
+                self._waits.add(batch.seconds, (arrived := time.perf_counter()) - asked)
                 self._at.epoch, self._at.position, self._at.has_begun = epoch, position, True
                 if position == length:
                     self._end_pass(place)
                 checks += batch.checks
                 settle(checks, must_wait=position == length)
                 yield self._handed_over(batch)
-                self._elapsed += (asked := time.perf_counter()) - arrived
+                self._waits.elapsed += (asked := time.perf_counter()) - arrived
 
     def _handed_over(self, batch: Batch) -> Any:
         if self._device is not None and self._device.type not in ("cpu", "cuda"):
@@ -389,21 +391,13 @@ class PatchLoader:
             self._whole_passes += 1
             self._rendezvous.compare_pass(self._whole_passes, f"epoch {epoch} of seed {self._seed}")
 
-    def _tasks(self, first_epoch: int, first: int, place: RankInfo) -> Iterator[Any]:
-        """The seed and the cases of each batch from here on, also of later epochs if they may be made ahead."""
+    def _tasks(self, first_epoch: int, first: int, place: RankInfo, goes_on: bool) -> Iterator[Any]:
+        """The seed and the cases of each batch from here on, also of later epochs if it `goes_on`."""
         rank = rank_info(self._shard or self._order.sampler is not None).rank
-        for epoch in itertools.count(first_epoch) if self._works_ahead else [first_epoch]:
+        for epoch in itertools.count(first_epoch) if goes_on else [first_epoch]:
             seeded, start = 0 if self._fixed else epoch, first if epoch == first_epoch else 0
             for position, cases in enumerate(self._schedule.batches(self._seed, seeded, *place, start), start + 1):
                 yield (self._seed, seeded, position, rank + 1), cases
-
-    def _account(self, batch: Batch, arrived: float, asked: float) -> None:
-        """A wait is put down to the steps in proportion to their time in that batch."""
-        self._batches += 1
-        self._elapsed += arrived - asked
-        total = sum(batch.seconds.values())
-        self._latest_seconds.append(total)
-        self._waited.update({step: (arrived - asked) * seconds / total for step, seconds in batch.seconds.items()})
 
     def _advice_for_a_gpu(self) -> list[str]:
         if self._gpu_worker is None:
@@ -416,20 +410,49 @@ class PatchLoader:
             if step.op is not None and step.op.has_faster_noise
         ]
 
+    def _upcoming(self, count: int) -> Iterator[list[Any]]:
+        """The samples of the next batches, each with its history. Nothing that the loader will give depends on this."""
+        if isinstance(self._schedule, Schedule):
+            tasks = self._tasks(self._at.epoch, self._at.position, self._place(), goes_on=True)
+        else:  # asking a sampler would move it on
+            order = Schedule(self._schedule.cases, self.batch_size, True, count, None, False)
+            tasks = (((self._seed, 0, at), own) for at, own in enumerate(order.batches(self._seed, 0, 0, 1)))
+        setup = replace(self._setup, collate_fn=samples_in, keeps_history=True)
+        workers = BatchWorkers(setup, PerThread(own_copy(self._opaque, {})))
+        for task in itertools.islice(tasks, count):
+            with keeping_global_generators():
+                (batch,) = Prefetcher(workers.make, 1, self._gpu_worker).results([task], 1)
+            yield batch.values
+
+    def _label_keys(self) -> set[Hashable]:
+        return {crop.label_key for crop in crops_in(self._chain._program.steps)}
+
+    def preview(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """A Matplotlib figure of patches from the next few batches, which is also saved if you give a `path`.
+
+        Each has its label overlaid, and names its case and the random steps that fired. The loader does not move on.
+        """
+        if not self._at.has_begun:
+            self._follow_edits()
+        figure = figure_of(self._upcoming(PREVIEWED_PATCHES), self._label_keys())
+        if path is not None:
+            figure.savefig(path, dpi=100)
+        return figure
+
     def summary(self) -> str:
-        """The report of the chain, where the data lives, and how long preparing and waiting took in each step."""
+        """The report of the chain, where the data lives, how long each step took, and the classes of the patches.
+
+        For those it makes the next batches, for about two seconds at most. The loader does not move on.
+        """
+        names = self._chain._names()
         lines = [str(self._chain.report), "", f"{self._schedule.cases:,} cases are {self._prepared}."]
         lines += [*self._resident, *self._on_host.values(), *self._advice_for_a_gpu()]
-        if spent := Counter(self._chain._log.seconds):
+        if spent := self._chain._log.seconds:
             lines.append(f"Preparing them took {self._preparing_seconds:.3f} s. All threads have so far spent:")
-            lines += [f"{seconds:10.3f} s  {step}" for step, seconds in spent.most_common()]
-        waited = sum(self._waited.values())
-        if self._batches:
-            lines.append(
-                f"The caller waited {waited:.3f} s for {self._batches:,} batches from {self._prefetcher.threads} "
-                f"thread(s), which is {waited / self._elapsed:.1%} of its loop:"
-            )
-            lines += [f"{seconds:10.3f} s  {step}" for step, seconds in self._waited.most_common()]
+            lines += time_table(spent, names)
+        lines += self._waits.lines(self._prefetcher.threads, names)
+        if has_patches(self._chain._program.nodes):
+            lines += class_lines(self._upcoming(COUNTED_PATCHES), self._label_keys())
         return "\n".join(lines)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from monai.data import MetaTensor
@@ -31,7 +31,7 @@ from .memory import MemoryWatch, buffers_of
 class Prepared(Protocol):
     """The cases of a loader after the cached front of its chain. As text, it says where they are kept."""
 
-    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+    def open(self, position: int, only_read: Container[Hashable]) -> tuple[Any, Any]:
         """A sample that steps may change, except for the arrays that are `only_read`, and a handle on its place."""
 
     def is_at_fault(self, handle: Any, error: BaseException) -> bool:
@@ -112,7 +112,7 @@ class InMemory:
             self._samples.update(received)
         return None
 
-    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+    def open(self, position: int, only_read: Container[Hashable]) -> tuple[Any, Any]:
         return _for_steps(self._samples[position], only_read), None
 
     def is_at_fault(self, handle: Any, error: BaseException) -> bool:
@@ -142,7 +142,7 @@ class OnDisk:
         self._dataset.prepare(threads, progress)
         self._on_device: dict[int, Any] = {}
 
-    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+    def open(self, position: int, only_read: Container[Hashable]) -> tuple[Any, Any]:
         sample, entry = self._dataset._fetch(position, lambda *opened: opened)
         return ({**sample, **self._on_device[position]} if position in self._on_device else sample), entry
 
@@ -163,7 +163,7 @@ class PartlyKept:
         self._front, self._kept = front, kept
         self._numbers = {position: number for number, position in enumerate(positions)}
 
-    def open(self, position: int, only_read: Collection[Hashable]) -> tuple[Any, Any]:
+    def open(self, position: int, only_read: Container[Hashable]) -> tuple[Any, Any]:
         if self._kept is not None and position in self._numbers:
             return self._kept.open(self._numbers[position], only_read)
         case, sample = self._front.run(position)
@@ -190,7 +190,7 @@ def _holds_only_names(case: Any) -> bool:
     return all(isinstance(value, (str, os.PathLike, int, float)) for value in values)
 
 
-def _for_steps(sample: Any, only_read: Collection[Hashable]) -> Any:
+def _for_steps(sample: Any, only_read: Container[Hashable]) -> Any:
     """A copy of `sample` that steps may change, but for the voxels at the keys that are `only_read`."""
     if not isinstance(sample, dict):
         return replicate(sample, 1)[0]

@@ -3,35 +3,38 @@
 from __future__ import annotations
 
 import os
-import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from monai.transforms import Compose, apply_transform
 from monai.transforms.lazy.functional import apply_pending_transforms
 
 from .._core.buffers import BufferPool, new_patch, own_pool
+from .._core.interop import TakesLists
 from .._core.limits import require_loadable
 from .._core.names import failed_step, file_name, root_cause
+from .._core.startup import charge, clocks
 from .._core.warnings import warn
 from ..cache.patch_cache import ATTEMPTS
 from ..compiler.frontend.copies import own_copy
 from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
 from ..patches.renderer import device_of
 from ..patches.views import origin_of
-from ..runtime.compose import step_name, with_steps
+from ..runtime.compose import keys_of, step_name, with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator
+from ..runtime.history import HISTORY, Historian
 from ..runtime.patch import Patch
 from ..runtime.per_thread import PerThread
 from ..runtime.program import Transform
-from ..runtime.samples import Data, materialize, samples_in
+from ..runtime.samples import Data, map_samples, materialize, samples_in
 from ..runtime.trace_ids import Retraced
 from ..transforms.cropper import Cropperd
 from ..volumes.volume import Volume
@@ -87,6 +90,7 @@ class Setup:
     on_host: dict[int, str]  # the stages that failed on the GPU, each with a line that says so
     leaves_gpu: bool = False  # the loader is for a GPU, and these batches are made on the host in its place
     is_trial: bool = False  # only the first patches of a case are made, and no case changes its place
+    keeps_history: bool = False  # each sample notes its case and the steps that fired
 
 
 @dataclass
@@ -102,19 +106,21 @@ class BatchWorker:
     """Makes batches on one thread: it seeds its generator, opens the cases, runs the stages and collates."""
 
     def __init__(self, setup: Setup, opaque: Compose) -> None:
-        self._setup, self._reseeder, rest = setup, Reseeder(opaque), setup.rest
+        self._historian = Historian() if setup.keeps_history else None
+        self._setup, self._reseeder, rest = setup, Reseeder(opaque, self._historian), setup.rest
         self._generator_source, own = SharedGenerator(self._reseeder.random), iter(opaque.transforms)
         self._stages = [stage if isinstance(stage, Fused) else next(own) for stage in rest.transforms]
         self._runners = {
             id(stage): [
-                (group.name, runner) for group, runner in zip(stage.groups, stage.runners(self._generator_source))
+                (group.name, runner)
+                for group, runner in zip(stage.groups, stage.runners(self._generator_source, self._historian))
             ]
             for stage in self._stages
             if isinstance(stage, Fused)
         }
         self._on_gpu = setup.device not in (None, HOST)
         self._is_case_by_case = rest.lazy is not False or rest.map_items != 1 or rest.unpack_items
-        self._only_read = only_read_by(rest)
+        self._only_read = _only_read(setup)
         self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
         self._seconds: dict[str, float] = {}
         self._on_host: dict[int, str] = {}
@@ -146,7 +152,7 @@ class BatchWorker:
     def _make(self, entropy: Sequence[int], cases: Sequence[int], handles: list[object]) -> Batch:
         self._reseeder.seed(entropy)
         deferred_checks.set(checks := list[DeferredCheck]())
-        self._seconds, balance, pieces = defaultdict(float), self._setup.balance, []
+        self._seconds, balance, pieces = {}, self._setup.balance, []
         draws = [
             draw
             for case in cases
@@ -162,6 +168,8 @@ class BatchWorker:
                     keep_for_this_stream(sample)
                 if self._setup.leaves_gpu:
                     sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
+                if self._historian and isinstance(sample, dict):
+                    sample = sample | {HISTORY: (self._title(case),)}
                 pieces.append(_Piece(case, aim, sample))
 
         filled: dict[Hashable, torch.Tensor] = {}
@@ -182,12 +190,17 @@ class BatchWorker:
     def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
         rest, at = self._setup.rest, self._stages.index(stage)
         depth = 0 if isinstance(stage, Retraced) else rest.map_items  # MONAI 1.5 would make a list of a tuple
-        settings = {"lazy": rest.lazy, "overrides": rest.overrides}
+        options: Any = {"unpack_items": rest.unpack_items, "lazy": rest.lazy, "overrides": rest.overrides}
+        run: Callable[[Any], Data] = partial(apply_transform, stage, map_items=depth, **options)
+        if self._historian:
+            noting = partial(self._historian.as_it_is, stage, run)
+            takes_lists = not depth or (TakesLists is not object and isinstance(stage, TakesLists))
+            run = noting if takes_lists else partial(map_samples, noting)
         for piece in pieces:
             given = on_device(piece.data, HOST) if at in self._on_host else piece.data
             try:
                 with self._timed(step_name(stage), [piece.case]):
-                    piece.data = apply_transform(stage, given, depth, rest.unpack_items, **settings)
+                    piece.data = run(given)
                     if stage is self._stages[-1]:
                         piece.data = self._without_pending(piece.data)
             except RuntimeError as error:
@@ -283,21 +296,27 @@ class BatchWorker:
         return " or ".join(map(self._named, dict.fromkeys(cases)))
 
     def _named(self, case: int) -> str:
+        return f"{case} ({', '.join(self._files(case)) or 'in memory':.300})"
+
+    def _title(self, case: int) -> str:
+        return " ".join([f"case {case}", *map(os.path.basename, self._files(case)[:1])])
+
+    def _files(self, case: int) -> list[str]:
         given = self._setup.cases[case]
         values = list(given.values()) if isinstance(given, Mapping) else [given]
-        names = [str(value) for value in values if isinstance(value, (str, os.PathLike, list))]
-        return f"{case} ({', '.join(names) or file_name(*values) or 'in memory':.300})"
+        flat = [own for value in values for own in (value if isinstance(value, list) else [value])]
+        return [str(own) for own in flat if isinstance(own, (str, os.PathLike))] or [*filter(None, [file_name(*flat)])]
 
     @contextmanager
     def _timed(self, name: str, cases: Sequence[int]) -> Iterator[None]:
         """Time a step, and have its error name it and the case."""
-        start = time.perf_counter()
+        began = clocks()
         try:
             yield
         except Exception as error:
             which = self._all_named(cases)
             raise RuntimeError(f"{failed_step(error) or name} failed on case {which}: {root_cause(error)}") from error
-        self._seconds[name] += time.perf_counter() - start
+        charge(self._seconds, name, began)
 
 
 def _listed(data: Data) -> list[Data]:
@@ -306,8 +325,27 @@ def _listed(data: Data) -> list[Data]:
     return data if list not in set(map(type, data)) else [sample for item in data for sample in _listed(item)]
 
 
-def only_read_by(rest: Compose) -> tuple[Hashable, ...]:
-    """The keys of a prepared case that need no copy, since its first stage crops them or takes them out."""
+@dataclass(frozen=True)
+class _AllBut:
+    """Contains every key but the `excluded`."""
+
+    excluded: frozenset[Hashable]
+
+    def __contains__(self, key: object) -> bool:
+        return key not in self.excluded
+
+
+def _only_read(setup: Setup) -> Container[Hashable]:
+    """The keys of a prepared case that need no copy. Of those that no step can touch, our collation makes one."""
+    stages, taken = setup.rest.transforms, _taken_by_first_stage(setup.rest)
+    if setup.collate_fn is not None or not all(isinstance(stage, Fused) for stage in stages):
+        return taken
+    touched = {*setup.collate._list_keys, *(key for stage in stages for key in keys_of(stage))}
+    return _AllBut(frozenset(touched.difference(taken)))
+
+
+def _taken_by_first_stage(rest: Compose) -> tuple[Hashable, ...]:
+    """The keys that it crops or takes out."""
     first = next(iter(rest.transforms), None)
     if isinstance(first, Cropperd):  # its patches are copied before any step can write to them
         return (*first.keys, *first._consumed_keys())

@@ -1,0 +1,61 @@
+"""The parts of `PatchLoader.summary` about time and about the classes of the patches."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .._core.names import root_cause
+from .._core.startup import STARTUP
+from .preview import class_shares
+
+COUNTED_PATCHES, _MOST_SECONDS = 128, 2.0
+
+
+class Waits:
+    """How long the caller has waited. A wait goes to the steps in proportion to their time in that batch."""
+
+    def __init__(self) -> None:
+        self.batches, self.elapsed, self.seconds = 0, 0.0, Counter[str]()
+        self.latest_work = deque[float](maxlen=32)  # the seconds that a thread has spent on each batch
+
+    def add(self, work: Mapping[str, float], waited: float) -> None:
+        self.batches, self.elapsed = self.batches + 1, self.elapsed + waited
+        self.latest_work.append(total := sum(work.values()))
+        self.seconds.update({step: waited * seconds / total for step, seconds in work.items()})
+
+    def lines(self, threads: int, names: Mapping[str, str]) -> list[str]:
+        if not self.batches:
+            return []
+        startup = self.seconds[STARTUP]
+        waited = sum(self.seconds.values()) - startup
+        share = waited / max(self.elapsed - startup, 1e-9)
+        title = f"The caller waited {waited:.3f} s for {self.batches:,} batches from {threads} thread(s)"
+        return [f"{title}, which is {share:.1%} of its loop:", *time_table(self.seconds, names)]
+
+
+def time_table(seconds: Mapping[str, float], names: Mapping[str, str]) -> list[str]:
+    """The steps under the `names` of the report, the slowest first. Start-up stands apart."""
+    steps = Counter({names.get(step, step): own for step, own in seconds.items() if step != STARTUP})
+    lines = [f"{own:10.3f} s  {step}" for step, own in steps.most_common()]
+    startup = f"Beside that, loading and compiling kernels took {seconds.get(STARTUP, 0):.3f} s, which comes only once."
+    return [*lines, startup] if seconds.get(STARTUP) else lines
+
+
+def class_lines(batches: Iterable[Sequence[Any]], label_keys: Collection[Hashable]) -> list[str]:
+    """The share of patches that hold each class, from as many of the `batches` as take a moment."""
+    counts, total, deadline = Counter[tuple[str, int]](), 0, None
+    try:
+        for samples in batches:
+            if (own := class_shares(samples, label_keys)) is None:
+                return []
+            counts, total = counts + own, total + len(samples)
+            deadline = deadline or time.perf_counter() + _MOST_SECONDS
+            if total >= COUNTED_PATCHES or time.perf_counter() > deadline:
+                break
+    except RuntimeError as error:  # the rest of the summary helps to find the cause
+        return [f"The classes of the patches are not known, because a batch failed: {root_cause(error)}"]
+    shares = ", ".join(f"{kind} {number} in {count / total:.0%}" for (kind, number), count in sorted(counts.items()))
+    return [f"Of the next {total:,} patches, the label has {shares}."] if counts else []
