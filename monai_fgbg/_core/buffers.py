@@ -31,6 +31,9 @@ class BufferPool:
     def __reduce__(self) -> tuple[type, tuple[int, bool]]:
         return BufferPool, (self._limit, self._mapped)
 
+    def clear(self) -> None:
+        self._idle.clear()
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         buffer = self._take(size)

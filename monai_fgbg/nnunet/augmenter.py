@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from functools import partial
 from typing import Any
 
@@ -34,31 +34,41 @@ class Loader(NonDetMultiThreadedAugmenter):
         if gpu is not None:
             with torch.cuda.device(gpu.device), naming_gpu_memory():
                 gpu.check(worker.trial_batch)
-        prefetcher = Prefetcher(worker, threads, gpu, _BYTES_AHEAD if worker.chain.needs_host else 0)
-        self._batches = _batches(prefetcher, entropy, epoch, max(steps, 1))
+        self._worker, self._entropy, self._steps = worker, entropy, max(steps, 1)
+        self._prefetcher = partial(Prefetcher, worker, threads, gpu, _BYTES_AHEAD if worker.chain.needs_host else 0)
+        self._given = epoch * self._steps  # the batches before the next, counted from the first epoch
+        self._batches: Generator[Batch, None, None] | None = None
         self.report = worker.chain.report
 
     def __next__(self) -> Batch:
+        if self._batches is None:
+            self._batches = _batches(self._prefetcher(), self._entropy, self._given, self._steps)
+        batches, self._batches = self._batches, None  # after an error, the next call starts them anew
         with naming_gpu_memory():
-            return next(self._batches)
+            batch = next(batches)
+        self._batches, self._given = batches, self._given + 1
+        return batch
 
     def close(self) -> None:
-        """End the threads of an unfinished epoch, and let go of the cases."""
-        self._batches.close()
+        """End the threads of an unfinished epoch, and give back the memory. The next batch would take both again."""
+        if self._batches is not None:
+            self._batches.close()
+        self._batches = None
+        self._worker.cases.store.clear()
+        self._worker.pool.clear()
 
     def _finish(self, *_: Any, **__: Any) -> None:
         self.close()
 
     def restart(self) -> None:
-        """There is no process to start again."""
+        self.close()
 
     def __del__(self) -> None:
         """The batches close themselves."""
 
 
-def _batches(prefetcher: Prefetcher, entropy: tuple[int, ...], first: int, steps: int) -> Generator[Batch, None, None]:
-    def tasks(first: int) -> Iterator[tuple[int, ...]]:
-        return ((*entropy, epoch, step) for epoch in itertools.count(first) for step in range(1, steps + 1))
-
-    for epoch in itertools.count(first):
-        yield from prefetcher.results(tasks(epoch), steps)
+def _batches(prefetcher: Prefetcher, entropy: tuple[int, ...], given: int, steps: int) -> Generator[Batch, None, None]:
+    while True:
+        tasks = ((*entropy, at // steps, at % steps + 1) for at in itertools.count(given))
+        yield from prefetcher.results(tasks, left := steps - given % steps)
+        given += left

@@ -32,8 +32,12 @@ class Store:
     """
 
     def __init__(self, on_host: float, on_gpu: float, reserve: float = 0) -> None:
-        self._left, self._reserve, self._lock = {"host": on_host, "gpu": on_gpu}, reserve, threading.Lock()
-        self.cases: dict[str, Case] = {}
+        self._budgets, self._reserve, self._lock = {"host": on_host, "gpu": on_gpu}, reserve, threading.Lock()
+        self.clear()
+
+    def clear(self) -> None:
+        with self._lock:
+            self.cases, self._left = dict[str, Case](), dict(self._budgets)
 
     def take(self, place: str, size: int) -> bool:
         """Whether `size` more bytes fit on the "host" or the "gpu". If so, they are counted."""
@@ -47,7 +51,7 @@ class Cases:
     """The cases of a `dataset` of nnU-Net. Each is kept when it is first drawn, so that training starts at once."""
 
     def __init__(self, dataset: Any, store: Store, gpu: torch.device | None) -> None:
-        self._dataset, self._store, self._gpu = dataset, store, gpu
+        self._dataset, self.store, self._gpu = dataset, store, gpu
         self.names = np.array(dataset.identifiers)
         self._keys = [f"{getattr(dataset, 'source_folder', '')}/{name}" for name in self.names]
         self._locks = [threading.Lock() for _ in self.names]
@@ -58,7 +62,7 @@ class Cases:
 
     def get(self, at: int, device: torch.device) -> Case:
         """For a patch on `device`. On a GPU, call this on the side stream, which then orders all use of the case."""
-        kept, key = self._store.cases, self._keys[at]
+        kept, key = self.store.cases, self._keys[at]
         if (case := kept.get(key)) is None:
             with self._locks[at]:
                 return kept.get(key) or self._keep(key, self._opened(at), device == self._gpu)
@@ -79,11 +83,11 @@ class Cases:
         arrays = [case.image, *case.labels]
         size = sum(int(np.prod(array.shape)) * array.dtype.itemsize for array in arrays)
         listed = sum(4 * own.size for own in case.classes.values())
-        on_gpu = is_for_gpu and self._store.take("gpu", size)
-        if not (on_gpu or self._store.take("host", size + listed)):
+        on_gpu = is_for_gpu and self.store.take("gpu", size)
+        if not (on_gpu or self.store.take("host", size + listed)):
             return case
         arrays = [np.array(array[...]) for array in arrays]
         if on_gpu and self._gpu is not None:
             arrays = [uploaded([array], self._gpu)[0] for array in arrays]
         classes = {name: own.astype(np.int32) for name, own in case.classes.items()}
-        return self._store.cases.setdefault(key, Case(arrays[0], arrays[1:], case.shape, classes))
+        return self.store.cases.setdefault(key, Case(arrays[0], arrays[1:], case.shape, classes))

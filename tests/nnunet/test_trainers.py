@@ -121,7 +121,7 @@ def test_the_annotated_voxels_of_older_preprocessing(forced, recwarn):
 
 def kept_by(loader):
     next(loader)
-    return loader._batches.gi_frame.f_locals["prefetcher"]._make.cases._store
+    return loader._worker.cases.store
 
 
 def test_cases_are_kept_once_and_only_while_memory_is_free(monkeypatch):
@@ -137,11 +137,21 @@ def test_cases_are_kept_once_and_only_while_memory_is_free(monkeypatch):
 def test_the_end_of_training_gives_the_cases_back(monkeypatch):
     trainer = trainer_of(1, "2d")
     trainer.dataloader_train, trainer.dataloader_val = get_dataloaders(trainer)
-    stores = [weakref.ref(kept_by(own)) for own in (trainer.dataloader_train, trainer.dataloader_val)]
+    for loader in (trainer.dataloader_train, trainer.dataloader_val):
+        images = [weakref.ref(case.image) for case in kept_by(loader).cases.values()]
     monkeypatch.setattr(trainer, "save_checkpoint", lambda _: None)
     nnUNetTrainer.on_train_end(trainer)
     gc.collect()
-    assert [own() for own in stores] == [None, None]
+    assert [own() for own in images] == [None] * 5
+
+
+def test_a_loader_goes_on_after_a_trainer_has_ended_or_restarted_it():
+    trainer = trainer_of(1, "3d_fullres")
+    trainer.num_iterations_per_epoch = 3
+    unbroken, broken = (get_dataloaders(trainer, seed=0, num_threads=2)[0] for _ in range(2))
+    for pause in (broken._finish, broken.restart) * 4:
+        assert next(broken)["data"].equal(next(unbroken)["data"])
+        pause()
 
 
 def test_what_trainers_read_of_a_loader(monkeypatch):
