@@ -1,4 +1,4 @@
-"""The layout of a patch cache entry, which docs/formats.md specifies."""
+"""The layout of a patch cache entry, which FORMAT.md specifies."""
 
 from __future__ import annotations
 

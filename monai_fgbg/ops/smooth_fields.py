@@ -81,6 +81,8 @@ class AdjustByField(SmoothFieldOp):
 
 @dataclass(frozen=True)
 class _Adjusted(Pass):
+    """Multiplies by the enlarged `coarse` field, or raises to it."""
+
     coarse: np.ndarray
     mode: Mode
     is_exponent: bool

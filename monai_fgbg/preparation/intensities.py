@@ -123,7 +123,7 @@ def _percentiles(scan: Scan, channels: list[int], percents: tuple[float, float])
 
 
 def normalize(step: mt.NormalizeIntensityd, sample: Sample) -> Sample:
-    """`NormalizeIntensityd`, in place. Torch measures the values in MONAI's order, since its sums are float32."""
+    """`NormalizeIntensityd`, in place. Torch measures as in MONAI, but the layout can change the last bit."""
     options, inputs = step.normalizer, _measured_inputs(step, sample)
     require(all(scan.dtype == np.float32 for _, scan, _ in inputs), "its input is not float32")
     given = [

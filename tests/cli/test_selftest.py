@@ -19,7 +19,7 @@ def brief(monkeypatch):
 def test_all_agrees_on_the_cpu(capsys):
     assert main(["selftest", "--device", "cpu"]) == 0
     said = capsys.readouterr().out
-    assert "106 of 106 checks pass on cpu." in said and "Numba" in said and "rotated" in said
+    assert "118 of 118 checks pass on cpu." in said and "Numba" in said and "rotated" in said
 
 
 @needs_cuda
@@ -40,7 +40,8 @@ def test_a_wrong_kernel_is_named(brief, monkeypatch, capsys):
     run = backend.run
     monkeypatch.setattr(backend, "run", lambda jobs: run([job._replace(linear=False) for job in jobs]))
     assert main(["selftest", "--device", "cpu", "--json"]) == 1
-    assert list(json.loads(capsys.readouterr().out)["differences"]) == ["rotation, 3D", "rotation, 2D", "the loader"]
+    wrong = ["rotation, 3D", "rotation, 2D", "the loader", "the kernels for nnU-Net"]
+    assert list(json.loads(capsys.readouterr().out)["differences"]) == wrong
 
 
 @pytest.mark.slow

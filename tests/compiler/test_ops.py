@@ -196,7 +196,8 @@ def test_random_chains(first, kernels):
         backend, dtype = ["meta", "meta", "meta", "torch", "numpy"][seed % 5], ["f4", "f4", "i2"][seed % 3]
         md.set_track_meta(seed % 7 > 0)
         before, crop, pick = random_steps(random, rank)
-        after = [each_op(rank)[pick(*NAMES)]() for _ in range(random.integers(6))]
+        names = [name for name in NAMES if dtype == "f4" or name != "kept holes"]  # which needs a label of floats
+        after = [each_op(rank)[pick(*names)]() for _ in range(random.integers(6))]
         if len(after) > 2 and seed % 4 == 0:
             after[1:3] = [pick(mt.OneOf, mt.SomeOf, mt.RandomOrder, mt.Compose)(after[1:3])]
         chain = mt.Compose([*before, *crop, *after]).set_random_state(seed)

@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import threading
@@ -314,7 +315,7 @@ def test_other_devices_and_the_summary(tmp_path, capsys):
     own = loader(CASES, light_chain(dawdle), cache_dir=tmp_path, progress=True)
     assert "7/7" in capsys.readouterr().err
     list(own)
-    *_, place, waited, longest = own.summary().splitlines()[: len(own._chain.report.lines) + 4]
+    place, waited, longest = re.search(r"(.*cases are.*)[\s\S]*(The caller.*)\n(.*)", own.summary()).groups()
     assert (str(tmp_path) in place, "for 4 batches" in waited, longest.endswith("dawdle")) == (True, True, True)
 
 

@@ -65,7 +65,6 @@ STEPS = {
     "factor": lambda: mt.ScaleIntensityd("image", None, None, 0.3),
     "percentiles": lambda: mt.ScaleIntensityRangePercentilesd("image", 3.3, 99.5, 0, 1, clip=True),
     "relative percentiles": lambda: mt.ScaleIntensityRangePercentilesd("image", 1, 97, 0, 2, False, True, True),
-    "normalize": lambda: mt.NormalizeIntensityd("image"),
     "normalize nonzero": lambda: mt.NormalizeIntensityd("image", nonzero=True, channel_wise=True),
     "normalize given": lambda: mt.NormalizeIntensityd("image", 30.0, 7.0, nonzero=True),
     "threshold": lambda: mt.ThresholdIntensityd("image", 40, above=False, cval=40),
@@ -94,6 +93,13 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_each_step(name, stored, tmp_path):
     compare([load(), STEPS[name]()], write_case(tmp_path, "sagittal", stored, channels=2))
+
+
+@pytest.mark.parametrize("channel_wise", [False, True])
+def test_a_normalization_is_monais_up_to_the_order_of_its_sums(channel_wise, tmp_path):
+    steps, case = [load(), mt.NormalizeIntensityd("image", channel_wise=channel_wise)], write_case(tmp_path, channels=2)
+    assert_same((fast := ours.accelerate(steps))(case), mt.Compose(steps)(case), rounding=1e-6)
+    assert not not_folded(fast)
 
 
 @pytest.mark.parametrize("align_corners", [False, True])
