@@ -1,4 +1,4 @@
-"""Draws the README's chart from the output of the group recipes, or from a page that holds its rows."""
+"""Draws the README's chart from the output of the benchmark, or from a page that holds its rows."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 _ROW = re.compile(r"^\| (.+?) \| .+? \| `\w*DataLoader`.*? \| .+? \| ([\d.]+) \|$", re.MULTILINE)
+_TIME_BESIDE_MONAI = r"^\| ({}) \| .+? ms \| MONAI \| .+? \| ([\d.]+) \|$"
 
 
 def ratios_in(text: str) -> dict[str, float]:
@@ -20,22 +21,39 @@ def ratios_in(text: str) -> dict[str, float]:
     return found
 
 
+def stages_in(text: str) -> dict[str, dict[str, float]]:
+    """For each stage of a run, the ratio of each of its rows."""
+
+    def beside_monai(work: str) -> dict[str, float]:
+        return {name: float(ratio) for name, ratio in re.findall(_TIME_BESIDE_MONAI.format(work), text, re.MULTILINE)}
+
+    return {
+        "preparing a case": {
+            name.partition("front of ")[2]: own for name, own in beside_monai("the front of .+?").items()
+        },
+        "making a batch": ratios_in(text),
+        "from scores to labels": beside_monai(r"[\w ,]*(?:argmax|invert)[^|]*?"),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="a file with what the benchmark has printed")
-    parser.add_argument("--to", type=Path, default=Path("docs/pictures/recipes.png"))
+    parser.add_argument("--to", type=Path, default=Path("docs/pictures/stages.png"))
     arguments = parser.parse_args()
-    recipes = sorted(ratios_in(arguments.output.read_text(encoding="utf-8")).items(), key=lambda item: -item[1])
-    if not recipes:
-        raise SystemExit(f"{arguments.output} has no rows of the group recipes.")
-    figure = Figure(figsize=(9, 3), layout="constrained")
-    panel, names = figure.subplots(), [name for name, _ in recipes]
-    panel.bar_label(panel.bar(names, [own for _, own in recipes], label="your chain as it is"), fmt="%.1f")
-    panel.axhline(1, color="black", linewidth=1, label="MONAI's fastest loader")
-    panel.set_xticks(names, names, rotation=30, ha="right")
-    panel.set_ylabel("times as fast")
-    panel.spines[["top", "right"]].set_visible(False)
-    panel.legend(frameon=False)
+    stages = stages_in(arguments.output.read_text(encoding="utf-8"))
+    if not all(stages.values()):
+        raise SystemExit(f"{arguments.output} needs the rows of the groups preparation, recipes and postprocessing.")
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    panels = figure.subplot_mosaic("01;21", height_ratios=[len(own) + 1 for own in [*stages.values()][::2]])
+    for at, (title, ratios) in enumerate(stages.items()):
+        panel, names = panels[str(at)], sorted(ratios, key=ratios.__getitem__)
+        panel.bar_label(panel.barh(names, [ratios[name] for name in names], color=f"C{at}"), fmt=" %.1f", fontsize=9)
+        panel.axvline(1, color="black", linewidth=1)
+        panel.set_title(f"{at + 1}. {title}: times as fast as MONAI", fontsize=10)
+        panel.tick_params(labelsize=9, bottom=False, labelbottom=False)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+        panel.margins(x=0.12, y=0.02)
     figure.savefig(arguments.to, dpi=100)
 
 

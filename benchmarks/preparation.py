@@ -114,7 +114,7 @@ def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as scratch:
         ct, brats = write_ct(Path(scratch)), write_brats(Path(scratch))
         for work, case, steps in (
-            ("the spleen tutorial's front", ct, ct_front(-57, 164)),
+            ("the front of the spleen tutorial", ct, ct_front(-57, 164)),
             ("the front of Swin UNETR on BTCV", ct, ct_front(-175, 250)),
             ("the front of BraTS", brats, brats_front()),
         ):

@@ -174,6 +174,22 @@ def tiny_2d() -> list[Any]:
     return [mt.RandSpatialCropd(KEYS, (16, 16)), mt.RandFlipd(KEYS, 0.5, 0), mt.RandShiftIntensityd("image", 0.1)]
 
 
+def smooth_fields() -> list[Any]:
+    return [
+        *pos_neg(4),
+        mt.RandSmoothDeformd(KEYS, PATCH, (5, 5, 5), 1, "trilinear", prob=0.3, def_range=0.05, grid_mode=MODES),
+        mt.RandSmoothFieldAdjustContrastd("image", PATCH, (4, 4, 4), mode="trilinear", prob=0.3, gamma=(0.7, 1.5)),
+        mt.RandSmoothFieldAdjustIntensityd("image", PATCH, (4, 4, 4), prob=0.3),
+        mt.OneOf([mt.MedianSmoothd("image", 1), mt.Identityd("image")], (1, 4)),
+        mt.ScaleIntensityd("image"),
+    ]
+
+
+def cached_whole() -> list[Any]:
+    """As in MAISI's ControlNet, no step is random, and a batch is one whole case."""
+    return [mt.SelectItemsd(KEYS), mt.Orientationd("label", "RAS"), mt.EnsureTyped("label", dtype=torch.long)]
+
+
 class Recipe(NamedTuple):
     steps: Callable[[], list[Any]]
     case: Callable[[], Case] = abdomen
@@ -202,4 +218,6 @@ RECIPES = {
     "classifier": Recipe(classifier),
     "elastic patch": Recipe(elastic_patch),
     "rotated patch": Recipe(rotated_patch),
+    "smooth fields": Recipe(smooth_fields),
+    "cached whole": Recipe(cached_whole, batch_size=1),
 }
