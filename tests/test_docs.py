@@ -22,7 +22,7 @@ from tests.helpers import KEYS
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if EXAMPLE.search(page.read_text())]
+PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if EXAMPLE.search(page.read_text())]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -103,4 +103,5 @@ def test_the_chart_is_drawn_from_rows_of_the_benchmark():
         Row("a", "a plain copy", 1, 10),
     ]
     assert chart.ratios_in("\n".join(map(str, rows))) == {"a": 3}
-    assert len(chart.ratios_in((ROOT / "docs/performance.md").read_text())) == len(RECIPES)
+    fronts, recipes, ends = chart.stages_in((ROOT / "docs/performance.md").read_text()).values()
+    assert len(fronts) == 3 and set(recipes) == set(RECIPES) and "invert and argmax, 14 classes" in ends
