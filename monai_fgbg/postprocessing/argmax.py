@@ -15,7 +15,7 @@ from ..kernels.job import BORDER, NEAREST
 from ..ops.op import Action, Warp
 from ..ops.resizing import Resample
 from ..patches.renderer import source_window, values_of
-from ..patches.views import FusionBarrier, View, whole
+from ..patches.views import FusionBarrier, whole
 from .scores import Activation, Scores, slab_windows, slabs, view_of
 
 _SOFTMAX = Activation(True, torch.float32)
@@ -48,13 +48,8 @@ def winners(scores: Scores, rounds_to_half: bool = False) -> torch.Tensor:
     scores = scores._replace(after=scores.after[:-1]) if after_softmax else scores
     if on_kernels and isinstance(warp, Warp) and warp.padding == BORDER and not scores.after:
         out = torch.empty(1, *warp.size, dtype=dtype, device="cpu")
-        _warp(
-            view_of(scores._replace(spatial=scores.spatial[:-1])),
-            warp,
-            after_softmax,
-            11 if rounds_to_half else 24,
-            out.numpy()[0],
-        )
+        given = scores._replace(spatial=scores.spatial[:-1])
+        _warp(given, warp, after_softmax, 11 if rounds_to_half else 24, out.numpy()[0])
         return out
     size = warp.size if isinstance(warp, Warp) else view_of(scores._replace(before=())).size
     out = torch.empty(1, *size, dtype=dtype, device=scores.source.device)
@@ -85,9 +80,12 @@ def _as_block(values: Any) -> tuple[np.ndarray, int, int]:
     return flat, steps[0], len(values)
 
 
-def _warp(given: View, warp: Warp, after_softmax: bool, digits: int, out: np.ndarray) -> None:
-    """Fill `out` with the argmax of `given` after the linear `warp`, whose result has so many binary `digits`."""
+def _warp(scores: Scores, warp: Warp, after_softmax: bool, digits: int, out: np.ndarray) -> None:
+    """Fill `out` with the argmax of `scores` after the linear `warp`, whose result has so many binary `digits`."""
     assert warp.matrix is not None
+    # The classes that win are the same before a softmax, so it is needed only where scores are blended.
+    defers_softmax = scores.before == (_SOFTMAX,) and not any(map(_blends, scores.spatial))
+    given = view_of(scores._replace(before=()) if defers_softmax else scores)
     warped = given.then(FusionBarrier()).moved(warp.matrix, warp.size)._replace(linear=True)
 
     def work(window: Window) -> None:
@@ -102,6 +100,8 @@ def _warp(given: View, warp: Warp, after_softmax: bool, digits: int, out: np.nda
         best, agreed = np.empty(shape, out.dtype), np.empty(shape, out.dtype)
         _kernels().find_winners(*block, False, True, best.reshape(-1))
         _kernels().find_agreement(best, given.channels, agreed)
+        if defers_softmax:
+            block = _as_block(_softmax_at_corners(values.reshape(len(values), -1), agreed == given.channels))
         _kernels().warp_winners(*block, after_softmax, digits, agreed, _without_noise(matrix), target)
 
     # A slab of the result is sized by what it reads, since only that has all classes.
@@ -109,6 +109,20 @@ def _warp(given: View, warp: Warp, after_softmax: bool, digits: int, out: np.nda
     scale = max(8 * warp.size[0] // given.size[0], 1)
     windows = [(window[0], *whole(warp.size[1:])) for window in slab_windows(reading, torch.device("cpu"), scale)]
     map_in_threads(work, windows, _THREADS)
+
+
+def _softmax_at_corners(logits: np.ndarray, cells: np.ndarray) -> np.ndarray:
+    """The softmax of `logits`, which are classes by voxels, at only the eight corners of the true `cells`."""
+    corners = cells.copy()
+    for axis in range(3):
+        planes = np.moveaxis(corners, axis, 0)
+        planes[1:] |= planes[:-1]
+    places, result = np.flatnonzero(corners), np.empty(logits.shape, np.float32)
+    taken = logits.take(places, 1)
+    # A pad after the softmax adds zeros. Where the logits themselves are all zero, the classes tie either way.
+    for row, values in zip(result, _SOFTMAX(torch.from_numpy(taken)).numpy() * taken.any(0)):
+        row[places] = values
+    return result
 
 
 def _without_noise(matrix: np.ndarray) -> np.ndarray:

@@ -126,11 +126,11 @@ def slabs(scores: Scores) -> Iterator[tuple[slice, torch.Tensor]]:
         yield window[0], activated(values, scores.after)
 
 
-def new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Memory for a result. NumPy asks for huge pages, which take far less time to touch, and torch does not."""
+def new_tensor(shape: Shape, dtype: torch.dtype, device: torch.device, zeroed: bool = False) -> torch.Tensor:
+    """Memory for a result. NumPy asks for huge pages, which take far less time to touch, and gets zeros for free."""
     if device.type == "cpu" and dtype is not torch.bfloat16:
-        return torch.from_numpy(np.empty(shape, numpy_dtype(dtype)))
-    return torch.empty(shape, dtype=dtype, device=device)
+        return torch.from_numpy((np.zeros if zeroed else np.empty)(shape, numpy_dtype(dtype)))
+    return (torch.zeros if zeroed else torch.empty)(shape, dtype=dtype, device=device)
 
 
 def written(
@@ -141,6 +141,16 @@ def written(
     for planes, values in slabs(scores):
         out[:, planes] = change(values)
     return _with_metadata(out, scores)
+
+
+def one_hot(labels: Scores, classes: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor with the metadata of `labels` and a channel for each class. Only its ones are written."""
+    out = new_tensor((classes, *labels.header.shape[1:]), dtype, labels.device, zeroed=True)
+    for planes, values in slabs(labels):
+        low, high = torch.stack(values.aminmax()).tolist()
+        require(low > -1 and high < classes, "its input has values that are no class")
+        out[:, planes].scatter_(0, values.to(out.device).long(), 1)
+    return _with_metadata(out, labels)
 
 
 def _with_metadata(values: torch.Tensor, scores: Scores) -> torch.Tensor:

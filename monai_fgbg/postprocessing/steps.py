@@ -12,7 +12,7 @@ from .._core.arrays import torch_dtype
 from .._core.checks import require
 from ..preparation.scan import Sample
 from .argmax import argmax
-from .scores import Activation, Scores, scores_of, written
+from .scores import Activation, Scores, one_hot, scores_of, written
 
 
 def activate(step: mt.Activations, value: Any, sigmoid: Any = None, softmax: Any = None, other: Any = None) -> Scores:
@@ -41,26 +41,19 @@ def discretize(step: mt.AsDiscrete, value: Any, *given: Any) -> torch.Tensor:
     require(not takes_argmax or classes is None or classes >= len(scores.source), "it has fewer classes than channels")
     given_dtype = torch.int64 if takes_argmax else scores.header.dtype
     scores = argmax(scores) if takes_argmax else scores
-    change = partial(_discrete, given_dtype, classes, bool(takes_argmax), threshold, rounding)
-    return written(scores, classes or len(scores.source), dtype, change)
-
-
-def _discrete(
-    dtype: torch.dtype, classes: int | None, are_classes: bool, threshold: Any, rounding: Any, values: torch.Tensor
-) -> torch.Tensor:
-    """One slab after the steps of `AsDiscrete` that follow its argmax. MONAI would hold `values` in `dtype`."""
     if classes is not None:
-        if not are_classes:
-            low, high = torch.stack(values.aminmax()).tolist()
-            require(low > -1 and high < classes, "its input has values that are no class")
-            values = values.trunc() if values.is_floating_point() else values
-        numbers = torch.arange(classes, device=values.device, dtype=torch.uint8 if classes < 256 else torch.int32)
-        values = values == numbers.view(-1, *[1] * (values.ndim - 1))
-    elif threshold is not None or rounding is not None:
-        values = values.to(dtype)
+        encoded = one_hot(scores, classes, dtype)
+        if threshold is None:
+            return encoded
+        scores, given_dtype = scores_of(encoded), dtype
+    return written(scores, len(scores.source), dtype, partial(_discrete, given_dtype, threshold, rounding))
+
+
+def _discrete(dtype: torch.dtype, threshold: Any, rounding: Any, values: torch.Tensor) -> torch.Tensor:
+    """One slab after the threshold and the rounding of `AsDiscrete`. MONAI would hold `values` in `dtype`."""
     if threshold is not None:
-        return values >= threshold
-    return values.round() if rounding is not None and values.is_floating_point() else values
+        return values.to(dtype) >= threshold
+    return values.to(dtype).round() if rounding is not None and dtype.is_floating_point else values
 
 
 def discretize_each(step: mt.AsDiscreted, sample: Sample) -> Sample:

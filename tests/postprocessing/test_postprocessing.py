@@ -87,6 +87,7 @@ THRESHOLD = mt.AsDiscreted("pred", threshold=0.5)
 def test_each_front(front, nearest, tmp_path):
     chain, case = prepared(tmp_path, front)
     compare([invert(chain, nearest), ARGMAX], case)
+    compare([SOFTMAX, invert(chain, nearest), ARGMAX], case)
     compare([invert(chain, nearest)], case, rounding=0 if nearest else 3e-5)
 
 
@@ -144,8 +145,9 @@ def test_more_than_255_classes(tmp_path):
 def test_scores_that_are_not_finite(value, tmp_path):
     chain, case = prepared(tmp_path, [mt.Resized(KEYS, (10, 12, 8), mode=("trilinear", "nearest"))])
     case["pred"][2, 3:5, 4, 3:6] = case["pred"][3, 4, 4, 4] = case["pred"][:, 7, 7, 5] = value
-    for steps in ([ARGMAX], [SOFTMAX, ARGMAX], [invert(chain), ARGMAX], [invert(chain), SOFTMAX, ARGMAX]):
-        compare(steps, case)
+    inverse = invert(chain)
+    for steps in ([], [SOFTMAX], [inverse], [inverse, SOFTMAX], [SOFTMAX, inverse]):
+        compare([*steps, ARGMAX], case)
 
 
 @pytest.mark.parametrize("nearest", [False, True], ids=["linear", "nearest"])
@@ -217,6 +219,8 @@ def test_the_scores_and_the_trace_that_were_given_stay_as_they_are(tmp_path):
         [mt.AsDiscrete(argmax=True, to_onehot=4)],
         [mt.Activations(sigmoid=True), mt.AsDiscrete(threshold=0.5)],
         [mt.Activations(softmax=True), mt.AsDiscrete(argmax=True), mt.AsDiscrete(to_onehot=6)],
+        [mt.AsDiscrete(argmax=True, to_onehot=4, threshold=0.5, dtype=torch.uint8)],
+        [mt.AsDiscrete(argmax=True, to_onehot=4, threshold=0)],
         [mt.Activations(softmax=True)],
     ],
 )
