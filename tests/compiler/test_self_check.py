@@ -67,11 +67,14 @@ def test_a_changed_cropper_is_not_replaced(monkeypatch):
     assert_close(fast(case), chain(case))
 
 
+CHECKED = set(TABLE) - {mt.Spacingd, mt.Orientationd}  # these two are folded only on request
+
+
 def public_steps():
     """Those of the benchmark's recipes, and one of each other class, with arguments from tutorials and bundles."""
     chains = [mt.Compose(recipe.steps()) for recipe in RECIPES.values()]
     flips = [mt.RandFlipd(KEYS, 0.5, axis) for axis in range(3)]
-    return [step for chain in chains for step in leaves(chain, any_order=True) if type(step) in TABLE] + [
+    return [step for chain in chains for step in leaves(chain, any_order=True) if type(step) in CHECKED] + [
         mt.ScaleIntensityRanged("image", -1000, -400, 0, 1, clip=True),
         mt.ScaleIntensityRanged("image", -57, 164, 0, 1, clip=True),
         mt.ScaleIntensityRanged("image", 500, 3000, -1, 1, clip=True),
@@ -140,7 +143,7 @@ PUBLIC_STEPS = public_steps()
 
 
 def test_those_steps_stand_for_every_class_that_is_checked():
-    assert set(TABLE) - set(map(type, PUBLIC_STEPS)) == {mt.Spacingd, mt.Orientationd}  # folded only on request
+    assert set(map(type, PUBLIC_STEPS)) == CHECKED
 
 
 @pytest.mark.slow
