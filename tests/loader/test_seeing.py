@@ -122,7 +122,8 @@ def test_start_up_is_charged_to_no_step(monkeypatch):
 
     list(own := loader(CASES, light_chain(compiling, slow), num_threads=1))
     seconds = own._waits.seconds
-    assert seconds["compiling"] == 0 and seconds[startup.STARTUP] == pytest.approx(50 * seconds["slow"], 0.5)
+    assert seconds["compiling"] == pytest.approx(0)  # earlier start-up in this process leaves rounding in the clock
+    assert seconds[startup.STARTUP] == pytest.approx(50 * seconds["slow"], 0.5)
     ranked = own.summary().split("of its loop:\n")[1].splitlines()
     assert ranked[0].endswith("slow") and "compiling kernels took" in ranked[-2]
 
