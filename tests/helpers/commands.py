@@ -2,6 +2,7 @@
 
 import csv
 import json
+import sys
 
 import nibabel
 import numpy as np
@@ -74,3 +75,11 @@ def raw(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), tmp_path / f"{name}.nii.gz")
     return tmp_path
+
+
+def set_for_nnunet(monkeypatch, name, value):
+    """Set an environment variable. Older releases read their folders at import, and each module keeps a copy."""
+    monkeypatch.setenv(name, value)
+    for module in [module for path, module in sys.modules.items() if path.startswith("nnunetv2.")]:
+        if type(vars(module).get(name, 0)) in (str, type(None)):
+            monkeypatch.setattr(module, name, value)

@@ -1,11 +1,13 @@
 import importlib.util
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 from filelock import FileLock
 
 from benchmarks.nnunet_data import CASCADE, folders, preprocess, write_first_stage
+from tests.helpers.commands import set_for_nnunet
 
 # runtests.sh installs nnU-Net, so under it these tests fail without that, and are not left out.
 MAY_BE_MISSING = "MONAI_FGBG_HAS_ALL_REQUIREMENTS" not in os.environ
@@ -51,12 +53,24 @@ def preprocessed(tmp_path_factory):
     root = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "nnunet"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in (folders(root) | {"nnUNet_compile": "f"}).items():
-            patch.setenv(name, value)
+            set_for_nnunet(patch, name, value)
         with FileLock(root.with_suffix(".lock")):
             if not root.exists():
-                make()
+                with chunks_that_hold_a_block():
+                    make()
         patch.setenv("nnUNet_n_proc_DA", "0")  # which its planner does not take
         yield root
+
+
+def chunks_that_hold_a_block():
+    """For scans as tiny as these, nnU-Net 2.6 chooses chunks that Blosc2 refuses."""
+    from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+
+    def choose(*args, theirs=nnUNetDatasetBlosc2.comp_blosc2_params, **kwargs):
+        blocks, chunks = theirs(*args, **kwargs)
+        return blocks, tuple(map(max, blocks, chunks))
+
+    return mock.patch.object(nnUNetDatasetBlosc2, "comp_blosc2_params", staticmethod(choose))
 
 
 def make():

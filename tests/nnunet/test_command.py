@@ -16,6 +16,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from benchmarks.nnunet_data import PRIMUS
 from monai_fgbg.cli import main, nnunet_train
 from monai_fgbg.nnunet import trainers
+from tests.helpers.commands import set_for_nnunet
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +65,7 @@ def results(preprocessed, tmp_path, monkeypatch):
             monkeypatch.setattr(
                 module, "recursive_find_python_class", lambda _, name, *__: found.get(name, nnUNetTrainer)
             )
-    monkeypatch.setenv("nnUNet_results", str(tmp_path))
+    set_for_nnunet(monkeypatch, "nnUNet_results", str(tmp_path))
     monkeypatch.setenv("nnUNet_n_proc_DA", "1")
     return tmp_path / "Dataset001_Trial"
 

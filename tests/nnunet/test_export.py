@@ -1,6 +1,7 @@
 """Our export beside nnU-Net's own."""
 
 import pickle
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -55,6 +56,8 @@ def both(about, dtype, shape, spacing, changes):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 @pytest.mark.parametrize("name", PLANS)
 def test_the_labels_are_nnunets(name, dtype, about):
+    if name == "torch, thick" and version("nnunetv2") == "2.6.2":
+        pytest.skip("its own export raises a TypeError there")
     mine, theirs = both(about, dtype, *PLANS[name])
     assert (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape) and len(np.unique(theirs)) == 4
     assert (mine != theirs).sum() <= 2

@@ -224,9 +224,9 @@ def test_a_subclass_calls_it_and_a_parent_keeps_its_own_loader(capsys):
 
 def test_a_case_that_cannot_be_read_is_named(monkeypatch):
     trainer = trainer_of(1, "2d")
-    monkeypatch.setattr(trainer, "do_split", lambda: (["gone"], ["gone"]))
+    monkeypatch.setattr(trainer, "do_split", lambda: (["case1", "gone"], ["case1"]))  # nnU-Net 2.6 opens the first
     with pytest.raises(RuntimeError, match="The case gone in .* cannot be read"):
-        next(get_dataloaders(trainer)[0])
+        next(get_dataloaders(trainer, seed=0)[0])
 
 
 def test_hundreds_of_tiny_patches_are_made_on_the_cpu(capsys):
