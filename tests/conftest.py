@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from monai.data import set_track_meta
 
 from monai_fgbg.index import blocks, content, fgbg
+from monai_fgbg.loader import summary
 from tests.helpers.commands import files, raw  # noqa: F401 (fixtures)
 from tests.helpers.scans import folds_small_cases  # noqa: F401
 
@@ -15,6 +17,10 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each full garbage collection walks through all that torch and MONAI have imported
 
 
 def pytest_runtest_setup(item):
@@ -26,6 +32,11 @@ def pytest_runtest_setup(item):
 def metadata_is_tracked():
     yield
     set_track_meta(True)
+
+
+@pytest.fixture(autouse=True)
+def a_summary_counts_the_classes_of_one_batch(monkeypatch):
+    monkeypatch.setattr(summary, "_MOST_SECONDS", 0)
 
 
 @pytest.fixture

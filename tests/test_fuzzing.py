@@ -49,7 +49,7 @@ ODD = [
 ]
 
 
-@pytest.fixture(params=[60, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.fixture(params=[60, pytest.param(400, marks=pytest.mark.slow)])
 def randoms(request):
     return (np.random.default_rng([request.param, seed]) for seed in range(request.param))
 

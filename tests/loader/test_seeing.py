@@ -87,7 +87,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [pytest.param(name, marks=[pytest.mark.slow] * (name != "3D")) for name in FORMS])
 def test_each_form_of_image_and_label(form):
     case, width, legend = FORMS[form]
     figure = loader([case | {"file": "$a_$b.nii"}], [mt.RandShiftIntensityd(next(iter(case)), 1, prob=1)], 1).preview()
@@ -98,7 +98,8 @@ def test_each_form_of_image_and_label(form):
     assert [text.get_text() for own in figure.legends for text in own.texts] == legend
 
 
-def test_the_summary_gives_the_share_of_patches_with_each_class():
+def test_the_summary_gives_the_share_of_patches_with_each_class(monkeypatch):
+    monkeypatch.setattr("monai_fgbg.loader.summary._MOST_SECONDS", np.inf)
     (label := np.zeros((1, 30, 30), np.float32))[0, 3, 3], label[0, 20:23, 20] = 1, 2
     crop = mt.RandCropByPosNegLabeld(KEYS, "label", 5, num_samples=32)
     own = loader([{"image": label, "label": label}] * 4, [crop])

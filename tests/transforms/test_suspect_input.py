@@ -313,6 +313,7 @@ def test_limits(use):
     ids=lambda files: files[0].partition("/")[0],
 )
 @pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.slow
 def test_correct_chains_on_real_scans_are_quiet(real_data, files, lazy):
     front = [
         mt.LoadImaged(KEYS, ensure_channel_first=True),
