@@ -11,10 +11,10 @@ usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--simu
 With no flag: ruff, mypy and all tests.
   -f, --codeformat    ruff on all code, mypy on the source
   -u, --unittests     the tests
-  -q, --quick         the tests, without the slow ones and with fewer random examples
+  -q, --quick         the tests that are not slow, each with at most three parameter sets and fewer random examples
   -c, --coverage      the tests, with a coverage report
   -g, --simulated-gpu the CUDA tests on a simulated device; then the kernels are compiled, also by the oldest Triton
-  -o, --oldest-monai  the quick tests and those of the releases, on the oldest MONAI and NumPy that setup.cfg allows;
+  -o, --oldest-monai  the fast tests and those of the releases, on the oldest MONAI and NumPy that setup.cfg allows;
                       then those of the trainers, on the oldest nnU-Net
   -d, --docs          build the manual into docs/_build, with warnings as errors
 
@@ -35,7 +35,7 @@ for flag in "$@"; do
     case "$flag" in
         -f | --codeformat) codeformat=true ;;
         -u | --unittests) unittests=true ;;
-        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}") ;;
+        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}" --most-cases 3) ;;
         -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
         -g | --simulated-gpu) simulated=true ;;
         -o | --oldest-monai) oldest=true ;;
@@ -95,5 +95,6 @@ if $oldest; then
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" "${quick[@]}"
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" -m slow tests/release
     install_beside nnunetv2 "$(sed -n "s/^ *nnunetv2>=\(.*\),.*/\1/p" setup.cfg)"
-    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" tests/nnunet/test_{command,export,loaders,trainers}.py
+    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" tests/nnunet/test_{command,export,loaders,trainers}.py \
+        -k "not tells_trainers_apart and not (distribution and (NoD or nnUNetTrainer_))" # the default trainer will do
 fi

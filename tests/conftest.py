@@ -1,5 +1,6 @@
 import gc
 import os
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -19,8 +20,25 @@ settings.register_profile("quick", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--most-cases", type=int, help="run at most so many of each test's parameter sets, evenly spaced")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if most := config.getoption("--most-cases"):
+        tests = [list(cases) for _, cases in groupby(items, lambda item: (item.path, item.originalname))]
+        kept = dict.fromkeys(cases[at * len(cases) // most] for cases in tests for at in range(most))
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = kept
+
+
 def pytest_collection_finish():
     gc.freeze()  # else each full garbage collection walks through all that torch and MONAI have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports leaks at exit
 
 
 def pytest_runtest_setup(item):
