@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 from unittest import mock
@@ -65,6 +66,9 @@ def preprocessed(tmp_path_factory):
 def chunks_that_hold_a_block():
     """For scans as tiny as these, nnU-Net 2.6 chooses chunks that Blosc2 refuses."""
     from nnunetv2.training.dataloading.nnunet_dataset import nnUNetDatasetBlosc2
+
+    if not hasattr(nnUNetDatasetBlosc2, "comp_blosc2_params"):
+        return contextlib.nullcontext()
 
     def choose(*args, theirs=nnUNetDatasetBlosc2.comp_blosc2_params, **kwargs):
         blocks, chunks = theirs(*args, **kwargs)
