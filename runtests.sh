@@ -35,7 +35,7 @@ for flag in "$@"; do
     case "$flag" in
         -f | --codeformat) codeformat=true ;;
         -u | --unittests) unittests=true ;;
-        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}" --most-cases 3) ;;
+        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}" --max-parameter-sets 3) ;;
         -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
         -g | --simulated-gpu) simulated=true ;;
         -o | --oldest-monai) oldest=true ;;
@@ -95,6 +95,7 @@ if $oldest; then
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" "${quick[@]}"
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" -m slow tests/release
     install_beside nnunetv2 "$(sed -n "s/^ *nnunetv2>=\(.*\),.*/\1/p" setup.cfg)"
+    # To save time, only the default trainer and DA5 have their batches compared with nnU-Net's here.
     PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" tests/nnunet/test_{command,export,loaders,trainers}.py \
-        -k "not tells_trainers_apart and not (distribution and (NoD or nnUNetTrainer_))" # the default trainer will do
+        -k "not tells_trainers_apart and not (distribution and (NoD or nnUNetTrainer_))"
 fi

@@ -21,14 +21,14 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--most-cases", type=int, help="run at most so many of each test's parameter sets, evenly spaced")
+    parser.addoption("--max-parameter-sets", type=int, help="run at most so many for each test, evenly spaced")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if most := config.getoption("--most-cases"):
-        tests = [list(cases) for _, cases in groupby(items, lambda item: (item.path, item.originalname))]
-        kept = dict.fromkeys(cases[at * len(cases) // most] for cases in tests for at in range(most))
+    if most := config.getoption("--max-parameter-sets"):
+        tests = [list(sets) for _, sets in groupby(items, lambda item: (item.path, item.originalname))]
+        kept = dict.fromkeys(sets[at * len(sets) // most] for sets in tests for at in range(most))
         config.hook.pytest_deselected(items=[item for item in items if item not in kept])
         items[:] = kept
 

@@ -87,7 +87,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", [pytest.param(name, marks=[pytest.mark.slow] * (name != "3D")) for name in FORMS])
+@pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_image_and_label(form):
     case, width, legend = FORMS[form]
     figure = loader([case | {"file": "$a_$b.nii"}], [mt.RandShiftIntensityd(next(iter(case)), 1, prob=1)], 1).preview()
