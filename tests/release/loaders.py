@@ -2,6 +2,7 @@
 
 import monai.transforms as mt
 import numpy as np
+from monai.data import Dataset
 
 import monai_fgbg as ours
 from tests.helpers import INDEX_KEYS, KEYS, blobs, dress
@@ -171,3 +172,23 @@ def loader_state():
 
 def deferring_dataset(name, folder):
     return ours.PatchCacheDataset(cases(1), accelerated(name).set_random_state(5), folder)
+
+
+def doubled(image):
+    return 2 * image
+
+
+def cached_loader(folder, **options):
+    """A loader of a dataset, whose patch cache in `folder` holds the result of a user's own step."""
+    chain = mt.Compose([mt.Lambdad("image", doubled), mt.Flipd(KEYS, 0), pos_neg(), *flips()])
+    return ours.PatchLoader(
+        Dataset(cases(3), chain), batch_size=2, shuffle=True, cache_dir=folder, progress=False, **options
+    )
+
+
+def cached_loader_state(folder):
+    """Fill the patch cache in `folder`. Return a state from inside the first epoch, and the cases that followed it."""
+    own = cached_loader(folder, seed=3)
+    batches = iter(own)
+    next(batches)
+    return {"state": own.state_dict(), "then": [batch["id"].tolist() for batch in (*batches, *own)]}

@@ -1,7 +1,7 @@
 """What programs can rely on in a release: ``python -m tests.release.snapshot NEW_FILE`` records it.
 
 Run it with the released package on the path, and never over an existing file. A folder of the same name gets entries
-of the patch cache.
+of the patch cache, and its subfolder ``loader`` a whole cache with the state of the loader that filled it.
 """
 
 import inspect
@@ -190,6 +190,12 @@ def store_entries(folder):
             shutil.copy(next(Path(cache).glob("*.fgbg")), folder)
 
 
+def store_loader(folder):
+    state = loaders.cached_loader_state(folder)
+    (folder / "state.json").write_text(json.dumps(state) + "\n")
+    shutil.rmtree(folder / "work")
+
+
 def snapshot():
     parts = [signatures, members, seeded_results, cache_keys, chain_cache_keys]
     parts += [loaders.chain_results, loaders.loader_batches, loaders.loader_state]
@@ -202,3 +208,4 @@ if __name__ == "__main__":
     with open(sys.argv[1], "x") as file:
         print(json.dumps(snapshot(), indent=1), file=file)
     store_entries(Path(sys.argv[1]).absolute().with_suffix(""))
+    store_loader(Path(sys.argv[1]).absolute().with_suffix("") / "loader")

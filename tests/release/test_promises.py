@@ -106,6 +106,19 @@ def test_an_entry_with_a_deferred_view_is_used_as_it_is(name, chain, tmp_path):
         assert_close(loaders.projections(dataset[0]), RELEASES[name]["chain_results"][chain])
 
 
+@same_monai
+@pytest.mark.parametrize("stored", sorted(HERE.glob("*/loader")), ids=lambda folder: folder.parent.name)
+def test_a_loader_resumes_on_the_patch_cache_of_a_release(stored, tmp_path):
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    saved = json.loads((stored / "state.json").read_text())
+    with warnings_are("error"):
+        resumed = loaders.cached_loader(tmp_path)
+        resumed.load_state_dict(saved["state"])
+        assert [batch["id"].tolist() for batch in (*resumed, *resumed)] == saved["then"]
+    used, written = ({path.name: path.read_bytes() for path in each.glob("*.fgbg")} for each in (tmp_path, stored))
+    assert used == written and len(used) == 3
+
+
 @releases_with("augmented_batches")
 @pytest.mark.slow
 def test_seeded_warps_and_noise_stay(name):
