@@ -54,7 +54,7 @@ from .transforms.uniform_crop import (
 from .transforms.weighted_crop import RandWeightedCrop, RandWeightedCropD, RandWeightedCropd, RandWeightedCropDict
 from .volumes.volume import Volume
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "ClassesToIndices",
