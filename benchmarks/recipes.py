@@ -56,7 +56,7 @@ def rows_of(name: str, recipe: Recipe) -> Iterator[Row]:
         cached = CacheDataset([case], recipe.chain(), copy_cache=False, progress=False)
         return torch.utils.data.Subset(cached, [0] * 32 * size)
 
-    def ours_with(**options: bool) -> Any:
+    def ours_with(**options: Any) -> Any:
         return ours.PatchLoader([case], ours.accelerate(recipe.chain(), **options), size, steps=32, progress=False)
 
     workers = min(os.cpu_count() or 1, 8)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from monai.transforms import Compose, RandomizableTrait
 
 from .._core.arrays import Array, plain
+from .._core.steps import step_name
 from ..compiler.frontend.reader import read
 from ..compiler.frontend.rule import ReadContext
-from ..runtime.compose import leaves, runs_in_order, step_name
+from ..runtime.compose import leaves, runs_in_order
 from ..runtime.fused import Fused
 from ..runtime.program import leaves_of
 from ..transforms.cropper import LARGE_BYTES, Cropper, Cropperd

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from .._core.names import failed_step, root_cause
+from .._core.names import failed_step, file_name, root_cause
 from .._core.optional import progress_bar
 from .._core.threads import on_this_gpu
+from ..rules.rule import RefusedError
+
+NAMED_CASES = 3
 
 
 def prepare_all(
@@ -41,13 +44,24 @@ def prepare_all(
     finally:
         pool.shutdown(cancel_futures=True)
     if failures:
-        first = min(failures)
-        raise RuntimeError(
-            f"{len(failures)} of {len(items)} cases could not be prepared (positions {sorted(failures)[:20]}). "
-            f"The first, {items[first]!r:.300}, failed{_in_step(failures[first])} with: {root_cause(failures[first])}"
-        ) from failures[first]
+        raise _error_for(failures, items) from failures[min(failures)]
     return built
 
 
-def _in_step(error: Exception) -> str:
-    return f" in {failed_step(error)}" if failed_step(error) else ""
+def _error_for(failures: Mapping[int, Exception], items: Sequence[Any]) -> Exception:
+    """One error that counts the failed cases and names the first few, so that a user can mend them in one go."""
+    positions = sorted(failures)
+    count, lines = f"{len(failures)} of {len(items)} cases could not be prepared (positions {positions[:20]}). ", []
+    for position in positions[:NAMED_CASES]:
+        error = failures[position]
+        step = f" in {failed_step(error)}" if failed_step(error) else ""
+        lines.append(f"Case {position}, {_described(items[position]):.300}, failed{step} with: {root_cause(error)}")
+    are_refused = all(isinstance(root_cause(error), RefusedError) for error in failures.values())
+    return (RefusedError if are_refused else RuntimeError)(count + "\n".join(lines))
+
+
+def _described(item: Any) -> str:
+    """The fields of a case without its voxels."""
+    if isinstance(item, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_described(value)}" for key, value in item.items()) + "}"
+    return file_name(item) or (f"<array {tuple(item.shape)}>" if getattr(item, "ndim", 0) > 1 else repr(item))

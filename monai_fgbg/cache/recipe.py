@@ -11,9 +11,10 @@ from typing import Any
 from monai.data import get_track_meta
 from monai.transforms import Compose
 
+from .._core.steps import keys_of
 from .._core.warnings import warn_once
 from ..compiler.front import Indexing, Unstored
-from ..runtime.compose import keys_of, leaves, split, with_steps
+from ..runtime.compose import leaves, split, with_steps
 from ..runtime.per_thread import PerThread
 from .array_digest import digest_once
 from .cases import CacheItem

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,15 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from monai.transforms import AsDiscreted, Compose
 
+from .._core.steps import step_name
 from .._core.warnings import warn
 from ..kernels.backend import host_backend
-from ..runtime.compose import is_lazy, runs_in_order, split, step_name, with_steps
+from ..rules.rule import Allow, checked_allow
+from ..runtime.compose import is_lazy, runs_in_order, split, with_steps
 from ..runtime.fused import Fused
 from ..runtime.hidden_draws import Uncached
 from ..runtime.program import Placement, Step, crops_in, has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from .compile import compile, stages_of
-from .fixed_steps import POSTPROCESSING, FoldingCompose, StepLog
+from .fixed_steps import POSTPROCESSING, FoldingCompose, StepLog, allowed_in
 from .frontend.copies import as_eager, own_copy
 from .frontend.rule import ReadContext
 from .passes.labels import warn_of_blended_labels, warn_of_separate_draws
@@ -26,19 +29,30 @@ from .verify import why_cropper_differs
 
 
 def accelerate(
-    chain: Any, *, resample_once: bool = False, strict: bool = False, fast_noise: bool = False
+    chain: Any = None,
+    *compose_arguments: Any,
+    transforms: Any = None,
+    resample_once: bool = False,
+    strict: bool = False,
+    fast_noise: bool = False,
+    allow: Allow = None,
+    **compose_options: Any,
 ) -> Accelerated:
     """A faster `Compose` for `chain`, which is left as it is. Print its ``report`` to see what became of each step.
 
-    From one seed it gives the values, affines, keys and trace of `chain`. See :doc:`accelerate`.
+    It takes the arguments of `Compose`, so it can stand wherever that stands. From one seed it gives the values,
+    affines, keys and trace of `chain`, except where those would be wrong. See :doc:`accelerate` and :doc:`rules`.
 
     Args:
         chain: a `Compose` or a list, of any transforms.
+        transforms: another name for `chain`, as in `Compose`.
         resample_once: merge the warps around a crop, and changes of spacing, into one resampling of each patch. Their
             parameters keep their meaning, but the values differ from MONAI's.
         strict: raise a ValueError if a step passes over a whole volume at each fetch.
         fast_noise: draw Gaussian noise from a faster generator, and only where a patch needs it. It has MONAI's
             distribution, but other values.
+        allow: the name of a rule, or several, whose input is to give MONAI's result and not be refused.
+        **compose_options: ``map_items``, ``unpack_items``, ``log_stats``, ``lazy`` and ``overrides``, as in `Compose`.
 
     Example:
         >>> from monai.transforms import RandFlipd, RandSpatialCropd
@@ -46,7 +60,14 @@ def accelerate(
         >>> fast({"image": np.ones((1, 8, 8))})["image"].shape
         torch.Size([1, 4, 4])
     """
-    fast = Accelerated(chain, Options(resample_once, fast_noise))._warned(strict)
+    if chain is not None and transforms is not None:
+        raise TypeError("accelerate takes its steps either as chain or as transforms, but it got both.")
+    chain = next(steps for steps in (chain, transforms, ()) if steps is not None)
+    if unknown := compose_options.keys() - inspect.signature(Compose).parameters.keys():
+        raise TypeError(f"accelerate got an unexpected keyword argument {min(unknown)!r}.")
+    if compose_arguments or compose_options:
+        chain = Compose(chain, *compose_arguments, **compose_options)
+    fast = Accelerated(chain, Options(resample_once, fast_noise, allowed=checked_allow(allow)))._warned(strict)
     if any(isinstance(stage, Fused) for stage in fast.transforms):
         host_backend()  # Numba is imported now, so that forked workers inherit it
     return fast
@@ -58,6 +79,7 @@ class Options(NamedTuple):
     resample_once: bool = False
     fast_noise: bool = False
     uncached: tuple[Uncached, ...] = ()  # for the user's steps that were seen to draw, although they do not say so
+    allowed: frozenset[str] = frozenset()  # the names of rules
 
 
 class Accelerated(FoldingCompose):
@@ -75,7 +97,7 @@ class Accelerated(FoldingCompose):
         in_order = runs_in_order(original)
         names = ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
         super().__init__((), **{name: getattr(original, name) for name in names} if in_order else {"lazy": None})
-        self._seeded, self.R = original, original.R
+        self._seeded, self.R, self._allowed = original, original.R, options.allowed | allowed_in(chain)
         if in_order and options.resample_once and is_lazy(original):
             self.lazy = False
             original = as_eager(original)
@@ -116,7 +138,7 @@ class Accelerated(FoldingCompose):
 
     def _folding(self, log: StepLog) -> Compose:
         settings = self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides
-        return with_steps(FoldingCompose((), *settings, log=log), self.transforms)
+        return with_steps(FoldingCompose((), *settings, log=log, allowed=self._allowed), self.transforms)
 
     def _front(self) -> Compose:
         """The cached front, as a chain that folds it."""

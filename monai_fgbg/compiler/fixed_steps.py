@@ -17,13 +17,15 @@ from .._core.checks import UnsupportedError, require
 from .._core.compiled import is_numba_installed
 from .._core.names import root_cause
 from .._core.startup import charge, clocks
+from .._core.steps import keys_of, step_name
 from ..postprocessing import scores, steps
 from ..postprocessing.inversion import invert, require_fitting_traces
 from ..postprocessing.scores import Scores
 from ..preparation import intensities, loading, scan, spatial
 from ..preparation.scan import Sample, Scan
 from ..preparation.suspicions import warn_of_suspect_input, warn_of_transposed_pictures
-from ..runtime.compose import InOrder, is_cacheable, keys_of, step_name
+from ..rules.rule import RefusedError, allowing
+from ..runtime.compose import InOrder, is_cacheable
 
 _MOVES = (
     *(mt.Orientationd, mt.SpatialCropd, mt.CenterSpatialCropd, mt.CenterScaleCropd),
@@ -115,11 +117,22 @@ class FoldingCompose(InOrder):
     Its `transforms` are the user's own steps, so the keys of caches do not depend on what is folded.
     """
 
-    def __init__(self, *arguments: Any, log: StepLog | None = None, **options: Any) -> None:
+    def __init__(
+        self, *arguments: Any, log: StepLog | None = None, allowed: frozenset[str] = frozenset(), **options: Any
+    ) -> None:
         super().__init__(*arguments, **options)
-        self._log = log or StepLog()
+        self._log, self._allowed = log or StepLog(), allowed
 
     def _run(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
+        try:
+            with allowing(self._allowed):
+                return self._run_stages(data, start, end, threading, lazy)
+        except RuntimeError as error:  # `Compose` wraps one around whatever a step raises
+            if isinstance(refusal := root_cause(error), RefusedError):
+                raise refusal from None
+            raise
+
+    def _run_stages(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
         is_lazy = self.lazy if lazy is None else lazy
 
         def is_fixed_and_eager(step: Any) -> bool:
@@ -172,8 +185,8 @@ class FoldingCompose(InOrder):
                 return fold(step, data)
         except UnsupportedError as error:
             self._log.count(step, str(error))
-        except Warning:
-            raise  # the user has asked for warnings to be errors
+        except (RefusedError, Warning):  # the user may have asked for warnings to be errors
+            raise
         except Exception as error:  # if the input or an argument is at fault, MONAI's own step will say so
             self._log.count(step, f"of {root_cause(error)!r:.200}")
         return None
@@ -186,3 +199,9 @@ class FoldingCompose(InOrder):
             with self._log.timing(_WRITING):
                 data[key] = (scan if isinstance(data[key], Scan) else scores).as_tensor(data[key])
         return data
+
+
+def allowed_in(chain: Any) -> frozenset[str]:
+    """The names of the rules that `chain` allows, or an accelerated chain inside it. It may be a list of steps."""
+    steps = chain.transforms if isinstance(chain, mt.Compose) else chain if isinstance(chain, (list, tuple)) else ()
+    return frozenset(chain._allowed if isinstance(chain, FoldingCompose) else ()).union(*map(allowed_in, steps))

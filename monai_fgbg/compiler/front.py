@@ -15,10 +15,10 @@ from monai.data import MetaTensor
 from monai.transforms import InvertibleTransform, MapTransform, Transform
 
 from .._core.copies import with_metadata_of, with_own_memory
+from .._core.steps import step_name
 from .._core.warnings import warn_once
 from ..ops.op import KeyedOp
 from ..patches.deferred import Deferred, IntensityMap, deferred_on, has_deferred_steps, is_deferred
-from ..runtime.compose import step_name
 from ..runtime.inversion import inverse_of
 from ..runtime.patch import merged, patch_of, why_not_a_patch
 from ..runtime.random_crop import in_voxels_of, voxels_of

@@ -17,10 +17,10 @@ from monai.transforms.smooth_field.array import SmoothField
 from monai.utils import TraceKeys, ensure_tuple
 
 from .._core.compiled import on_plain_torch
+from .._core.steps import step_name
 from .._core.warnings import warn_once
 from ..geometry.grid import Shape
 from ..ops.op import Kind
-from ..runtime.compose import step_name
 from ..runtime.fused import Fused
 from ..runtime.introspection import reachable
 from ..runtime.program import Group, Step

@@ -22,6 +22,7 @@ from .._core.warnings import warn, warn_once
 from ..compiler.accelerate import Accelerated, Options
 from ..compiler.frontend.copies import own_copy
 from ..kernels.backends.triton.queue import DeferredCheck
+from ..rules.rule import Allow, checked_allow
 from ..runtime.compose import split, with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import warn_of_unseeded_steps
@@ -85,6 +86,7 @@ class PatchLoader:
         num_workers: stands for `num_threads`, up to 8. With 0, that keeps its default.
         pin_memory: put batches that stay on the host into pinned memory, if there is a CUDA device.
         generator: the default `seed` is drawn from it.
+        allow: the name of a rule, or several, whose input is to give MONAI's result and not be refused.
         **worker_options: the keywords of MONAI's and torch's loaders that concern their workers, such as
             ``persistent_workers`` and ``prefetch_factor``. They have no effect.
 
@@ -124,6 +126,7 @@ class PatchLoader:
         num_workers: int = 0,
         pin_memory: bool = False,
         generator: torch.Generator | None = None,
+        allow: Allow = None,
         **worker_options: Any,
     ) -> None:
         require_acceptable(worker_options)
@@ -135,6 +138,7 @@ class PatchLoader:
             )
         if not (collate_fn is None or callable(collate_fn)):
             raise TypeError(f"collate_fn must be a function of a list of samples, got {collate_fn!r:.100}.")
+        self._allowed = checked_allow(allow)
         self._given = (dataset if cases is None else cases), chain
         source = source_of(*self._given)
         # A dataset for validation or prediction is served as DataLoader serves it: whole, and in order.
@@ -188,7 +192,10 @@ class PatchLoader:
             self._meet(place, must_meet=True)
         with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
             chain = source.chain
-            chain = chain if isinstance(chain, Accelerated) else Accelerated(chain, Options())._warned()
+            if not isinstance(chain, Accelerated):
+                chain = Accelerated(chain, Options(allowed=self._allowed))._warned()
+            elif self._allowed - chain._allowed:
+                chain = Accelerated(chain, chain._options._replace(allowed=self._allowed))
             chain, start = with_random_steps_uncached(chain, source.cases), time.perf_counter()
             self._prepared, self._resident = self._storage.prepare(
                 source, chain, self._wanted_threads, place, self._gpu
@@ -235,6 +242,7 @@ class PatchLoader:
             scratch,
             self._metadata,
             self._on_host,
+            chain._allowed,
         )
         if self._gpu is not None:
             fault = None if self._gpu_worker is None else self._gpu_worker.fault
@@ -260,7 +268,10 @@ class PatchLoader:
         source = source_of(*self._given)
         chain, options = source.chain, self._chain._options
         if isinstance(chain, Accelerated):
-            chain, options = chain._users_chain, chain._options._replace(uncached=options.uncached)
+            chain, options = (
+                chain._users_chain,
+                chain._options._replace(uncached=options.uncached, allowed=self._allowed | chain._allowed),
+            )
         is_edited = (settings := settings_of(chain)) != self._settings
         current = Accelerated(chain, options) if is_edited else self._chain
         if not source.has_cases_of(self._source):

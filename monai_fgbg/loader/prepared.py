@@ -19,6 +19,7 @@ from ..cache.patch_cache import PatchCacheDataset
 from ..cache.preparation import prepare_all
 from ..compiler.front import Deferring, Protected
 from ..compiler.frontend.copies import is_ours
+from ..rules.rule import RefusedError
 from ..runtime.compose import leaves
 from ..runtime.introspection import is_users_code
 from ..runtime.per_thread import PerThread, threads_for
@@ -84,7 +85,7 @@ class InMemory:
         own_turn = True
         try:
             prepare_all(build, cases, threads_for(chains, threads), "Preparing" if progress else None)
-        except RuntimeError as error:
+        except (RuntimeError, RefusedError) as error:
             failure = error
         failure = watch.refusal or failure
         if ranks > 1:

@@ -12,13 +12,14 @@ from typing import Any
 
 from monai.transforms import Compose, Randomizable
 
+from .._core.steps import step_name
 from .._core.warnings import warn
 from ..cache.fingerprint import digest
 from ..cache.freshness import varies
 from ..compiler.accelerate import Accelerated
 from ..compiler.fixed_steps import StepLog
 from ..compiler.frontend.copies import is_ours, own_copy
-from ..runtime.compose import leaves, split, step_name, with_steps
+from ..runtime.compose import leaves, split, with_steps
 from ..runtime.hidden_draws import Uncached, keeping_global_generators, watching_generators
 from ..runtime.introspection import is_users_code
 

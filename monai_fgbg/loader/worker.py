@@ -21,13 +21,15 @@ from .._core.interop import TakesLists
 from .._core.limits import require_loadable
 from .._core.names import failed_step, file_name, root_cause
 from .._core.startup import charge, clocks
+from .._core.steps import keys_of, step_name
 from .._core.warnings import warn
 from ..cache.patch_cache import ATTEMPTS
 from ..compiler.frontend.copies import own_copy
 from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
 from ..patches.renderer import device_of
 from ..patches.views import origin_of
-from ..runtime.compose import keys_of, step_name, with_steps
+from ..rules.rule import RefusedError, allowing
+from ..runtime.compose import with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator
 from ..runtime.history import HISTORY, Historian
@@ -88,6 +90,7 @@ class Setup:
     scratch: BufferPool
     metadata: Collection[Hashable]
     on_host: dict[int, str]  # the stages that failed on the GPU, each with a line that says so
+    allowed: frozenset[str]  # the names of rules
     leaves_gpu: bool = False  # the loader is for a GPU, and these batches are made on the host in its place
     is_trial: bool = False  # only the first patches of a case are made, and no case changes its place
     keeps_history: bool = False  # each sample notes its case and the steps that fired
@@ -132,7 +135,8 @@ class BatchWorker:
         while True:
             handles: list[object] = []
             try:
-                batch = self._make(entropy, cases, handles)
+                with allowing(self._setup.allowed):
+                    batch = self._make(entropy, cases, handles)
                 break
             except _NeedsTheHost:
                 continue
@@ -314,8 +318,9 @@ class BatchWorker:
         try:
             yield
         except Exception as error:
-            which = self._all_named(cases)
-            raise RuntimeError(f"{failed_step(error) or name} failed on case {which}: {root_cause(error)}") from error
+            cause, which = root_cause(error), self._all_named(cases)
+            kind = RefusedError if isinstance(cause, RefusedError) else RuntimeError
+            raise kind(f"{failed_step(error) or name} failed on case {which}: {cause}") from error
         charge(self._seconds, name, began)
 
 

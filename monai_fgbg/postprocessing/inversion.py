@@ -18,6 +18,7 @@ from .._core.arrays import plain
 from .._core.checks import UnsupportedError, require
 from .._core.interop import lambda_of
 from .._core.names import file_name
+from .._core.steps import keys_of, step_name
 from ..geometry.grid import Shape
 from ..geometry.maps import about_centers, flip_map, resize_map, shift_map, turn_map, turned_map
 from ..kernels.job import BORDER, CONSTANT
@@ -27,7 +28,7 @@ from ..patches.padding import Padding
 from ..preparation.sampling_grid import Sampling, require_known
 from ..preparation.scan import Sample
 from ..preparation.spatial import Resamplings
-from ..runtime.compose import keys_of, runs_in_order, step_name, with_steps
+from ..runtime.compose import runs_in_order, with_steps
 from ..runtime.fused import Fused
 from ..runtime.inversion import inverse_of
 from .scores import Nearest, Scores, as_tensor, scores_of

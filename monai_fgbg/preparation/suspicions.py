@@ -14,8 +14,8 @@ from monai.utils import MetaKeys
 from .._core.arrays import plain
 from .._core.interop import loader_of, meta_state, with_meta_state
 from .._core.names import file_name
+from .._core.steps import step_name
 from .._core.warnings import warn_once
-from ..runtime.compose import step_name
 from ..volumes.agreement import warn_if_misplaced
 from ..volumes.sources import affine_of
 from ..volumes.volume import Volume

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from monai.transforms import Compose, MapTransform, RandomizableTrait, Transform
-from monai.utils import ensure_tuple
+from monai.transforms import Compose, RandomizableTrait, Transform
 
 from ..transforms.cropper import Cropper, Cropperd
 
@@ -80,17 +79,6 @@ def leaves(step: Any, any_order: bool = False) -> Iterator[Any]:
             yield from leaves(inner, any_order)
     else:
         yield step
-
-
-def keys_of(step: Any) -> tuple[Hashable, ...]:
-    """The keys that `step` says it works on. A user's `MapTransform` may have none, or have them in any form."""
-    keys = getattr(step, "keys", None) if isinstance(step, MapTransform) else None
-    return tuple(key for key in ensure_tuple(() if keys is None else keys) if isinstance(key, Hashable))
-
-
-def step_name(step: Any) -> str:
-    """The name of a function, or of the class of a transform."""
-    return getattr(step, "__name__", type(step).__name__)
 
 
 def is_lazy(chain: Compose) -> bool:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from monai.transforms import RandomizableTransform
 
-from .compose import leaves, step_name
+from .._core.steps import step_name
+from .compose import leaves
 from .program import Step
 from .samples import Data, samples_in
 

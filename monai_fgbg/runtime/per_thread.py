@@ -12,8 +12,9 @@ from typing import Any
 
 from monai.transforms import Compose
 
+from .._core.steps import step_name
 from .._core.warnings import warn
-from .compose import leaves, step_name
+from .compose import leaves
 
 _turns = [threading.RLock()]  # for all chains that cannot be copied, which may share steps
 

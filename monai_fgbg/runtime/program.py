@@ -11,11 +11,11 @@ from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
+from .._core.steps import keys_of
 from .._core.tables import aligned
 from ..ops.moves import Crop
 from ..ops.op import Kind, Op
 from ..patches.boxes import BoxKeys
-from .compose import keys_of
 
 Transform = Callable[[Any], Any]
 

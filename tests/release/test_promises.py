@@ -24,7 +24,7 @@ WIDENED = {
         ("shuffle", "KEYWORD_ONLY", True),
         ("shard", "KEYWORD_ONLY", True),
     ]
-}
+} | {("accelerate", f"chain POSITIONAL_OR_KEYWORD {EMPTY}"): "chain POSITIONAL_OR_KEYWORD None"}
 
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(RELEASES))
 
@@ -47,7 +47,7 @@ def test_signatures_only_gain_optional_keywords(release):
         parameters = [WIDENED.get((name, parameter), parameter) for parameter in parameters]
         added = [parameter for parameter in current[name] if parameter not in parameters]
         assert [parameter for parameter in current[name] if parameter not in added] == parameters, name
-        optional = [each for each in added if "VAR_KEYWORD" in each or ("KEYWORD_ONLY" in each and EMPTY not in each)]
+        optional = [each for each in added if " VAR_" in each or ("KEYWORD_ONLY" in each and EMPTY not in each)]
         assert added == optional, name
 
 

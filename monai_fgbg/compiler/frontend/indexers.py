@@ -9,8 +9,8 @@ from typing import Any
 
 from monai.transforms import MapTransform
 
+from ..._core.steps import step_name
 from ...ops.moves import Crop
-from ...runtime.compose import step_name
 from ...runtime.program import Placement, Step, Transform, added_step
 from ...transforms.class_crop import RandCropByLabelClassesd
 from ...transforms.class_indices import ClassesToIndicesd

@@ -10,7 +10,7 @@ from typing import Any
 import monai.transforms as mt
 
 from ..._core import limits
-from ...runtime.compose import step_name
+from ..._core.steps import step_name
 from ...runtime.introspection import reachable
 
 _SIGMAS = [f"sigma{order}_{axis}" for order in ("", "1", "2") for axis in "xyz"]

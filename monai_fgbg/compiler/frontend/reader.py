@@ -10,9 +10,10 @@ import monai.transforms as mt
 from monai.utils import TraceKeys
 
 from ..._core.checks import UnsupportedError, require
+from ..._core.steps import keys_of, step_name
 from ...ops.moves import Crop
 from ...ops.op import Op, TraceId
-from ...runtime.compose import acts_as_flat, is_cacheable, is_lazy, keys_of, runs_in_order, step_name
+from ...runtime.compose import acts_as_flat, is_cacheable, is_lazy, runs_in_order
 from ...runtime.fused import Fused
 from ...runtime.hidden_draws import Uncached
 from ...runtime.introspection import is_users_code
