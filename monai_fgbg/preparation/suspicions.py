@@ -16,7 +16,7 @@ from .._core.interop import loader_of, meta_state, with_meta_state
 from .._core.names import file_name
 from .._core.steps import step_name
 from .._core.warnings import warn_once
-from ..volumes.agreement import warn_if_misplaced
+from ..volumes.agreement import require_same_place
 from ..volumes.sources import affine_of
 from ..volumes.volume import Volume
 from .scan import Sample, Scan, extremes
@@ -33,7 +33,7 @@ def warn_of_suspect_input(step: Any, sample: Sample) -> None:
                 warn_once(step, check.__name__, f"{step_name(step)} gets the key {key!r}{where}, {problem}")
     if type(step) is mt.CropForegroundd and (source := _as_grid(sample.get(step.source_key))) is not None:
         for key in step.keys:
-            warn_if_misplaced(step, _as_grid(sample.get(key)), f"key {key!r}", source, "source")
+            require_same_place(_as_grid(sample.get(key)), f"key {key!r}", source, "source")
 
 
 def _as_grid(value: Any) -> MetaTensor | None:

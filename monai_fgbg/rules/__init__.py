@@ -4,3 +4,5 @@ Begin at `rule`. Each other module has the rules of one subject, and each rule i
 test and its message. A rule takes plain facts, such as arrays, affines and MONAI's steps, so that every package below
 can apply it. Every module with rules is imported here, so that `allow` knows all names.
 """
+
+from . import places  # noqa: F401

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec
@@ -13,6 +13,7 @@ Allow = str | Iterable[str] | None  # the argument `allow`
 
 RULES: dict[str, Rule[...]] = {}
 _allowed: ContextVar[frozenset[str]] = ContextVar("monai_fgbg_allowed", default=frozenset())
+_NO_CHANGE = nullcontext()
 
 
 class RefusedError(ValueError):
@@ -69,10 +70,14 @@ def checked_allow(allow: Allow) -> frozenset[str]:
     return frozenset(map(str, names))
 
 
-@contextmanager
-def allowing(names: frozenset[str]) -> Iterator[None]:
+def allowing(names: Collection[str]) -> AbstractContextManager[None]:
     """A context in which the rules of these `names` refuse nothing, beside those that are allowed already."""
-    token = _allowed.set(_allowed.get() | names)
+    return _allowing(names) if names else _NO_CHANGE  # croppers enter it at every call
+
+
+@contextmanager
+def _allowing(names: Collection[str]) -> Iterator[None]:
+    token = _allowed.set(_allowed.get().union(names))
     try:
         yield
     finally:

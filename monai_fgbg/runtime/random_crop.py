@@ -27,6 +27,7 @@ from ..patches.deferred import deferred_on, has_deferred_steps
 from ..patches.records import CropTrace, Record
 from ..patches.renderer import device_of, render, values_of
 from ..patches.views import PassOutput, Turn, View
+from ..rules.rule import allowing
 from ..sampling.controls import DrawOptions, MovedGrid
 from ..transforms.cropper import CropPlan, assemble
 from ..volumes.agreement import lie_apart, require_aligned
@@ -72,8 +73,8 @@ def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: Pa
     if reference is not None and reference.view.is_moved:
         drawn, moves = _carried(step, group, cast(Planner, cropper), drawn_on, reference, options)
         for key in patches:
-            with Naming(seen, {"label": label_key, "input": key}):
-                require_aligned(cropper, seen[key], "input", reference.size, seen.get(label_key), "label")
+            with Naming(seen, {"label": label_key, "input": key}), allowing(cropper._allowed):
+                require_aligned(seen[key], "input", reference.size, seen.get(label_key), "label")
     elif (drawn := cast(Planner, cropper)._plan_patches(drawn_on, options)) is None or not patches:
         rest = {key: sample[key] for key in drawn_on}
         return cast(Data, assemble(cropper, rest, {}, len(drawn.plan.boxes) if drawn else 1))

@@ -5,13 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+from monai.data import MetaTensor
+from monai.utils import MetaKeys
+
 from .._core.names import describe
 from .._core.warnings import warn_once
 from ..geometry.grid import Shape
 from ..index.blended_labels import warn_if_blended
+from ..index.compact import CompactIndex
+from ..index.dense import remembered_grid
 from ..index.nnunet_labels import warn_of_outside_marks
 from ..index.voxel_index import is_coarse
-from ..volumes.agreement import warn_if_misplaced
+from ..volumes.agreement import require_same_place
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, grid_of
 from .candidates import Candidates, candidates_of
@@ -54,7 +59,7 @@ def locate(
     if indices is None:
         warn_of_outside_marks(transform, reference, options.rule)
         found = scan(reference, image, threshold=options.threshold, rule=options.rule)
-        warn_if_misplaced(transform, image, "image", label, "label")
+        require_same_place(image, "image", label, "label")
         return Located(found, candidates_of(found, grid, reference, request), request)
     candidates = candidates_of(indices, grid, reference, request)
     warn_of_idle_options(transform, indices, candidates, label, image, options)
@@ -68,6 +73,14 @@ def label_and_image(
     if indices is None or not len(indices) or indices[0] is None:
         return label, image
     return (None, cropped()) if (label is None and image is None) or is_coarse(indices[0]) else (label, image)
+
+
+def has_lost_its_place(label: Any, index: Any) -> bool:
+    """Whether `label` has only MONAI's default affine, and had another when `index` was made from it."""
+    if not isinstance(label, MetaTensor) or label.applied_operations or MetaKeys.ORIGINAL_AFFINE in label.meta:
+        return False
+    made_on = index._grid if isinstance(index, CompactIndex) else remembered_grid(index, ())
+    return made_on is not None and made_on.affine not in (None, grid_of(label, "label").affine)
 
 
 def take_indices(

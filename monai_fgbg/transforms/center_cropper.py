@@ -14,6 +14,7 @@ from .._core.copies import replicate
 from .._core.limits import MAX_SAMPLES
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Plan
+from ..rules.rule import allowing
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions, Request
 from ..sampling.placement import ANYWHERE, plan_at_given
 from ..volumes.agreement import require_aligned
@@ -65,7 +66,8 @@ class CenterCropper(Seeded, Cropper, MultiSampleTrait):
         return Request(shape, size, count, getattr(self, "allow_smaller", True), controls)
 
     def _draw(self, *inputs: Any, order: DrawOptions = DEFAULT_DRAW) -> Plan:
-        plan = self._sample(order, *inputs)
+        with allowing(self._allowed):
+            plan = self._sample(order, *inputs)
         self._latest.set((plan, None))
         return plan
 
@@ -86,10 +88,11 @@ class CenterCropper(Seeded, Cropper, MultiSampleTrait):
             if inputs is not None:
                 self.randomize(*inputs)
             plan = self._plan_of_centers(img)
-        require_aligned(self, img, "input", plan.shape, reference, self._role)
-        if img is reference and self._role == "label" and not self._defers(lazy):
-            img = with_pending_applied(img, nearest=True)
-        return self._cutter(plan, lazy)(img, self._padding)
+        with allowing(self._allowed):
+            require_aligned(img, "input", plan.shape, reference, self._role)
+            if img is reference and self._role == "label" and not self._defers(lazy):
+                img = with_pending_applied(img, nearest=True)
+            return self._cutter(plan, lazy)(img, self._padding)
 
 
 class CenterCropperd(Seeded, Cropperd, MultiSampleTrait):

@@ -15,10 +15,11 @@ from ..geometry.plan import Plan
 from ..index.classes import check_class_options, compact_classes
 from ..index.compact import CompactIndex
 from ..index.masks import LabelRule, checked_threshold
+from ..rules.rule import Allow
 from ..sampling.classes import sample_classes
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.index_use import ScanOptions
-from ..sampling.label_source import label_and_image, locate, take_indices
+from ..sampling.label_source import has_lost_its_place, label_and_image, locate, take_indices
 from ..volumes.sources import Source
 from .center_cropper import CenterCropper, CenterCropperd, first_input
 from .cropper import Planned
@@ -64,6 +65,7 @@ class RandCropByLabelClasses(CenterCropper):
         on_empty: str = "raise",
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(locals())
         check_class_options(num_classes, max_samples_per_class)
@@ -147,6 +149,7 @@ class RandCropByLabelClassesd(CenterCropperd):
         label_channels: Sequence[int] | None = None,
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(RandCropByLabelClasses, locals())
         self.label_key = label_key
@@ -161,7 +164,9 @@ class RandCropByLabelClassesd(CenterCropperd):
             (indices,) = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None,)
             given = sample.get(self.label_key), sample.get(self.image_key)
             label, image = label_and_image(*given, indices, partial(first_input, self, sample))
-            return Planned(self._draw(sample, order, label, indices, image), "label", self.label_key)
+            plan = self._draw(sample, order, label, indices, image)
+        is_unplaced = indices is not None and has_lost_its_place(label, indices[0])
+        return Planned(plan, "label", None if is_unplaced else self.label_key)
 
     def randomize(self, label: Source, indices: list[Any] | None = None, image: Source | None = None) -> None:
         self.cropper.randomize(label=label, indices=indices, image=image)

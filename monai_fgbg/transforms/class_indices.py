@@ -9,6 +9,7 @@ from monai.config import KeysCollection
 
 from ..index.classes import check_class_options, compact_classes, dense_classes
 from ..index.dense import unraveled
+from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
 from .indexer import Indexer, Indexerd, refuse_compact_coordinates, warn_of_suspect_inputs
 from .options import Sample
@@ -35,8 +36,9 @@ class ClassesToIndices(Indexer):
         compact: bool = False,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
-        super().__init__(image_threshold, ignore_values, label_channels)
+        super().__init__(image_threshold, ignore_values, label_channels, allow)
         check_class_options(num_classes, max_samples_per_class)
         refuse_compact_coordinates(compact, output_shape)
         self.num_classes = num_classes
@@ -49,11 +51,12 @@ class ClassesToIndices(Indexer):
     ) -> list[Any]:
         output_shape = self.output_shape if output_shape is None else output_shape
         refuse_compact_coordinates(self._compact, output_shape)
-        warn_of_suspect_inputs(self, label, image)
-        cap = self.max_samples_per_class
-        scan = compact_classes if self._compact else dense_classes
-        indices = scan(label, image, self.image_threshold, self._rule, self.num_classes, cap)
-        return indices if output_shape is None else [unraveled(flat, output_shape) for flat in indices]
+        with allowing(self._allowed):
+            warn_of_suspect_inputs(self, label, image)
+            cap = self.max_samples_per_class
+            scan = compact_classes if self._compact else dense_classes
+            indices = scan(label, image, self.image_threshold, self._rule, self.num_classes, cap)
+            return indices if output_shape is None else [unraveled(flat, output_shape) for flat in indices]
 
 
 class ClassesToIndicesd(Indexerd):
@@ -79,6 +82,7 @@ class ClassesToIndicesd(Indexerd):
         compact: bool = False,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(keys, image_key, allow_missing_keys)
         self.indices_postfix = indices_postfix
@@ -90,6 +94,7 @@ class ClassesToIndicesd(Indexerd):
             compact=compact,
             ignore_values=ignore_values,
             label_channels=label_channels,
+            allow=allow,
         )
 
     def _results(self, label: Any, image: Any, sample: Sample) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from monai.config import KeysCollection
 from .._core.checks import number, patch_size
 from ..index.content import content_indices
 from ..index.voxel_index import VoxelIndex
+from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
 from .indexer import Indexer, PairIndexerd, warn_of_suspect_inputs
 
@@ -43,17 +44,19 @@ class PatchContentToIndices(Indexer):
         image_threshold: float = 0.0,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
-        super().__init__(image_threshold, ignore_values, label_channels)
+        super().__init__(image_threshold, ignore_values, label_channels, allow)
         patch_size(spatial_size)
         self.spatial_size = spatial_size
         self.min_fg_fraction = None if min_fg_fraction is None else number(min_fg_fraction, "min_fg_fraction", 0, 1)
         self.max_fg_fraction = number(max_fg_fraction, "max_fg_fraction", 0, 1)
 
     def __call__(self, label: Source, image: Source | None = None) -> tuple[VoxelIndex, VoxelIndex]:
-        warn_of_suspect_inputs(self, label, image)
-        limits = (self.min_fg_fraction, self.max_fg_fraction)
-        return content_indices(label, image, self.image_threshold, self._rule, self.spatial_size, *limits)
+        with allowing(self._allowed):
+            warn_of_suspect_inputs(self, label, image)
+            limits = (self.min_fg_fraction, self.max_fg_fraction)
+            return content_indices(label, image, self.image_threshold, self._rule, self.spatial_size, *limits)
 
 
 class PatchContentToIndicesd(PairIndexerd):
@@ -79,6 +82,7 @@ class PatchContentToIndicesd(PairIndexerd):
         allow_missing_keys: bool = False,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(keys, fg_postfix, bg_postfix, image_key, allow_missing_keys)
         self.converter = PatchContentToIndices(
@@ -88,6 +92,7 @@ class PatchContentToIndicesd(PairIndexerd):
             image_threshold=image_threshold,
             ignore_values=ignore_values,
             label_channels=label_channels,
+            allow=allow,
         )
 
 

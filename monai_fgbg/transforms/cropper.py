@@ -25,15 +25,16 @@ from ..patches.boxes import BoxKeys
 from ..patches.cutter import Cutter
 from ..patches.padding import Padding
 from ..patches.records import Record, put_back
+from ..rules.rule import allowing
 from ..sampling.controls import DEFAULT_DRAW, Controls, DrawOptions
 from ..sampling.placement import carried_plan
 from ..volumes.agreement import require_aligned
-from .options import Sample, built_from, pad_mode_of, per_key
+from .options import Sample, TakesAllow, built_from, pad_mode_of, per_key
 
 LARGE_BYTES = 1 << 20
 
 
-class Cropper(InvertibleTransform, LazyTransform):
+class Cropper(InvertibleTransform, LazyTransform, TakesAllow):
     """The base of the array croppers. It reads the shared options from the `arguments` of the subclass."""
 
     backend = [TransformBackends.TORCH]
@@ -41,6 +42,7 @@ class Cropper(InvertibleTransform, LazyTransform):
 
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         LazyTransform.__init__(self, arguments["lazy"])
+        self._allow(arguments["allow"])
         self._copy = arguments["copy"]
         self._padding = Padding.from_options(pad_mode_of(arguments), arguments["pad_value"])
         self._controls = built_from(Controls, arguments, padded=self._padding is not None)
@@ -112,6 +114,10 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         self.cropper = built_from(array_form, arguments, pad_mode=modes[0], pad_value=0)
         self._boxes = BoxKeys.from_options(arguments.get("box_key"), arguments.get("box_label_keys"), self.keys)
 
+    @property
+    def _allowed(self) -> tuple[str, ...]:
+        return self.cropper._allowed
+
     def _plan(self, sample: dict[Hashable, Any], order: DrawOptions = DEFAULT_DRAW) -> Planned | None:
         """Draw the plan, and take what it was drawn from, such as indices, out of `sample`. None leaves it as it is."""
         raise NotImplementedError
@@ -130,27 +136,28 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         return self.cropper.requires_current_data
 
     def __call__(self, data: Sample, lazy: bool | None = None) -> Any:
-        sample = self._prepared(data)
-        if (planned := self._plan(sample)) is None:
-            return assemble(self, sample, {}, 1)
-        cutter = self.cropper._cutter(planned.plan, self.lazy if lazy is None else lazy)
-        columns = self._for_each_key(sample, planned, lambda key: cutter(sample[key], self._padding_of(key)))
-        if self._boxes is not None and columns:
-            places = [(shift_map(start), size) for start, size in planned.plan.boxes]
-            columns |= self._boxes.columns(sample, places, resampled=False)
-        return assemble(self, sample, columns, len(planned.plan.boxes))
+        with allowing(self._allowed):
+            sample = self._prepared(data)
+            if (planned := self._plan(sample)) is None:
+                return assemble(self, sample, {}, 1)
+            cutter = self.cropper._cutter(planned.plan, self.lazy if lazy is None else lazy)
+            columns = self._for_each_key(sample, planned, lambda key: cutter(sample[key], self._padding_of(key)))
+            if self._boxes is not None and columns:
+                places = [(shift_map(start), size) for start, size in planned.plan.boxes]
+                columns |= self._boxes.columns(sample, places, resampled=False)
+            return assemble(self, sample, columns, len(planned.plan.boxes))
 
     def _plan_patches(self, sample: dict[Hashable, Any], options: DrawOptions) -> CropPlan | None:
         """All that the runtime asks of a cropper: draw a plan, and check that each key lies on its grid.
 
         It takes the indices out of `sample`, reads no other voxels than it must scan, and changes nothing else.
         """
-        if (
-            planned := self._plan(sample, options._replace(single_voxels=True) if options.moved_by else options)
-        ) is None:
-            return None
-        if options.moved_by is None:
-            return CropPlan(planned.plan, self._for_each_key(sample, planned, self._padding_of))
+        with allowing(self._allowed):
+            planned = self._plan(sample, options._replace(single_voxels=True) if options.moved_by else options)
+            if planned is None:
+                return None
+            if options.moved_by is None:
+                return CropPlan(planned.plan, self._for_each_key(sample, planned, self._padding_of))
         request = self.cropper._request(options.moved_by.size, options)
         plan = carried_plan(self.cropper._random(options), planned.plan, options.moved_by.matrix, request)
         paddings = {key: self._padding_of(key) for key in self.keys}
@@ -173,7 +180,7 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
         with Naming(sample, {role: reference}) as naming:
             for key in self.key_iterator(sample):
                 naming.keys["input"] = key
-                require_aligned(self.cropper, sample[key], "input", plan.shape, sample.get(reference), role)
+                require_aligned(sample[key], "input", plan.shape, sample.get(reference), role)
                 if role != "label" and is_named_like_a_label(key):
                     warn_if_blended(self.cropper, sample[key], "input")
                 results[key] = work(key)

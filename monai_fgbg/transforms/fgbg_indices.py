@@ -10,6 +10,7 @@ from monai.config import KeysCollection
 from ..index.coarse import coarse_fgbg
 from ..index.dense import unraveled
 from ..index.fgbg import compact_fgbg, dense_fgbg
+from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
 from .indexer import Indexer, PairIndexerd, refuse_compact_coordinates, warn_of_suspect_inputs
 from .options import Sample
@@ -37,8 +38,9 @@ class FgBgToIndices(Indexer):
         compact: bool = False,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
-        super().__init__(image_threshold, ignore_values, label_channels)
+        super().__init__(image_threshold, ignore_values, label_channels, allow)
         refuse_compact_coordinates(compact, output_shape)
         self.output_shape = output_shape
         self._compact = compact
@@ -54,14 +56,15 @@ class FgBgToIndices(Indexer):
         """With `reference`, `label` and `image` are coarse views of it, and positions count in its shape."""
         output_shape = self.output_shape if output_shape is None else output_shape
         refuse_compact_coordinates(self._compact, output_shape)
-        warn_of_suspect_inputs(self, label, image)
-        scan = (label, image, self.image_threshold, self._rule)
-        if self._compact:
-            return compact_fgbg(*scan) if reference is None else coarse_fgbg(*scan, reference)
-        if reference is not None:
-            raise ValueError(_NEEDS_COMPACT)
-        fg, bg = dense_fgbg(*scan)
-        return (fg, bg) if output_shape is None else (unraveled(fg, output_shape), unraveled(bg, output_shape))
+        with allowing(self._allowed):
+            warn_of_suspect_inputs(self, label, image)
+            scan = (label, image, self.image_threshold, self._rule)
+            if self._compact:
+                return compact_fgbg(*scan) if reference is None else coarse_fgbg(*scan, reference)
+            if reference is not None:
+                raise ValueError(_NEEDS_COMPACT)
+            fg, bg = dense_fgbg(*scan)
+            return (fg, bg) if output_shape is None else (unraveled(fg, output_shape), unraveled(bg, output_shape))
 
 
 class FgBgToIndicesd(PairIndexerd):
@@ -89,13 +92,19 @@ class FgBgToIndicesd(PairIndexerd):
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
         reference_key: str | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(keys, fg_postfix, bg_postfix, image_key, allow_missing_keys)
         if reference_key is not None and not compact:
             raise ValueError(_NEEDS_COMPACT)
         self.reference_key = reference_key
         self.converter = FgBgToIndices(
-            image_threshold, output_shape, compact=compact, ignore_values=ignore_values, label_channels=label_channels
+            image_threshold,
+            output_shape,
+            compact=compact,
+            ignore_values=ignore_values,
+            label_channels=label_channels,
+            allow=allow,
         )
 
     def _pair(self, label: Any, image: Any, sample: Sample) -> tuple[Any, Any]:

@@ -14,22 +14,28 @@ from .._core.names import Naming
 from ..index.blended_labels import warn_if_blended
 from ..index.masks import LabelRule, checked_threshold
 from ..index.nnunet_labels import warn_of_outside_marks
-from ..volumes.agreement import warn_if_misplaced
+from ..rules.rule import Allow
+from ..volumes.agreement import require_same_place
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
-from .options import Sample
+from .options import Sample, TakesAllow
 
 BACKENDS = [TransformBackends.NUMPY, TransformBackends.TORCH]
 
 
-class Indexer(Transform, MultiSampleTrait):
+class Indexer(Transform, MultiSampleTrait, TakesAllow):
     """The base of the array indexers."""
 
     backend = BACKENDS
 
     def __init__(
-        self, image_threshold: float, ignore_values: Sequence[float] | None, label_channels: Sequence[int] | None
+        self,
+        image_threshold: float,
+        ignore_values: Sequence[float] | None,
+        label_channels: Sequence[int] | None,
+        allow: Allow,
     ) -> None:
+        self._allow(allow)
         self.image_threshold = checked_threshold(image_threshold)
         self._rule = LabelRule.from_options(label_channels, ignore_values)
 
@@ -87,7 +93,7 @@ class PairIndexerd(Indexerd):
 def warn_of_suspect_inputs(transform: Any, label: Source, image: Source | None) -> None:
     """Warn if `label` lies elsewhere than `image`, has been blended, or holds nnU-Net's mark for the outside."""
     if isinstance(label, (MetaTensor, Volume)):
-        warn_if_misplaced(transform, image, "image", label, "label")
+        require_same_place(image, "image", label, "label")
         warn_if_blended(transform, label, "label")
         if isinstance(transform, Indexer):
             warn_of_outside_marks(transform, label, transform._rule)

@@ -6,9 +6,22 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from ..rules.rule import Allow, checked_allow
+
 Sample = Mapping[Any, Any]
 Value = TypeVar("Value")
 PerKey: TypeAlias = Value | Sequence[Value] | Mapping[Any, Value]
+
+
+class TakesAllow:
+    """The base of the transforms with the argument `allow`. They run inside ``allowing(self._allowed)``."""
+
+    _allowed: tuple[str, ...] = ()
+
+    def _allow(self, allow: Allow) -> None:
+        # Cache keys hash the attributes of the instance, so there is none by default, and its order is fixed.
+        if names := checked_allow(allow):
+            self._allowed = tuple(sorted(names))
 
 
 def built_from(kind: Callable[..., Value], arguments: Mapping[str, Any], **replaced: Any) -> Value:

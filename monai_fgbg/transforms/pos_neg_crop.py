@@ -16,9 +16,10 @@ from ..index.coarse import on_fine_grid
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule, checked_threshold
 from ..index.voxel_index import is_coarse
+from ..rules.rule import Allow
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.index_use import ScanOptions
-from ..sampling.label_source import label_and_image, locate, take_indices
+from ..sampling.label_source import has_lost_its_place, label_and_image, locate, take_indices
 from ..sampling.placement import ANYWHERE
 from ..sampling.pos_neg import POSITIVE, sample_pos_neg
 from ..volumes.sources import Source
@@ -66,6 +67,7 @@ class RandCropByPosNegLabel(CenterCropper):
         on_empty: str = "raise",
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(locals())
         weight = number(pos, "pos") + number(neg, "neg")
@@ -155,7 +157,8 @@ class PosNegCropperd(CenterCropperd):
             pair = take_indices(self, sample, self._consumed_keys(), self.image_key) or (None, None)
             given = sample.get(self.label_key), sample.get(self.image_key)
             label, image = label_and_image(*given, pair, partial(first_input, self, sample))
-            return Planned(self._draw(sample, order, label, *pair, image), "label", self.label_key)
+            plan = self._draw(sample, order, label, *pair, image)
+        return Planned(plan, "label", None if has_lost_its_place(label, pair[0]) else self.label_key)
 
     def randomize(
         self, label: Source | None = None, fg_indices: Any = None, bg_indices: Any = None, image: Source | None = None
@@ -200,6 +203,7 @@ class RandCropByPosNegLabeld(PosNegCropperd):
         label_channels: Sequence[int] | None = None,
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(RandCropByPosNegLabel, locals())
 

@@ -11,6 +11,7 @@ from monai.config import KeysCollection
 from ..geometry.plan import Plan
 from ..index.components import check_connectivity
 from ..index.regions import region_indices
+from ..rules.rule import Allow
 from ..sampling.controls import DrawOptions
 from ..sampling.index_use import ScanOptions
 from ..sampling.label_source import locate
@@ -71,6 +72,7 @@ class RandCropByRegions(RandCropByPosNegLabel):
         on_empty: str = "raise",
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
         built_from(super().__init__, locals())
         check_connectivity(connected, connectivity)
@@ -131,6 +133,7 @@ class RandCropByRegionsd(PosNegCropperd):
         label_channels: Sequence[int] | None = None,
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(RandCropByRegions, locals())
 

@@ -10,6 +10,7 @@ from ..index.components import check_connectivity
 from ..index.region_index import RegionIndex
 from ..index.regions import region_indices
 from ..index.voxel_index import VoxelIndex
+from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
 from .indexer import Indexer, PairIndexerd, warn_of_suspect_inputs
 
@@ -39,15 +40,17 @@ class RegionsToIndices(Indexer):
         connectivity: int | None = None,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
-        super().__init__(image_threshold, ignore_values, label_channels)
+        super().__init__(image_threshold, ignore_values, label_channels, allow)
         check_connectivity(connected, connectivity)
         self.connected = connected
         self.connectivity = connectivity
 
     def __call__(self, label: Source, image: Source | None = None) -> tuple[RegionIndex, VoxelIndex]:
-        warn_of_suspect_inputs(self, label, image)
-        return region_indices(label, image, self.image_threshold, self._rule, self.connected, self.connectivity)
+        with allowing(self._allowed):
+            warn_of_suspect_inputs(self, label, image)
+            return region_indices(label, image, self.image_threshold, self._rule, self.connected, self.connectivity)
 
 
 class RegionsToIndicesd(PairIndexerd):
@@ -72,6 +75,7 @@ class RegionsToIndicesd(PairIndexerd):
         connectivity: int | None = None,
         ignore_values: Sequence[float] | None = None,
         label_channels: Sequence[int] | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(keys, fg_postfix, bg_postfix, image_key, allow_missing_keys)
         self.converter = RegionsToIndices(
@@ -80,6 +84,7 @@ class RegionsToIndicesd(PairIndexerd):
             connectivity=connectivity,
             ignore_values=ignore_values,
             label_channels=label_channels,
+            allow=allow,
         )
 
 

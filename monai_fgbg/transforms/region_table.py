@@ -11,12 +11,13 @@ from monai.transforms import Transform
 
 from ..index.components import check_connectivity
 from ..index.region_table import checked_statistics, region_table
+from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
 from .indexer import BACKENDS, Indexerd, warn_of_suspect_inputs
-from .options import Sample
+from .options import Sample, TakesAllow
 
 
-class RegionTable(Transform):
+class RegionTable(Transform, TakesAllow):
     """Measure every region of a label; see `region_table`.
 
     Example:
@@ -29,8 +30,14 @@ class RegionTable(Transform):
     intensity: Sequence[str] = ("mean",)
 
     def __init__(
-        self, *, connected: bool = False, connectivity: int | None = None, intensity: Sequence[str] | str = "mean"
+        self,
+        *,
+        connected: bool = False,
+        connectivity: int | None = None,
+        intensity: Sequence[str] | str = "mean",
+        allow: Allow = None,
     ) -> None:
+        self._allow(allow)
         check_connectivity(connected, connectivity)
         statistics = checked_statistics(intensity)
         if statistics != self.intensity:  # cache keys hash the attributes of the instance
@@ -39,10 +46,11 @@ class RegionTable(Transform):
         self.connectivity = connectivity
 
     def __call__(self, label: Source, image: Source | None = None) -> dict[str, np.ndarray]:
-        warn_of_suspect_inputs(self, label, image)
-        return region_table(
-            label, image, connected=self.connected, connectivity=self.connectivity, intensity=self.intensity
-        )
+        with allowing(self._allowed):
+            warn_of_suspect_inputs(self, label, image)
+            return region_table(
+                label, image, connected=self.connected, connectivity=self.connectivity, intensity=self.intensity
+            )
 
 
 class RegionTabled(Indexerd):
@@ -64,10 +72,11 @@ class RegionTabled(Indexerd):
         connectivity: int | None = None,
         intensity: Sequence[str] | str = "mean",
         allow_missing_keys: bool = False,
+        allow: Allow = None,
     ) -> None:
         super().__init__(keys, image_key, allow_missing_keys)
         self.table_postfix = table_postfix
-        self.converter = RegionTable(connected=connected, connectivity=connectivity, intensity=intensity)
+        self.converter = RegionTable(connected=connected, connectivity=connectivity, intensity=intensity, allow=allow)
 
     def _results(self, label: Any, image: Any, sample: Sample) -> dict[str, Any]:
         return {self.table_postfix: self.converter(label, image)}

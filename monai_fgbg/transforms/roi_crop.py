@@ -13,6 +13,7 @@ from monai.transforms import MultiSampleTrait
 
 from .._core.names import Naming, describe
 from ..geometry.plan import Plan
+from ..rules.rule import Allow, allowing
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.given_boxes import as_corners, corners_by_name, path_parts, plan_given
 from ..volumes.sources import Source
@@ -45,6 +46,7 @@ class CropByROI(Cropper, MultiSampleTrait):
         pad_mode: str | None = None,
         pad_value: float = 0,
         lazy: bool = False,
+        allow: Allow = None,
     ) -> None:
         super().__init__(locals())
         self._per_channel = per_channel
@@ -74,7 +76,8 @@ class CropByROI(Cropper, MultiSampleTrait):
         return plan_given(corners, inputs[0], self._padding is not None, self._per_channel)
 
     def __call__(self, img: Source, rois: Any = None, lazy: bool | None = None) -> list[torch.Tensor]:
-        return self._cutter(self._sample(rois, img), lazy)(img, self._padding)
+        with allowing(self._allowed):
+            return self._cutter(self._sample(rois, img), lazy)(img, self._padding)
 
     def inverse(self, data: Any) -> Any:
         if self._per_channel and isinstance(data, MetaTensor):
@@ -107,6 +110,7 @@ class CropByROId(Cropperd, MultiSampleTrait):
         lazy: bool = False,
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(CropByROI, locals())
         if (rois is None) == (roi_key is None):

@@ -17,6 +17,7 @@ from .._core.names import Naming
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Box, Plan, numbered_plan
 from ..patches.records import Record
+from ..rules.rule import Allow, allowing
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions, Request
 from ..sampling.uniform import sample_uniform
 from ..volumes.agreement import require_shape
@@ -49,6 +50,7 @@ class RandSpatialCrop(Seeded, Cropper):
         pad_mode: str | None = None,
         pad_value: float = 0,
         keep_center: bool = False,
+        allow: Allow = None,
     ) -> None:
         Cropper.__init__(self, locals())
         patch_size(roi_size, "roi_size")
@@ -89,7 +91,8 @@ class RandSpatialCrop(Seeded, Cropper):
         if plan is None:
             raise RuntimeError("There is no draw to repeat: call randomize first.")
         require_shape(img, "input", plan.shape, "input of the draw")
-        return self._cutter(plan, lazy)(img, self._padding)[0]
+        with allowing(self._allowed):
+            return self._cutter(plan, lazy)(img, self._padding)[0]
 
 
 class RandSpatialCropSamples(Seeded, Cropper, MultiSampleTrait):
@@ -113,10 +116,11 @@ class RandSpatialCropSamples(Seeded, Cropper, MultiSampleTrait):
         pad_mode: str | None = None,
         pad_value: float = 0,
         keep_center: bool = False,
+        allow: Allow = None,
     ) -> None:
         Cropper.__init__(self, locals())
         self.num_samples = whole_number(num_samples, "num_samples", limit=MAX_SAMPLES)
-        self.cropper = built_from(RandSpatialCrop, locals())
+        self.cropper = built_from(RandSpatialCrop, locals(), allow=self._allowed)
 
     def _trace_steps(self) -> list[Record]:
         return [self.get_transform_info(), self.cropper.get_transform_info()]
@@ -126,7 +130,8 @@ class RandSpatialCropSamples(Seeded, Cropper, MultiSampleTrait):
 
     def __call__(self, img: Source, lazy: bool | None = None) -> list[torch.Tensor]:
         plan = self.cropper._sample(self.cropper._random(), spatial_shape(img, "input"), self.num_samples)
-        return self._cutter(plan, lazy)(img, self._padding)
+        with allowing(self._allowed):
+            return self._cutter(plan, lazy)(img, self._padding)
 
 
 class RandSpatialCropd(Seeded, Cropperd):
@@ -154,6 +159,7 @@ class RandSpatialCropd(Seeded, Cropperd):
         keep_center: bool = False,
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         Cropperd.__init__(self, RandSpatialCrop, locals())
 
@@ -193,6 +199,7 @@ class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
         keep_center: bool = False,
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         Cropperd.__init__(self, RandSpatialCropSamples, locals())
 

@@ -11,6 +11,7 @@ from monai.utils import ensure_tuple, issequenceiterable
 
 from .._core.names import Naming
 from ..geometry.plan import Plan
+from ..rules.rule import Allow
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
 from ..sampling.reach import warn_of_unreachable_weight
 from ..sampling.weighted import centers_like, sample_weighted
@@ -52,6 +53,7 @@ class RandWeightedCrop(CenterCropper):
         exact_ratio: bool = False,
         uniform: float = 0.0,
         on_empty: str = "raise",
+        allow: Allow = None,
     ) -> None:
         super().__init__(locals())
         if issequenceiterable(spatial_size):
@@ -106,6 +108,7 @@ class RandWeightedCropd(CenterCropperd):
         on_empty: str = "raise",
         box_key: str | None = None,
         box_label_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(RandWeightedCrop, locals())
         self.w_key = w_key

@@ -12,8 +12,8 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
 from .._core.names import describe
-from .._core.warnings import warn_once
 from ..geometry.grid import TOLERANCE_IN_VOXELS, Grid, Shape, as_matrix, displacement
+from ..rules.places import misaligned_keys
 from .sources import Source, affine_of, grid_of, header_of, spatial_shape
 from .volume import Volume
 
@@ -67,13 +67,13 @@ def _rounded(affine: Any) -> list[list[float]]:
     return as_matrix(affine)[:-1].round(3).tolist()
 
 
-def require_aligned(transform: Any, data: Source, role: str, shape: Shape, other: Any, other_role: str) -> None:
-    """Refuse `data` unless it has `shape`, and warn if it puts a voxel at another place in the world than `other`."""
+def require_aligned(data: Source, role: str, shape: Shape, other: Any, other_role: str) -> None:
+    """Refuse `data` unless it has `shape`, and puts each voxel at the same place in the world as `other`."""
     if type(data) is Volume is type(other) and data._shape[1:] == shape and _affine_key(data) == _affine_key(other):
         return
     require_shape(data, role, shape, other_role)
     if other is not data:
-        warn_if_misplaced(transform, data, role, other, other_role)
+        require_same_place(data, role, other, other_role)
 
 
 def _affine_key(volume: Volume) -> bytes:
@@ -82,8 +82,8 @@ def _affine_key(volume: Volume) -> bytes:
     return volume._derived["affine"]
 
 
-def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_role: str) -> None:
-    """Warn if the affines of `data` and `other`, which the roles name, put a voxel at different places."""
+def require_same_place(data: Any, role: str, other: Any, other_role: str) -> None:
+    """Refuse `data` and `other`, which the roles name, if they have one shape and lie over half a voxel apart."""
     if not (isinstance(data, (MetaTensor, Volume)) and isinstance(other, (MetaTensor, Volume))):
         return
     first, second = header_of(data), header_of(other)
@@ -93,16 +93,8 @@ def warn_if_misplaced(transform: Any, data: Any, role: str, other: Any, other_ro
     grids = grid_of(data, role), grid_of(other, other_role)
     if grids[0].shape != grids[1].shape:  # a coarse mask
         return
-    distance = _distance(*grids)
-    if distance > TOLERANCE_IN_VOXELS and _are_comparable(first, second, *grids):
-        warn_once(
-            transform,
-            "affine",
-            f"The affines of the {describe(role, data)} and the {describe(other_role, other)} differ by up to "
-            f"{distance:.3g} voxels, so their voxels do not line up: {_rounded(grids[0].affine)} against "
-            f"{_rounded(grids[1].affine)}. Give every spatial transform, such as Orientationd, the same keys, or bring "
-            "one to the grid of the other with ResampleToMatchd.",
-        )
+    if _distance(*grids) > TOLERANCE_IN_VOXELS and _are_comparable(first, second, *grids):
+        misaligned_keys(*grids, lambda: f"the {describe(role, data)} and the {describe(other_role, other)}")
 
 
 def lie_apart(data: Source, other: Source) -> bool:

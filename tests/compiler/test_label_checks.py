@@ -45,7 +45,8 @@ def test_a_one_hot_label_that_is_padded(step):
 def test_keys_on_two_grids(steps, resample_once):
     coarse = MetaTensor(case()["image"].as_tensor()[:, ::2, ::2, ::2], affine=torch.tensor(AFFINE * [2, 2, 2, 1]))
     with one_warning("will not line up", "ResampleToMatchd"):
-        ours.accelerate(steps, resample_once=resample_once)({"image": coarse, "label": case()["label"]})
+        fast = ours.accelerate(steps, resample_once=resample_once, allow="misaligned-keys")
+        fast({"image": coarse, "label": case()["label"]})
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,10 @@ from monai.utils import TraceKeys
 from scipy import stats
 
 import monai_fgbg as ours
+from monai_fgbg._core.names import root_cause
 from monai_fgbg.cli.every_step import each_op  # noqa: F401
 from monai_fgbg.kernels.transfers import FetchedOnUse
+from monai_fgbg.rules.rule import RefusedError
 
 ROOT = Path(__file__).parents[2]
 KEYS = ["image", "label"]
@@ -209,6 +211,17 @@ def raises_inside_compose(kind, match):
         error = error.__cause__
         assert error is not None, caught.value
     assert match in str(error)
+
+
+@contextmanager
+def refused(rule, *phrases):
+    """The rule of this name refuses, also from inside a `Compose`. None stands for one that cannot be allowed."""
+    with pytest.raises((RefusedError, RuntimeError)) as caught:
+        yield
+    error = root_cause(caught.value)
+    assert isinstance(error, RefusedError), error
+    assert str(error).endswith(f'allow="{rule}".') if rule else "allow=" not in str(error), error
+    assert all(phrase in str(error) for phrase in phrases), error
 
 
 def write_cases(folder, count=3, shape=(20, 22, 12), seed=0):

@@ -9,7 +9,7 @@ from PIL import Image
 
 import monai_fgbg as ours
 from monai_fgbg.preparation import scan
-from tests.helpers import KEYS, assert_same, one_warning, warnings_are
+from tests.helpers import KEYS, assert_same, one_warning, refused, warnings_are
 from tests.helpers.scans import AFFINES, write_case
 
 LOAD = mt.LoadImaged(KEYS, ensure_channel_first=True)
@@ -68,7 +68,8 @@ def test_a_label_in_another_orientation_under_a_foreground_crop(tmp_path):
     case = write_case(tmp_path)
     rewrite(case["label"], lambda values: values[::-1], AFFINES["3 mm"] @ [[-1, 0, 0, 20], *np.eye(4)[1:]])
     steps = [mt.CropForegroundd(KEYS, "label"), mt.Resized(KEYS, (8, 8, 8), mode=("area", "nearest"))]
-    assert_warns([LOAD, *steps], case, "do not line up", "Orientationd")
+    with refused("misaligned-keys", "do not line up", "Orientationd"):
+        ours.accelerate([LOAD, *steps])(case)
     assert_silent([LOAD, mt.Orientationd(KEYS, "RAS"), *steps], case)
 
 

@@ -1,6 +1,7 @@
 """Suspect input still runs, with one warning. A correct chain gets none."""
 
 import warnings
+from functools import partial
 
 import monai.data as md
 import monai.transforms as mt
@@ -10,7 +11,7 @@ import torch
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
-from tests.helpers import INDEX_KEYS, KEYS, assert_same, one_warning, small_case, warnings_are
+from tests.helpers import INDEX_KEYS, KEYS, assert_same, one_warning, refused, small_case, warnings_are
 from tests.helpers.croppers import CLASS_KEY, by_class, by_region, named_case, pos_neg, weighted
 
 INDEXERS = {
@@ -25,22 +26,26 @@ CROPPERS = {
     "classes": by_class,
     "regions": by_region,
     "weighted": weighted,
-    "roi": lambda: ours.CropByROId(KEYS, [0, 0, 8, 8], copy=True),
-    "uniform": lambda: ours.RandSpatialCropd(KEYS, 8, copy=True),
-    "samples": lambda: ours.RandSpatialCropSamplesd(KEYS, 8, 2, copy=True),
+    "roi": partial(ours.CropByROId, KEYS, [0, 0, 8, 8]),
+    "uniform": partial(ours.RandSpatialCropd, KEYS, 8),
+    "samples": partial(ours.RandSpatialCropSamplesd, KEYS, 8, 2),
 }
+CROPPERS |= {name: partial(CROPPERS[name], copy=True) for name in ("roi", "uniform", "samples")}
 STEPS = CROPPERS | {
-    name: lambda name=name: getattr(ours, f"{name}d")("label", image_key="image", **INDEXERS[name]) for name in INDEXERS
+    name: partial(getattr(ours, f"{name}d"), "label", image_key="image", **INDEXERS[name]) for name in INDEXERS
 }
+
+
+def array_call(kind, first, second, **settings):
+    return lambda case, **options: kind(**settings, **options)(case[first], case[second])
+
+
 ARRAY_CALLS = {
-    "pos_neg": lambda case: ours.RandCropByPosNegLabel(8)(case["image"], case["label"]),
-    "classes": lambda case: ours.RandCropByLabelClasses(8, num_classes=2)(case["image"], case["label"]),
-    "regions": lambda case: ours.RandCropByRegions(8)(case["image"], case["label"]),
-    "weighted": lambda case: ours.RandWeightedCrop(4)(case["image"], case["label"]),
-    **{
-        name: lambda case, name=name: getattr(ours, name)(**INDEXERS[name])(case["label"], case["image"])
-        for name in INDEXERS
-    },
+    "pos_neg": array_call(ours.RandCropByPosNegLabel, *KEYS, spatial_size=8),
+    "classes": array_call(ours.RandCropByLabelClasses, *KEYS, spatial_size=8, num_classes=2),
+    "regions": array_call(ours.RandCropByRegions, *KEYS, spatial_size=8),
+    "weighted": array_call(ours.RandWeightedCrop, *KEYS, spatial_size=4),
+    **{name: array_call(getattr(ours, name), "label", "image", **INDEXERS[name]) for name in INDEXERS},
 }
 
 
@@ -54,20 +59,60 @@ def mirrored_case():
 @pytest.mark.parametrize("name", STEPS)
 def test_mirrored_affines(name):
     step = STEPS[name]()
-    with one_warning("affines", "'image'", "'label'", "case7.nii", "Orientationd"):
-        step(mirrored_case()), step(mirrored_case())
+    for _ in range(2):
+        with refused("misaligned-keys", "affines", "'image'", "'label'", "case7.nii", "Orientationd"):
+            step(mirrored_case())
+    with warnings_are("error"):
+        STEPS[name](allow="misaligned-keys")(mirrored_case())
 
 
 @pytest.mark.parametrize("name", ARRAY_CALLS)
 def test_mirrored_affines_of_arrays(name):
     case = mirrored_case()
-    with one_warning("affines"):
+    with refused("misaligned-keys"):
         ARRAY_CALLS[name](case)
+    ARRAY_CALLS[name](case, allow=["misaligned-keys"])
 
 
 def test_a_flip_of_one_key_without_a_file():
-    with one_warning("affines"):
+    with refused("misaligned-keys"):
         pos_neg()(mt.Flipd("image", 0)(small_case()))
+
+
+@pytest.mark.parametrize(("axis", "size"), [(0, 0.7), (1, 5.0)])
+def test_half_a_voxel_counts_along_each_axis(axis, size):
+    def shifted(voxels):
+        case = named_case()
+        for value in case.values():
+            value.affine = torch.diag(torch.tensor([0.7, 5, 1, 1]))
+        case["label"].affine[axis, -1] = voxels * size
+        return case
+
+    with warnings_are("error"):
+        pos_neg()(shifted(0.5))
+    with refused("misaligned-keys", "0.6 voxels"):
+        pos_neg()(shifted(-0.6))
+
+
+@pytest.mark.parametrize("before", [[], [mt.RandFlipd(KEYS, 1.0, 0)], [mt.SpatialPadd(KEYS, 40)]])
+@pytest.mark.parametrize("name", ["pos_neg", "classes", "regions", "weighted"])
+def test_the_allow_of_a_folded_cropper(name, before):
+    def chain(**options):
+        return [*before, CROPPERS[name](**options)]
+
+    with refused("misaligned-keys"):
+        ours.accelerate(chain())(mirrored_case())
+    scan = {} if name == "weighted" else {"image_key": "image"}
+    found, expected = (
+        compose(chain(allow="misaligned-keys", **scan)).set_random_state(0)(mirrored_case())
+        for compose in (ours.accelerate, mt.Compose)
+    )
+    assert all(torch.equal(a[key], b[key]) for a, b in zip(found, expected, strict=True) for key in KEYS)
+
+
+def test_allow_takes_only_names_of_rules():
+    with pytest.raises(ValueError, match="'misaligned'.*misaligned-keys"):
+        pos_neg(allow="misaligned")
 
 
 @pytest.mark.parametrize("name", STEPS)

@@ -77,6 +77,7 @@ def indexer_for(cropper: Any, number: str = "") -> tuple[Any, Any, tuple[Hashabl
         "image_key": cropper.image_key,
         "allow_missing_keys": True,
         "compact": True,
+        "allow": inner._allowed,
     }
     if isinstance(cropper, RandCropByLabelClassesd):
         cropper.indices_key = f"{label}{postfix}_cls"
