@@ -14,8 +14,10 @@ import numpy as np
 from ..._core.limits import require_loadable
 from ..._core.optional import import_extra
 from ...geometry.plan import Window
+from ...rules.files import missing_source
 from .hdf5_chunks import direct_reading
 from .hdf5_tags import with_tags
+from .hdf5_virtual import Source, missing_sources, sources_of, stored_sources
 from .memory import open_array
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
 
@@ -46,6 +48,8 @@ class Hdf5Reader(Reader):
             require_unchanged(self.path, self.stamp)
             if (read := _direct(self.path, self.stamp, self.dataset)) is not None:
                 return np.asarray(read(window))
+            sources = stored_sources(_file, self.path, self.stamp, self.dataset) or []
+            _require_sources(self.path, self.dataset, sources, window)
             # Each chunk is used once, so a cache of one stays in the processor's.
             with _file(self.path, rdcc_nbytes=8 * math.prod(self.chunks)) as file:
                 return file[self.dataset][window]
@@ -59,6 +63,10 @@ def _file(path: str, **options: Any) -> Any:
         raise
     except OSError:  # if the user has it open without locking, HDF5 opens it again only in that way
         return _h5py().File(path, "r", locking=False, **options)
+
+
+def _require_sources(path: str, dataset: str, sources: list[Source], window: Window | None = None) -> None:
+    missing_source(f"{dataset} in {path}", list(dict.fromkeys(missing_sources(_file, path, sources, window))))
 
 
 @lru_cache(maxsize=1024)
@@ -86,6 +94,8 @@ def open_hdf5_object(node: Any, level: int, dataset: str | int | None) -> tuple[
         if node.file.mode != "r":
             node.file.flush()
         reader = Hdf5Reader(node.shape, path, stamp_of(os.stat(path)), node.name, node.chunks or (1,) * node.ndim)
+    sources = [source for source in sources_of(node) if path or source.name != "."]
+    _require_sources(path or node.file.filename, node.name, sources)
     return with_tags(Opened(reader, node.dtype, bare_meta()), node), path
 
 

@@ -15,12 +15,18 @@ from .reader import OTHER_AXIS, Opened
 
 def with_tags(opened: Opened, dataset: Any) -> Opened:
     """`opened`, with the axes and voxel sizes that the attributes of its HDF5 `dataset` state."""
-    for name, read in (("axistags", _with_axes), ("element_size_um", _with_sizes)):
-        try:
-            opened = read(opened, dataset)
-        except (KeyError, TypeError, ValueError) as error:
-            warn(f"The {name} of {dataset.name} in {dataset.file.filename} is not used, as it is unclear: {error}")
-    return opened
+    try:
+        opened = _with_axes(opened, dataset)
+    except (KeyError, TypeError, ValueError):
+        opened = opened._replace(axes="")  # the user must then name them, or channels could be taken for space
+    try:
+        return _with_sizes(opened, dataset)
+    except (KeyError, TypeError, ValueError) as error:
+        warn(
+            f"The element_size_um of {dataset.name} in {dataset.file.filename} is not used, as it is unclear: {error}. "
+            "The file counts as one that states no voxel size."
+        )
+        return opened
 
 
 def _with_axes(opened: Opened, dataset: Any) -> Opened:

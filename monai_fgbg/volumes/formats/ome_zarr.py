@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..._core.limits import require_shallow
-from ..._core.warnings import warn
 from .calibration import Axis
 from .reader import OTHER_AXIS, require_level
 
@@ -71,7 +70,7 @@ def _onward_in_units(
 ) -> tuple[list[Any], list[dict[str, Any]]]:
     """The axes of the system that gives the voxel sizes, and the steps that lead there from the levels' `own`.
 
-    That is the first system with the same axes that the pyramid reaches by scales and translations, or else their own.
+    That is the first system with as many axes that the pyramid reaches by scales and translations, or else their own.
     """
     axes = _field(own, "axes", list)
     for step in _objects(pyramid, "coordinateTransformations"):
@@ -79,10 +78,20 @@ def _onward_in_units(
         parts = _objects(step, "transformations") if step.get("type") == "sequence" else [step]
         if start == own.get("name") and all(part.get("type") in ("scale", "translation") for part in parts):
             for system in systems:
-                if system.get("name") == end and _axis_names(system) == _axis_names(own):
-                    return _field(system, "axes", list), parts
-            warn(f"An OME-Zarr image is scaled on to the system {end!r}, which is left out of its voxel sizes.")
+                if system.get("name") == end and len(onward := _field(system, "axes", list)) == len(axes):
+                    return (onward if _axis_names(system) == _axis_names(own) else _in_units_of(onward, axes)), parts
+            if any(part.get("type") == "scale" for part in parts):
+                raise ValueError(
+                    f"it is scaled on to the coordinate system {end!r}, which it does not define, so its voxel sizes "
+                    "are unknown; define that system, or set dataset to the path of a level to read it without sizes"
+                )
     return axes, []
+
+
+def _in_units_of(onward: list[Any], axes: list[Any]) -> list[Any]:
+    """A scale keeps the order of the `axes`, whatever the system that it leads to calls them."""
+    units = [axis.get("unit") for axis in _objects({"axes": onward}, "axes")]
+    return [axis | {"unit": unit} for axis, unit in zip(_objects({"axes": axes}, "axes"), units)]
 
 
 def _system_name(reference: Any) -> Any:

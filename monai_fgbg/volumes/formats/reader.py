@@ -13,6 +13,7 @@ from monai.utils import MetaKeys, SpaceKeys
 from ..._core.arrays import Array
 from ..._core.limits import TOO_DEEP
 from ...geometry.plan import Window
+from ...rules.rule import RefusedError
 from .calibration import Axis
 
 Stamp = tuple[int, int, int]
@@ -125,7 +126,7 @@ class errors_naming:  # a class, since a generator's context would add a tenth t
         return None
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not isinstance(error, Exception) or isinstance(error, (ImportError, MemoryError, Warning)):
+        if not isinstance(error, Exception) or isinstance(error, (ImportError, MemoryError, RefusedError, Warning)):
             return
         if file_at_fault(error) is None:
             reason = TOO_DEEP if isinstance(error, RecursionError) else str(error) or type(error).__name__

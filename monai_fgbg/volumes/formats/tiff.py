@@ -15,8 +15,8 @@ import numpy as np
 
 from ..._core.limits import require_loadable
 from ..._core.optional import import_extra
-from ..._core.warnings import warn
 from ...geometry.plan import Window
+from ...rules.files import partial_set
 from .jpeg import shortened
 from .mapped import MappedReader
 from .reader import Opened, Reader, Stamp, bare_meta, errors_naming, require_level, require_unchanged, stamp_of
@@ -197,17 +197,18 @@ def begins_as_tiff(start: bytes) -> bool:
 
 def open_tiff(path: str, level: int, dataset: str | int | None) -> Opened:
     """Open a TIFF file. `dataset` picks its series."""
-    return _described(path, stamp_of(os.stat(path)), level, dataset)._replace(meta=bare_meta())
+    opened, fault = _described(path, stamp_of(os.stat(path)), level, dataset)
+    partial_set(path, fault)
+    return opened._replace(meta=bare_meta())
 
 
 @lru_cache(maxsize=1024)
-def _described(path: str, stamp: Stamp, level: int, dataset: str | int | None) -> Opened:
+def _described(path: str, stamp: Stamp, level: int, dataset: str | int | None) -> tuple[Opened, str | None]:
+    """The image, and why it is only a part of its set of files, if it is."""
     with _tiff_file(path) as file:
         series = series_number(file.series, dataset)
         require_level(level, len(file.series[series].levels))
         image = file.series[series].levels[level]
-        if (fault := why_not_the_set(file, image)) is not None:
-            warn(f"{path} is part of an OME-TIFF set, but only its own {len(image)} plane(s) are read: {fault}.")
         reader: Reader
         if image.dataoffset is not None and not image.is_multifile and image.keyframe.photometric != _YCBCR:
             dtype = image.dtype.newbyteorder(file.byteorder).str
@@ -217,6 +218,5 @@ def _described(path: str, stamp: Stamp, level: int, dataset: str | int | None) -
             sizes = dict(zip(layout.page_axes, layout.segment_shape))
             segments = tuple(sizes.get(axis, 1) for axis in range(image.ndim))
             reader = TiffReader(image.shape, path, stamp, series, level, segments)
-        return Opened(
-            reader, image.dtype, {}, axes=axes_of(file, image), calibration=calibration_of(file, series, level)
-        )
+        axes, calibration = axes_of(file, image), calibration_of(file, series, level)
+        return Opened(reader, image.dtype, {}, axes=axes, calibration=calibration), why_not_the_set(file, image)

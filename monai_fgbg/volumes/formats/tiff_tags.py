@@ -55,7 +55,8 @@ def why_not_the_set(file: Any, series: Any) -> str | None:
         return None
     if found := re.search(r"MetadataFile=\"([^\"]*)", file.ome_metadata):
         return f"the set is described in {found[1]}. Open that file if it is a TIFF, or convert the set to one file"
-    return "its other files cannot be found or read" if "FileName=" in file.ome_metadata else None
+    has_others = len(set(re.findall(r"FileName=\"([^\"]*)", file.ome_metadata))) > 1
+    return "its other files cannot be found or read. Put them into its folder" if has_others else None
 
 
 def calibration_of(file: Any, number: int, level: int) -> tuple[Axis, ...] | None:

@@ -28,8 +28,10 @@ def test_version_6_with_a_scale_on_the_step_to_its_physical_system(tmp_path):
     image["coordinateTransformations"].append(scale(1, 10, 10) | {"input": "own", "output": {"name": "physical"}})
     plain, scaled = volume(tmp_path / "plain", version_6()), volume(tmp_path / "scaled", attributes)
     np.testing.assert_allclose(scaled.affine[:2], 10 * plain.affine[:2])
+    image["coordinateSystems"][-1]["axes"] = [axis | {"name": axis["name"] + "'"} for axis in CYX]
+    np.testing.assert_allclose(volume(tmp_path / "renamed", attributes).affine, scaled.affine)
     image["coordinateSystems"].pop()
-    with pytest.warns(UserWarning, match="scaled on to the system 'physical'"):
+    with pytest.raises(OSError, match="scaled on to the coordinate system 'physical'"):
         volume(tmp_path / "elsewhere", attributes)
 
 

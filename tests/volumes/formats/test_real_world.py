@@ -66,13 +66,17 @@ def test_the_labels_of_dimensions(tmp_path):
     np.testing.assert_array_equal(ours.Volume(path, time=2).load(), np.moveaxis(VALUES[2], -1, 0))
 
 
-@pytest.mark.parametrize(
-    "attribute",
-    [{"axistags": "zyx"}, {"axistags": tags("yx")}, {"element_size_um": [0, 1, 1]}, {"element_size_um": "big"}],
-)
-def test_an_unclear_attribute_is_named_and_not_used(tmp_path, attribute):
-    with one_warning(*attribute, "is not used"):
-        assert spacing(ours.Volume(h5(tmp_path, **attribute))) == ([1, 1, 1], None)
+@pytest.mark.parametrize("unclear", ["zyx", tags("yx")])
+def test_with_unclear_axistags_the_axes_must_be_named(tmp_path, unclear):
+    with pytest.raises(ValueError, match="a.h5.*Name them with axes"):
+        ours.Volume(path := h5(tmp_path, axistags=unclear))
+    np.testing.assert_array_equal(ours.Volume(path, axes="ZYX").load()[0], VALUES[..., 0])
+
+
+@pytest.mark.parametrize("unclear", [[0, 1, 1], "big"])
+def test_an_unclear_voxel_size_is_named_and_not_used(tmp_path, unclear):
+    with one_warning("element_size_um", "is not used"):
+        assert spacing(ours.Volume(h5(tmp_path, element_size_um=unclear))) == ([1, 1, 1], None)
 
 
 def test_real_hdf5_files(real_data):
@@ -177,8 +181,10 @@ def test_one_file_of_a_set_gives_the_set_or_says_why_not(tmp_path):
     ome_set(tmp_path)
     np.testing.assert_array_equal(ours.Volume(tmp_path / "z2.ome.tif").load()[0], VALUES[:5, ..., 0])
     ome_set(tmp_path, described_in="set.companion.ome")
-    with one_warning("part of an OME-TIFF set", "set.companion.ome"):
-        assert ours.Volume(tmp_path / "z2.ome.tif").shape == (1, 20, 18)
+    allowed = ours.accelerate([ours.ToVolume()], allow="partial-set")
+    assert allowed(tmp_path / "z2.ome.tif").shape == (1, 20, 18)
+    with pytest.raises(ValueError, match="part of an OME-TIFF set.*set.companion.ome"):
+        ours.Volume(tmp_path / "z2.ome.tif")
     ome_set(tmp_path)
     for at in range(1, 5):
         (tmp_path / f"z{at}.ome.tif").unlink()
