@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import wraps
@@ -107,6 +108,13 @@ def lambda_of(step: Lambdad) -> Lambda:
 def loader_of(step: LoadImaged) -> LoadImage:
     """The array transform inside `step`."""
     return step._loader
+
+
+def with_loader(step: LoadImaged, loader: LoadImage) -> LoadImaged:
+    """A copy of `step` with another array transform inside."""
+    changed = copy.copy(step)
+    changed._loader = loader
+    return changed
 
 
 def nifti_metadata(image: Any, path: str) -> dict[Any, Any]:

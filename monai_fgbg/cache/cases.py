@@ -12,12 +12,11 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr
 from .fingerprint import digest
 
 Stamps = list[list[Any]]  # pairs of a name and a stamp, as JSON has them
-
-_COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 
 
 class CacheItem(NamedTuple):
@@ -75,7 +74,7 @@ class CacheItems:
         if path not in self._folder_stamps:  # too slow to repeat at every fetch
             if not (stat.S_ISDIR(status.st_mode) and self._is_source_folder(key, path)):
                 return None
-            self._folder_stamps[path] = digest([(name, _file_stamp(os.stat(file))) for name, file in _files_in(path)])
+            self._folder_stamps[path] = digest([(name, _file_stamp(os.stat(file))) for name, file in files_in(path)])
         return self._folder_stamps[path]
 
     def _is_source_folder(self, key: Hashable, path: str) -> bool:
@@ -112,7 +111,7 @@ def contents(case: CacheItem) -> dict[str, str]:
 @lru_cache(maxsize=1024)
 def _content_hash(path: str, stamp: str) -> str:
     hasher = hashlib.sha256()
-    for name, file in _files_in(path) if os.path.isdir(path) else [("", path)]:
+    for name, file in files_in(path) if os.path.isdir(path) else [("", path)]:
         hasher.update(f"{PurePath(name).as_posix()!r} {os.path.getsize(file)} ".encode())
         with open(file, "rb") as source:
             while block := source.read(1 << 20):
@@ -123,12 +122,7 @@ def _content_hash(path: str, stamp: str) -> str:
 def _named_paths(value: Any) -> Iterator[str]:
     """Every string or path inside `value`, with the files that belong to it."""
     if isinstance(value, (str, os.PathLike)):
-        path = os.path.expanduser(os.fspath(value))
-        yield path
-        unpacked, packed = (path[:-3], path[-3:]) if path.lower().endswith(".gz") else (path, "")
-        stem, suffix = os.path.splitext(unpacked)
-        for companion in _COMPANIONS.get(suffix.lower(), ()):
-            yield from dict.fromkeys(stem + spelled + packed for spelled in (companion, companion.upper()))
+        yield from with_companions(os.path.expanduser(os.fspath(value)))
     elif isinstance(value, (Mapping, list, tuple)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _named_paths(item)
@@ -137,8 +131,3 @@ def _named_paths(value: Any) -> Iterator[str]:
 def _file_stamp(status: os.stat_result) -> list[int]:
     """Unlike an inode, the size and the modification time are the same on every machine that mounts a file."""
     return [status.st_size, status.st_mtime_ns]
-
-
-def _files_in(path: str) -> list[tuple[str, str]]:
-    files = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return sorted((os.path.relpath(file, path), file) for file in files if os.path.isfile(file))

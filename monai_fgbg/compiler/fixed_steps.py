@@ -142,12 +142,15 @@ class FoldingCompose(InOrder):
 
         fixed = list(itertools.takewhile(is_fixed_and_eager, self.transforms[start:end])) if start >= 0 else []
         if not fixed or self.log_stats or self.unpack_items:
-            return super()._run(data, start, end, threading, lazy)
+            return self._as_it_is(data, start, end, threading, lazy)
         if type(data) is list and self.map_items and all(type(step) in POSTPROCESSING for step in fixed):
             data = [self._through(fixed, start, item, threading, lazy) for item in data]
         else:
             data = self._through(fixed, start, data, threading, lazy)
-        return super()._run(data, start + len(fixed), end, threading, lazy)
+        return self._as_it_is(data, start + len(fixed), end, threading, lazy)
+
+    def _as_it_is(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
+        return mt.Compose.__call__(loading.checked(self), data, start, end, threading, lazy)
 
     def _through(self, fixed: list[Any], start: int, data: Any, threading: bool, lazy: bool | None) -> Any:
         for at, step in enumerate(fixed, start):
@@ -158,7 +161,7 @@ class FoldingCompose(InOrder):
             if (folded := self._folded(step, data)) is None:
                 data = self._with_tensors(data)
                 with self._log.timing(step_name(step)):
-                    folded = super()._run(data, at, at + 1, threading, lazy)
+                    folded = self._as_it_is(data, at, at + 1, threading, lazy)
             data = folded
         data = self._with_tensors(data)
         for step in fixed if type(data) is dict else ():

@@ -28,6 +28,7 @@ from ..compiler.frontend.copies import own_copy
 from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
 from ..patches.renderer import device_of
 from ..patches.views import origin_of
+from ..preparation.loading import checked
 from ..rules.rule import RefusedError, allowing
 from ..runtime.compose import with_steps
 from ..runtime.fused import Fused
@@ -195,7 +196,7 @@ class BatchWorker:
         rest, at = self._setup.rest, self._stages.index(stage)
         depth = 0 if isinstance(stage, Retraced) else rest.map_items  # MONAI 1.5 would make a list of a tuple
         options: Any = {"unpack_items": rest.unpack_items, "lazy": rest.lazy, "overrides": rest.overrides}
-        run: Callable[[Any], Data] = partial(apply_transform, stage, map_items=depth, **options)
+        run: Callable[[Any], Data] = partial(apply_transform, checked(stage), map_items=depth, **options)
         if self._historian:
             noting = partial(self._historian.as_it_is, stage, run)
             takes_lists = not depth or (TakesLists is not object and isinstance(stage, TakesLists))

@@ -1,11 +1,8 @@
-"""`LoadImaged` of NIfTI files into scans, and `EnsureChannelFirstd`."""
+"""`LoadImaged` of NIfTI files into scans, and `EnsureChannelFirstd`. A step that is not folded must be `checked`."""
 
 from __future__ import annotations
 
 import copy
-import gzip
-import importlib
-import importlib.util
 import math
 from functools import partial
 from pathlib import Path
@@ -22,19 +19,22 @@ from .._core.checks import UnsupportedError, require
 from .._core.compiled import has_numba
 from .._core.interop import NiftiHeaderReader, loader_of
 from .._core.threads import map_in_threads
-from ..volumes.formats.gzipped import require_plausible
+from ..volumes.formats.gzipped import has_libdeflate, require_plausible
 from ..volumes.formats.reader import stamp_of
 from . import scan as scans
+from .checked_loading import Files, checked
 from .scan import Sample, Scan, coded, scan_of, supported
 
-
-def has_libdeflate() -> bool:
-    """Whether imagecodecs is installed, whose libdeflate inflates about three times as fast as Python's zlib."""
-    return importlib.util.find_spec("imagecodecs") is not None
+__all__ = ["checked", "ensure_channel_first", "has_libdeflate", "load"]
 
 
 def load(step: mt.LoadImaged, sample: Sample) -> Sample:
     """`sample` with a `Scan` for each large NIfTI file. MONAI reads all others."""
+    files = Files(step, sample)
+    return files.while_unchanged(partial(_load, step, sample, files))
+
+
+def _load(step: mt.LoadImaged, sample: Sample, files: Files) -> Sample:
     keys, readings, reasons = list(step.key_iterator(sample)), {}, []
     one = copy.copy(step)
     one.allow_missing_keys = True
@@ -42,6 +42,7 @@ def load(step: mt.LoadImaged, sample: Sample) -> Sample:
     for key in keys:
         try:
             reader = _header_reader(loader_of(step), sample[key])
+            files.watch(sample[key])
             with_header = one({**{name: loaded[name] for name in loaded if name not in keys}, key: sample[key]}, reader)
             readings[key] = _reading(loader_of(step), with_header[key], reader)
             loaded |= with_header
@@ -49,9 +50,9 @@ def load(step: mt.LoadImaged, sample: Sample) -> Sample:
             reasons.append(error)
     if reasons and not readings:
         raise reasons[0]
-    loaded |= zip(readings, map_in_threads(lambda read: read(), list(readings.values())))
+    loaded |= zip(readings, map_in_threads(lambda read: read(files), list(readings.values())))
     for key in [key for key in keys if key not in readings]:
-        loaded |= one({**{name: loaded[name] for name in loaded if name not in keys}, key: sample[key]})
+        loaded |= checked(one)({**{name: loaded[name] for name in loaded if name not in keys}, key: sample[key]})
     return {key: loaded[key] for key in (*sample, *loaded)}
 
 
@@ -82,12 +83,12 @@ def _reading(loader: mt.LoadImage, header: MetaTensor, reader: NiftiHeaderReader
     return partial(_read, header, proxies, dtype, loader.ensure_channel_first)
 
 
-def _read(header: MetaTensor, proxies: list[Any], dtype: np.dtype, channel_first: bool) -> Scan:
+def _read(header: MetaTensor, proxies: list[Any], dtype: np.dtype, channel_first: bool, files: Files) -> Scan:
     first = proxies[0]
     for proxy in proxies:
         require_plausible(proxy.file_like, stamp_of(Path(proxy.file_like).stat()), proxy.shape, proxy.dtype)
     contents = np.empty((len(proxies), first.offset + math.prod(first.shape) * first.dtype.itemsize), np.uint8)
-    map_in_threads(lambda at: _read_into(Path(proxies[at].file_like), contents[at]), range(len(proxies)))
+    map_in_threads(lambda at: _read_into(Path(proxies[at].file_like), contents[at], files), range(len(proxies)))
     voxels = contents[:, first.offset :].view(first.dtype).reshape(-1, *first.shape[::-1])
     voxels = np.moveaxis(voxels.T, -1, 0) if len(proxies) > 1 else voxels[0].T
 
@@ -99,13 +100,13 @@ def _read(header: MetaTensor, proxies: list[Any], dtype: np.dtype, channel_first
     return Scan(header, *coded(_with_channel_first(voxels, header) if channel_first else voxels, convert))
 
 
-def _read_into(path: Path, content: np.ndarray) -> None:
-    if path.suffix == ".gz" and has_libdeflate():
-        length = len(importlib.import_module("imagecodecs").gzip_decode(path.read_bytes(), out=content))
+def _read_into(path: Path, content: np.ndarray, files: Files) -> None:
+    if path.suffix == ".gz":
+        length = files.inflate(str(path), content)
     else:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-            length = file.readinto(content.data) + len(file.read(1))  # gzip checks its sum only at the end
-    require(length == len(content), "a file is not as long as its header says")
+        with path.open("rb") as file:
+            length = file.readinto(content.data)
+    require(length >= len(content), "a file is not as long as its header says")
 
 
 def _with_channel_first(voxels: np.ndarray, header: MetaTensor) -> np.ndarray:

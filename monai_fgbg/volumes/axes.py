@@ -10,6 +10,7 @@ import numpy as np
 
 from .._core.arrays import Array
 from ..geometry.plan import Window
+from .formats.nifti import VECTOR_AXES
 from .formats.reader import OTHER_AXIS, Opened
 
 Value = TypeVar("Value")
@@ -59,7 +60,7 @@ def find_axis_order(
 ) -> AxisOrder:
     """Combine what the user said about the axes with what the source says."""
     shape = opened.reader.shape
-    if axes is None and channel_dim is None:
+    if axes is None and (channel_dim is None or (opened.axes == VECTOR_AXES and channel_dim in (-1, 4))):
         axes = _own_axes(opened, name)
     time_axis = None
     channel: int | None = opened.channel_axis

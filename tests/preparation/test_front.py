@@ -248,7 +248,7 @@ def test_a_gzip_file_of_several_members_is_read_whole(tmp_path):
     case = write_case(tmp_path)
     content = gzip.decompress(Path(case["image"]).read_bytes())
     Path(case["image"]).write_bytes(gzip.compress(content[:9000]) + gzip.compress(content[9000:]))
-    compare(spleen(), case, folded=False)
+    compare(spleen(), case)
 
 
 def test_a_lazy_chain_is_folded_up_to_its_first_lazy_step(tmp_path):

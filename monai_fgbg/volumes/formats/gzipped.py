@@ -8,6 +8,8 @@ import importlib.util
 import io
 import math
 import os
+import zlib
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -22,6 +24,12 @@ from .reader import Stamp, require_unchanged
 MAX_RATIO = 1032  # deflate cannot compress further
 SEEK_POINTS = 64  # each keeps 32 KiB
 MIN_SPACING = 1 << 18
+GZIP_ERRORS = gzip.BadGzipFile, EOFError, zlib.error
+
+
+def has_libdeflate() -> bool:
+    """Whether imagecodecs is installed, whose libdeflate inflates about three times as fast as Python's zlib."""
+    return importlib.util.find_spec("imagecodecs") is not None
 
 
 def has_seek_index() -> bool:
@@ -64,10 +72,26 @@ def read_window(
             return cut(stream)
 
 
-def verify_gzip(path: str) -> None:
-    """Read a gzip file to its end, so that a wrong checksum or length raises an error."""
+def inflate_into(path: str, content: Any) -> int:
+    """Fill the bytes `content` with the start of what the gzip file at `path` holds, and return the whole length.
+
+    All members are read to their ends, so a wrong checksum or length raises one of `GZIP_ERRORS`.
+    """
+    memory, length = memoryview(content), 0
+    if len(memory) and has_libdeflate():  # it reads one member, and only into memory that holds all of it
+        with open(path, "rb") as file, suppress(RuntimeError, ValueError):
+            if len(importlib.import_module("imagecodecs").gzip_decode(file.read(), out=content)) == len(memory):
+                return len(memory)
     with gzip.open(path) as stream:
-        _read_to_the_end(stream)
+        try:
+            while block := stream.read1(1 << 20):
+                room = memory[length : length + len(block)]
+                room[:] = block[: len(room)]
+                length += len(block)
+        except gzip.BadGzipFile as error:  # other bytes may follow the last member, as gzip itself allows
+            if length < max(len(memory), 1) or not str(error).startswith("Not a gzipped file"):
+                raise
+    return length
 
 
 def _read_to_the_end(stream: Any) -> None:
@@ -94,7 +118,7 @@ def _seek_points(path: str, stamp: Stamp, spacing: int) -> bytes:
         # indexed_gzip takes a missing trailer for the end. A file of several members has another length there too.
         file.seek(-4, os.SEEK_END)
         if int.from_bytes(file.read(), "little") != length % 2**32:
-            verify_gzip(path)
+            inflate_into(path, bytearray())
     return points.getvalue()
 
 

@@ -20,6 +20,7 @@ from .mapped import MappedReader
 from .reader import Opened, Reader, Stamp, errors_naming, require_numeric, require_unchanged, stamp_of
 
 SUFFIXES = (".nii", ".nii.gz", ".hdr", ".img", ".hdr.gz", ".img.gz")
+VECTOR_AXES = "XYZTC"  # as ITK stores channels, with one time point
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +62,8 @@ class NiftiReader(Reader):
             return read_window(self.path, self.stamp, window, self.shape, np.dtype(self.dtype), self.offset)
 
 
-def _image(path: str) -> Any:
-    """nibabel's own `load` would look for ``A.nii.gz`` when it is given ``A.Nii.gz``."""
+def nibabel_image(path: str) -> Any:
+    """The image with its header as stored. nibabel's `load` would look for ``A.nii.gz`` when given ``A.Nii.gz``."""
     if not path.lower().endswith((".nii", ".nii.gz")):
         return nibabel.load(path)
     with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as file:
@@ -77,7 +78,7 @@ def _image(path: str) -> Any:
 def open_nifti(path: str) -> Opened:
     """Open a NIfTI file, with the metadata that `LoadImage` would give it."""
     stamps = {path: stamp_of(os.stat(path))}  # taken first, so that a file replaced meanwhile is noticed
-    image = _image(path)
+    image = nibabel_image(path)
     meta = switch_endianness(nifti_metadata(image, path), "<")
     proxy = image.dataobj
     require_numeric(proxy.dtype)
@@ -101,4 +102,5 @@ def open_nifti(path: str) -> Opened:
     else:
         require_plausible(data_path, reader.stamp, reader.shape, proxy.dtype)
     channel_axis = -1 if meta[MetaKeys.ORIGINAL_CHANNEL_DIM] == -1 else None
-    return Opened(reader, reader.scaled(np.zeros(1, proxy.dtype)).dtype, meta, channel_axis)
+    axes = VECTOR_AXES if len(reader.shape) == 5 and reader.shape[3] == 1 else None
+    return Opened(reader, reader.scaled(np.zeros(1, proxy.dtype)).dtype, meta, channel_axis, axes)
