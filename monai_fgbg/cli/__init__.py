@@ -15,6 +15,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._core.bundles import leave_bare_names_to_monai
+from ..rules.rule import allowing, checked_allow
 from . import cache, check, nnunet_predict, nnunet_train, sample, selftest
 from .scans import ONE_LINE_ERRORS, one_line
 
@@ -39,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {one_line(message)}", file=sys.stderr)
         try:
-            return arguments.run(arguments)
+            with allowing(checked_allow(getattr(arguments, "allow", None))):
+                return arguments.run(arguments)
         except ONE_LINE_ERRORS as error:
             print(f"error: {one_line(error)}", file=sys.stderr)
             return 2

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     options, dataset = file_options(arguments), _dataset(arguments)
     ignored = [*(arguments.ignore_values or ()), *([] if dataset.ignored is None else [dataset.ignored])]
     rule = LabelRule.from_options(arguments.label_channels, ignored or None)
-    settings = Settings(arguments.size, arguments.padded, rule, *options)
+    settings = Settings(arguments.size, arguments.padded, rule, *options, dataset.is_read_by_itk)
     reports = [
         inspect_case(case, settings) for case in progress_bar(dataset.cases, len(dataset.cases), "Checking", "cli")
     ]

@@ -42,13 +42,14 @@ class Case(NamedTuple):
 
 class Dataset(NamedTuple):
     """The cases that a command works on. nnU-Net's also state their `channels` and `labels`, by number, and a label
-    that is `ignored`.
+    that is `ignored`. It has SimpleITK read them unless it names another reader.
     """
 
     cases: Sequence[Case]
     channels: dict[int, str] | None = None
     labels: dict[int, str] | None = None
     ignored: int | None = None
+    is_read_by_itk: bool = False
 
 
 def is_scan(path: Path) -> bool:

@@ -23,6 +23,7 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("files", "Each takes one value for image and label, or one for each; - is none.")
     for name, (_, meaning) in _FLAGS.items():
         group.add_argument(f"--{name}", nargs="+", help=meaning)
+    parser.add_argument("--allow", nargs="+", metavar="RULE", help="the rules whose input is not to be refused")
 
 
 def file_options(arguments: argparse.Namespace) -> tuple[Options, Options]:

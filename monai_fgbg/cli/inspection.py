@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import nibabel
 import numpy as np
 
 from .._core.names import digits
@@ -15,6 +16,8 @@ from ..index.blocks import flatten, map_blocks
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule
 from ..index.runs import find_runs
+from ..rules.files import sheared_affine
+from ..volumes.formats.nifti import nibabel_image
 from ..volumes.volume import Volume
 from .dataset import Case, Dataset, name_of
 from .flags import Options
@@ -45,6 +48,7 @@ class Settings(NamedTuple):
     rule: LabelRule
     image_options: Options
     label_options: Options
+    is_read_by_itk: bool
 
 
 def inspect_case(case: Case, settings: Settings) -> Report:
@@ -71,6 +75,8 @@ def inspect_case(case: Case, settings: Settings) -> Report:
             if image is not None and any(is_read_rows_first(*pair) for pair in pairs):
                 report.warnings.append("LoadImaged would transpose the picture; read it with reverse_indexing=False")
             _inspect_label(label, settings.rule, report)
+    if settings.is_read_by_itk and not any(error.startswith("unreadable") for error in report.errors):
+        report.errors += filter(None, map(_why_itk_refuses, (*report.images, *report.labels)))
     if report.shape and settings.size and (label is not None or not case.section.lower().startswith("test")):
         _compare_with_patch(report.shape, list(settings.size), settings.padded, report)
     return report
@@ -99,6 +105,14 @@ def warn_of_shared_cases(cases: Sequence[Case], reports: Sequence[Report]) -> No
     for own, case, report in zip(names, cases, reports):
         if own in trained and case.section.lower().startswith(("val", "test")):
             report.warnings.append(f'it is in both "{trained[own]}" and "{case.section}", which flatters its score')
+
+
+def _why_itk_refuses(name: str) -> str | None:
+    if not (name.lower().endswith((".nii", ".nii.gz")) and os.path.isfile(name)):
+        return None
+    with nibabel.imageglobals.LoggingOutputSuppressor():
+        header = nibabel_image(name).header  # MONAI's reader may replace a sheared sform
+    return sheared_affine.test(name, header.get_best_affine(), bool(header["qform_code"]))
 
 
 def _require_finite(scan: Volume, name: str) -> None:

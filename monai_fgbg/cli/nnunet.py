@@ -31,7 +31,13 @@ def version_2(content: dict[str, Any], root: Path) -> Dataset:
         labels |= {_whole(value, "labels"): name for value in (values if isinstance(values, list) else [values])}
     ignored = _whole(stated["ignore"], "labels") if "ignore" in stated else None
     channels = _numbered(content, "channel_names" if "channel_names" in content else "modality")
-    return Dataset(cases, channels, dict(sorted(labels.items())), ignored)
+    is_read_by_itk = content.get("overwrite_image_reader_writer") in (
+        None,
+        "None",
+        "SimpleITKIO",
+        "SimpleITKIOWithReorient",
+    )
+    return Dataset(cases, channels, dict(sorted(labels.items())), ignored, is_read_by_itk)
 
 
 def version_1(content: dict[str, Any], cases: Sequence[Case]) -> Dataset | None:
@@ -50,7 +56,7 @@ def version_1(content: dict[str, Any], cases: Sequence[Case]) -> Dataset | None:
     if found == list(cases):
         return None
     channels, labels = (_numbered(content, name) if name in content else None for name in ("modality", "labels"))
-    return Dataset(found, channels, labels)
+    return Dataset(found, channels, labels, is_read_by_itk=True)
 
 
 def _listed_case(name: str, entry: Any, root: Path) -> Case:

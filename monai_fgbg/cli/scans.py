@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import nibabel
 from monai.data import PILReader
 from monai.transforms import LoadImage
 
+from ..preparation.loading import checked
+from ..rules.rule import RefusedError
 from ..volumes.formats import format_of, is_picture
-from ..volumes.formats.gzipped import verify_gzip
 from ..volumes.formats.zarr import is_url
 from ..volumes.volume import Volume
 from .dataset import name_of
@@ -26,8 +28,8 @@ ONE_LINE_ERRORS = ImportError, MemoryError, OSError, ValueError  # a command rep
 
 
 def one_line(message: object) -> str:
-    """The text of an error or a warning on a single line."""
-    return " ".join(str(message).split()) or type(message).__name__
+    """The text of an error or a warning on a single line, with the flag for the argument `allow`."""
+    return re.sub(r'pass allow="([\w-]+)"', r"add --allow \1", " ".join(str(message).split())) or type(message).__name__
 
 
 def open_files(paths: Sequence[Path], options: Options, partners: Sequence[Path]) -> Volume:
@@ -54,11 +56,10 @@ def is_read_rows_first(paths: Sequence[Path], partners: Sequence[Path]) -> bool:
 
 def _read_by_monai(names: list[str], rows_first: bool) -> Volume:
     try:
-        for name in names:
-            if name.lower().endswith(".gz"):
-                verify_gzip(name)  # nibabel stops at the last voxel, before the checksum that would show damage
         reader = PILReader(reverse_indexing=not rows_first) if all(map(is_picture, names)) else None
-        return Volume(LoadImage(reader, dtype=None, ensure_channel_first=True)(names))
+        return Volume(checked(LoadImage(reader, dtype=None, ensure_channel_first=True))(names))
+    except RefusedError:
+        raise
     except Exception as error:
         raise OSError(f"Cannot read {', '.join(names)}: {_reason(error, names[0])}") from error
 
