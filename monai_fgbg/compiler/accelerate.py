@@ -16,6 +16,7 @@ from ..kernels.backend import host_backend
 from ..rules.rule import Allow, checked_allow
 from ..runtime.compose import is_lazy, runs_in_order, split, with_steps
 from ..runtime.fused import Fused
+from ..runtime.generators import missing_worker_seed, note_worker_seed
 from ..runtime.hidden_draws import Uncached
 from ..runtime.program import Placement, Step, crops_in, has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
@@ -165,7 +166,13 @@ class Accelerated(FoldingCompose):
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Accelerated:
         if self._seeded is not None:
             self.R = self._seeded.set_random_state(seed, state).R
+            note_worker_seed(self._seeded)
         return self
+
+    def _run(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
+        if self._seeded is not None and (seed := missing_worker_seed(self._seeded)) is not None:
+            self.set_random_state(seed)
+        return super()._run(data, start, end, threading, lazy)
 
     def flatten(self) -> Compose:
         """`len` and `inverse` call this, and as a side effect it seeds the steps of a `Compose` again."""

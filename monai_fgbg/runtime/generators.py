@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from monai.transforms import Randomizable
+from torch.utils.data import get_worker_info
 
 from .._core.steps import step_name
 from .._core.warnings import warn
@@ -85,13 +86,36 @@ class Reseeder:
             step.set_random_state(int(self.random.randint(2**32, dtype=np.uint32)))
 
 
+def note_worker_seed(chain: Randomizable) -> None:
+    """Note that `chain` was seeded just now, if this is a worker process of a `DataLoader`."""
+    if (worker := get_worker_info()) is not None:
+        vars(chain)["_worker_seed"] = worker.seed
+
+
+def missing_worker_seed(chain: Randomizable) -> int | None:
+    """A seed for `chain`, if this is a worker process that has not seeded it.
+
+    Torch's own loader seeds no chain, so each of its workers would repeat the same draws in every epoch.
+    """
+    if (worker := get_worker_info()) is None or vars(chain).get("_worker_seed") == worker.seed:
+        return None
+    entropy = [worker.seed, int(chain.R.randint(2**32, dtype=np.uint32))]
+    return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+
+def unseeded_generators(step: Any) -> list[Any]:
+    """The generators that `step` may draw from, and that a `Reseeder` does not reach."""
+    seeded = _randomizables(step)
+    if any(map(_seeds_in_its_own_way, seeded)):
+        return []
+    reached = {id(each.R) for each in seeded}
+    return [each for each in generators_of(step) if id(each) not in reached]
+
+
 def warn_of_unseeded_steps(chain: Any) -> None:
     """Warn of each user's step in `chain` that holds a generator which a loader's seed does not reach."""
     for step in filter(is_users_code, leaves(chain, any_order=True)):
-        seeded = _randomizables(step)
-        if any(map(_seeds_in_its_own_way, seeded)):
-            continue
-        if set(map(id, generators_of(step))) - {id(each.R) for each in seeded}:
+        if unseeded_generators(step):
             warn(
                 f"{step_name(step)} uses a random transform or a generator that the loader's seed does not reach, so "
                 "its draws depend on the threads and are not repeated when a run is resumed. Put that transform into "

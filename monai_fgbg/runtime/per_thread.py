@@ -15,6 +15,8 @@ from monai.transforms import Compose
 from .._core.steps import step_name
 from .._core.warnings import warn
 from .compose import leaves
+from .generators import unseeded_generators
+from .introspection import is_users_code
 
 _turns = [threading.RLock()]  # for all chains that cannot be copied, which may share steps
 
@@ -37,7 +39,7 @@ class PerThread:
         """Copies are made from a chain that never runs, as one that is running changes under the copying."""
         with _turns[0]:
             try:
-                return copy.deepcopy(self._chain)
+                return _copy_of(self._chain)
             except Exception:  # each object that refuses has an error of its own
                 return None
 
@@ -57,11 +59,17 @@ class PerThread:
         try:
             chain = self._idle.pop()
         except IndexError:
-            chain = copy.deepcopy(self._pristine)
+            chain = _copy_of(self._pristine)
         try:
             yield chain
         finally:
             self._idle.append(chain)
+
+
+def _copy_of(chain: Compose) -> Compose:
+    """It shares the generators that nothing seeds, since copies of those would repeat each other's draws."""
+    steps = filter(is_users_code, leaves(chain, any_order=True))
+    return copy.deepcopy(chain, {id(each): each for step in steps for each in unseeded_generators(step)})
 
 
 def threads_for(chains: PerThread, wanted: int) -> int:
