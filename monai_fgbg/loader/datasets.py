@@ -13,7 +13,7 @@ from torch.utils import data as torch_data
 
 from .._core.warnings import warn
 from ..cache.patch_cache import PatchCacheDataset
-from ..compiler.accelerate import Accelerated
+from ..compiler.staged import joined, steps_in
 from ..runtime.compose import is_cacheable, leaves
 from ..runtime.introspection import is_users_code
 
@@ -49,7 +49,7 @@ class Source:
     @property
     def is_random(self) -> bool:
         """Whether a step says that it is random."""
-        return any(isinstance(leaf, RandomizableTrait) for step in _steps_of(self.chain) for leaf in leaves(step))
+        return any(isinstance(leaf, RandomizableTrait) for step in steps_in(self.chain) for leaf in leaves(step))
 
     @property
     def names(self) -> Sequence[Any]:
@@ -81,9 +81,9 @@ def source_of(given: Any, chain: Any) -> Source:
         return Source(given, [] if chain is None else chain, given, is_opaque=True, kept=())
     if chain is None:
         return replace(found, dataset=given)
-    if all(is_cacheable(step) and not is_users_code(step) for step in _steps_of(found.chain)):
+    if all(is_cacheable(step) and not is_users_code(step) for step in steps_in(found.chain)):
         return Source(given, chain, given, contents=found.contents)
-    return replace(found, dataset=given, chain=_joined(found.chain, chain))
+    return replace(found, dataset=given, chain=joined(found.chain, chain))
 
 
 def warn_of_opaque(source: Source) -> None:
@@ -106,7 +106,7 @@ def _unpacked(dataset: Any) -> Source | None:
         return whole and _subset(whole, [range(len(whole.cases))[at] for at in dataset.indices])
     if isinstance(dataset.data, torch_data.Dataset):
         inner = _unpacked(dataset.data)
-        return inner and replace(inner, chain=_joined(inner.chain, dataset.transform))
+        return inner and replace(inner, chain=joined(inner.chain, dataset.transform))
     source = Source(dataset.data, dataset.transform, contents=_contents(dataset.data))
     if base is CacheDataset:
         return _with_cache(source, dataset)
@@ -150,18 +150,6 @@ def _subset(whole: Source, positions: Sequence[int]) -> Source:
         cached={new: whole.cached[at] for new, at in enumerate(positions) if at in whole.cached},
         contents=[*whole.contents, *(cases if isinstance(whole.cases, (list, tuple)) else ())],
     )
-
-
-def _joined(first: Any, second: Any) -> Any:
-    """A chain that runs `first` and then `second`, with the options of whichever is accelerated."""
-    options = next((each._options for each in (second, first) if isinstance(each, Accelerated)), None)
-    chains = [each._users_chain if isinstance(each, Accelerated) else each for each in (first, second)]
-    steps = [step for each in chains for step in _steps_of(each)]
-    return steps if options is None else Accelerated(steps, options)
-
-
-def _steps_of(chain: Any) -> Sequence[Any]:
-    return chain if isinstance(chain, (list, tuple)) else [chain]
 
 
 # They are about worker processes and their queues, where a PatchLoader has threads that keep one batch ahead each.

@@ -16,8 +16,8 @@ import torch
 
 from .._core.interop import edit_count
 from ..cache.fingerprint import digest
-from ..compiler.accelerate import Accelerated
-from ..runtime.compose import is_cacheable, leaves, split
+from ..compiler.staged import StagedChain
+from ..runtime.compose import is_cacheable, leaves
 from ..runtime.hidden_draws import GENERATORS
 
 _BY_VALUE = (type(None), Number, str, bytes, slice, range, np.generic, np.dtype, torch.dtype, torch.device)
@@ -42,10 +42,10 @@ def settings_of(chain: object) -> list[object]:
     return found
 
 
-def front_digest(chain: Accelerated) -> str | None:
+def front_digest(chain: StagedChain) -> str | None:
     """A hash of the cached front of `chain`, with the values that its functions read. None if it has none."""
     with suppress(RecursionError, ValueError):  # a step may refer to a whole trainer, or to a variable that is unset
-        return digest(split(chain._as_compose())[0].transforms)
+        return digest(chain.front().transforms)
     return None
 
 

@@ -19,17 +19,16 @@ from .._core.checks import number, whole_number
 from .._core.interop import pinned
 from .._core.threads import thread_count
 from .._core.warnings import warn, warn_once
-from ..compiler.accelerate import Accelerated, Options
 from ..compiler.frontend.copies import own_copy
+from ..compiler.staged import StagedChain, as_written
 from ..kernels.backends.triton.queue import DeferredCheck
 from ..rules.rule import Allow, checked_allow
-from ..runtime.compose import split, with_steps
+from ..runtime.compose import with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import warn_of_unseeded_steps
 from ..runtime.hidden_draws import keeping_global_generators
 from ..runtime.introspection import is_users_code
 from ..runtime.per_thread import PerThread, threads_for
-from ..runtime.program import crops_in, has_patches, leaves_of
 from ..runtime.samples import samples_in
 from .balance import Balance
 from .collate import PatchCollate
@@ -191,11 +190,7 @@ class PatchLoader:
         if place.ranks > 1 and not self._storage.patch_cache(source):
             self._meet(place, must_meet=True)
         with torch.cuda.device(self._gpu) if self._gpu else nullcontext(), naming_gpu_memory():
-            chain = source.chain
-            if not isinstance(chain, Accelerated):
-                chain = Accelerated(chain, Options(allowed=self._allowed))._warned()
-            elif self._allowed - chain._allowed:
-                chain = Accelerated(chain, chain._options._replace(allowed=self._allowed))
+            chain = source.chain if isinstance(source.chain, StagedChain) else StagedChain(source.chain, self._allowed)
             chain, start = with_random_steps_uncached(chain, source.cases), time.perf_counter()
             self._prepared, self._resident = self._storage.prepare(
                 source, chain, self._wanted_threads, place, self._gpu
@@ -207,18 +202,16 @@ class PatchLoader:
                 with keeping_global_generators():
                     self._gpu_worker.check(partial(trial_batch, self._setup))
             if self._fixed:
-                warn_of_global_draws(split(chain._as_compose())[1], lambda: self._prepared.open(0, ())[0])
+                warn_of_global_draws(chain.rest, lambda: self._prepared.open(0, ())[0])
 
-    def _start(self, chain: Accelerated) -> None:
+    def _start(self, chain: StagedChain) -> None:
         """Make batches from now on with the rest of `chain`, whose front has made the prepared cases."""
-        _, rest = split(chain._as_compose())
+        rest = chain.rest
         opaque = with_steps(rest, [stage for stage in rest.transforms if not isinstance(stage, Fused)])
         warn_of_unseeded_steps(opaque)
         copies = PerThread(own_copy(opaque, {}))
         threads = threads_for(copies, self._wanted_threads)
-        listed = [
-            key for step in chain._program.steps if step.boxes for key in step.boxes.names
-        ]  # also without their note
+        listed = chain.box_keys
         ours = self._collate_fn if type(self._collate_fn) is PatchCollate else None
         collate = (ours or PatchCollate())._for_loader(
             BufferPool(4 * (threads + 2), mapped=True), bool(self._gpu) or self._pins, listed
@@ -228,7 +221,7 @@ class PatchLoader:
         if other_fn is not None and self._pins:
             other_fn = partial(_collated_and_pinned, other_fn)
         self._on_host: dict[int, str] = {}
-        self._metadata = metadata_keys(chain._as_compose())
+        self._metadata = metadata_keys(chain.whole)
         # Torch lets several threads use the host and CUDA. Any other device gets its batches in the caller's thread.
         device = self._device if self._device is None or self._device.type in ("cpu", "cuda") else None
         setup = Setup(
@@ -242,18 +235,20 @@ class PatchLoader:
             scratch,
             self._metadata,
             self._on_host,
-            chain._allowed,
+            chain.allowed,
         )
         if self._gpu is not None:
             fault = None if self._gpu_worker is None else self._gpu_worker.fault
             self._gpu_worker = GpuWorker(self._gpu, partial(_sent, self._gpu, self._metadata), fault)
         self._setup, self._prefetcher = setup, Prefetcher(BatchWorkers(setup, copies).make, threads, self._gpu_worker)
-        self._chain, self._opaque, self._settings = chain, opaque, settings_of(chain._users_chain)
+        self._chain, self._opaque, self._settings = chain, opaque, settings_of(as_written(chain.whole))
         # A user's code may read values that change between two epochs, and that no copy of it holds.
-        rerun = chain._as_compose() if isinstance(self._prepared, PartlyKept) else opaque
+        rerun = chain.whole if isinstance(self._prepared, PartlyKept) else opaque
         self._works_ahead = not (is_users_code(rerun) or self._source.is_opaque or self._order.sampler is not None)
         is_users = self._given[1] is None
-        self.dataset = self._source.dataset if is_users else PreparedDataset(self._source.cases, chain, self._prepared)
+        self.dataset = (
+            self._source.dataset if is_users else PreparedDataset(self._source.cases, chain.whole, self._prepared)
+        )
 
     def _balance(self, first: object) -> Balance:
         steps = first.groups[0].steps if isinstance(first, Fused) else ()
@@ -266,14 +261,8 @@ class PatchLoader:
     def _follow_edits(self) -> None:
         """Take on what the user has changed in the dataset or the chain since the latest pass began."""
         source = source_of(*self._given)
-        chain, options = source.chain, self._chain._options
-        if isinstance(chain, Accelerated):
-            chain, options = (
-                chain._users_chain,
-                chain._options._replace(uncached=options.uncached, allowed=self._allowed | chain._allowed),
-            )
-        is_edited = (settings := settings_of(chain)) != self._settings
-        current = Accelerated(chain, options) if is_edited else self._chain
+        is_edited = (settings := settings_of(as_written(source.chain))) != self._settings
+        current = self._chain.recompiled(source.chain) if is_edited else self._chain
         if not source.has_cases_of(self._source):
             self._open(replace(source, chain=current))
         elif source.runs_whole_chain and front_digest(current) != self._front_digest:
@@ -416,9 +405,8 @@ class PatchLoader:
         if self._gpu_worker.fault is not None:
             return [self._gpu_worker.fault]
         return [
-            f"{step.name} draws on the host and sends its noise, which accelerate(chain, fast_noise=True) spares."
-            for step in leaves_of(self._chain._program.steps)
-            if step.op is not None and step.op.has_faster_noise
+            f"{name} draws on the host and sends its noise, which accelerate(chain, fast_noise=True) spares."
+            for name in self._chain.slow_noise
         ]
 
     def _upcoming(self, count: int) -> Iterator[list[Any]]:
@@ -435,9 +423,6 @@ class PatchLoader:
                 (batch,) = Prefetcher(workers.make, 1, self._gpu_worker).results([task], 1)
             yield batch.values
 
-    def _label_keys(self) -> set[Hashable]:
-        return {crop.label_key for crop in crops_in(self._chain._program.steps)}
-
     def preview(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A Matplotlib figure of patches from the next few batches, which is also saved if you give a `path`.
 
@@ -445,7 +430,7 @@ class PatchLoader:
         """
         if not self._at.has_begun:
             self._follow_edits()
-        figure = figure_of(self._upcoming(PREVIEWED_PATCHES), self._label_keys())
+        figure = figure_of(self._upcoming(PREVIEWED_PATCHES), self._chain.label_keys)
         if path is not None:
             figure.savefig(path, dpi=100)
         return figure
@@ -455,15 +440,15 @@ class PatchLoader:
 
         For those it makes the next batches, for about two seconds at most. The loader does not move on.
         """
-        names = self._chain._names()
+        names = self._chain.stage_names
         lines = [str(self._chain.report), "", f"{self._schedule.cases:,} cases are {self._prepared}."]
         lines += [*self._resident, *self._on_host.values(), *self._advice_for_a_gpu()]
-        if spent := self._chain._log.seconds:
+        if spent := self._chain.front_seconds:
             lines.append(f"Preparing them took {self._preparing_seconds:.3f} s. All threads have so far spent:")
             lines += time_table(spent, names)
         lines += self._waits.lines(self._prefetcher.threads, names)
-        if has_patches(self._chain._program.nodes):
-            lines += class_lines(self._upcoming(COUNTED_PATCHES), self._label_keys())
+        if self._chain.makes_patches:
+            lines += class_lines(self._upcoming(COUNTED_PATCHES), self._chain.label_keys)
         return "\n".join(lines)
 
 

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compiler.accelerate import Accelerated
-from ..runtime.compose import split
+from ..compiler.staged import StagedChain
 from .datasets import Source
 from .gpu_cache import move_to_device
 from .prepared import Front, InMemory, OnDisk, PartlyKept, Prepared
@@ -38,18 +37,18 @@ class Storage(NamedTuple):
         return range(len(source.cases)) if source.kept is None or self.cache_dir is not None else sorted(source.kept)
 
     def prepare(
-        self, source: Source, chain: Accelerated, threads: int, place: RankInfo, gpu: torch.device | None
+        self, source: Source, chain: StagedChain, threads: int, place: RankInfo, gpu: torch.device | None
     ) -> tuple[Prepared, list[str]]:
         """The prepared cases, and a line for each GPU that holds some."""
-        steps, rest = chain._front(), split(chain._as_compose())[1]
-        remainder, kept = chain._front_after(source.cached_steps), self.kept(source)
+        steps, rest = chain.front(), chain.rest
+        remainder, kept = chain.front_after(source.cached_steps), self.kept(source)
         cached = source.cached if remainder is not None else {}
         front = Front(source.cases, steps, cached, steps if remainder is None else remainder)
         progress = self.progress and not place.rank
         prepared: Prepared | None = None
         with watching_for_draws(steps):
             if kept and (arguments := self.patch_cache(source)):
-                prepared = OnDisk(source.cases, kept, chain, arguments, threads, progress)
+                prepared = OnDisk(source.cases, kept, chain.whole, arguments, threads, progress)
             elif kept:  # what another rank sent would be a second copy of what the dataset has cached
                 prepared = InMemory(front, kept, threads, progress, *(RankInfo(0, 1) if source.cached else place))
         if prepared is None or len(kept) < len(source.cases):

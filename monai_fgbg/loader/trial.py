@@ -16,20 +16,19 @@ from .._core.steps import step_name
 from .._core.warnings import warn
 from ..cache.fingerprint import digest
 from ..cache.freshness import varies
-from ..compiler.accelerate import Accelerated
-from ..compiler.fixed_steps import StepLog
 from ..compiler.frontend.copies import is_ours, own_copy
-from ..runtime.compose import leaves, split, with_steps
-from ..runtime.hidden_draws import Uncached, keeping_global_generators, watching_generators
+from ..compiler.staged import StagedChain
+from ..runtime.compose import leaves, with_steps
+from ..runtime.hidden_draws import keeping_global_generators, watching_generators
 from ..runtime.introspection import is_users_code
 
 _TRIALS = 4  # a step in a container is not chosen each time
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
 
 
-def with_random_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Accelerated:
+def with_random_steps_uncached(chain: StagedChain, cases: Sequence[Any]) -> StagedChain:
     """`chain`, or one like it whose cached front ends before the first step that draws on the first of `cases`."""
-    front = split(chain._folding(StepLog()))[0]
+    front = chain.front()
     steps = [*itertools.dropwhile(lambda step: not is_users_code(step), [*leaves(front)][::-1])][::-1]
     data = cases[0] if steps else None
     for original in steps:
@@ -44,8 +43,7 @@ def with_random_steps_uncached(chain: Accelerated, cases: Sequence[Any]) -> Acce
             return chain
         if is_users_code(step):
             if drawn:
-                options = chain._options._replace(uncached=(*chain._options.uncached, Uncached(original, drawn[0])))
-                return Accelerated(chain, options)._warned()
+                return chain.without_caching(original, drawn[0])
             if _is_unrepeatable(alone, data, result):
                 problem = "gives another result each time, but it is cached, so each case keeps one outcome."
                 warn(f"{step_name(step)} {problem} {_WAY_OUT}", stacklevel=3)

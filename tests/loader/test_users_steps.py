@@ -125,7 +125,7 @@ def test_the_advice_for_a_plain_function_works():
     [
         mt.NormalizeIntensityd("image", subtrahend=1, divisor=2, nonzero=True),
         mt.Lambdad("image", lambda x: x.__imul__(2)),
-        mt.Flipd("image"),
+        mt.Flipd(KEYS),
     ],
     ids=lambda step: type(step).__name__,
 )
