@@ -73,18 +73,18 @@ def empty_shared(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype).set_(storage).view(tuple(shape))
 
 
-def check_first_argument(owner: type, method: str, kind: type, check: Callable[..., None]) -> None:
-    """Have a method of MONAI's first call `check` with all that it was given, if it is to work on a `kind`."""
+def intercept(owner: type, method: str, kind: type, handle: Callable[..., Any]) -> None:
+    """Where a method of MONAI's is to work on a `kind`, call `handle` instead, with that method and its arguments."""
     declared = vars(owner)[method]
     original = getattr(declared, "__func__", declared)
 
     @wraps(original)
-    def checked(self: Any, *arguments: Any, **options: Any) -> Any:
+    def intercepted(self: Any, *arguments: Any, **options: Any) -> Any:
         if arguments and isinstance(arguments[0], kind):
-            check(self, *arguments, **options)
+            return handle(original, self, *arguments, **options)
         return original(self, *arguments, **options)
 
-    setattr(owner, method, classmethod(checked) if isinstance(declared, classmethod) else checked)
+    setattr(owner, method, classmethod(intercepted) if isinstance(declared, classmethod) else intercepted)
 
 
 class NiftiHeaderReader(NibabelReader):

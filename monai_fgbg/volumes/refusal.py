@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from monai.transforms import EnsureType, ToNumpy, ToTensor, TraceableTransform
+from monai.transforms import CastToType, EnsureType, ToNumpy, ToTensor, TraceableTransform
 
 from .._core.arrays import torch_dtype
-from .._core.interop import check_first_argument
+from .._core.interop import intercept
 from .._core.warnings import warn_once
 
 _NOT_AN_ARRAY = (
@@ -58,14 +59,14 @@ class NotAnArray(metaclass=_AdvisingType):
 
 @cache
 def guard_monai_transforms() -> None:
-    """Some of MONAI's transforms hand an unknown object on as it is. Once a user has made a Volume, they say so.
+    """Some of MONAI's transforms hand an unknown object on as it is. Once a user has made a Volume, they do not.
 
     No attribute of the Volume can stop them: `Orientation` reads only its shape, and the converters read nothing.
     """
     # Every spatial transform records itself through this method.
-    check_first_argument(TraceableTransform, "track_transform_meta", NotAnArray, NotAnArray._refuse)
-    for converter in (EnsureType, ToTensor, ToNumpy):
-        check_first_argument(converter, "__call__", NotAnArray, _warn_of_skipped_conversion)
+    intercept(TraceableTransform, "track_transform_meta", NotAnArray, NotAnArray._refuse)
+    for converter in (EnsureType, ToTensor, ToNumpy, CastToType):
+        intercept(converter, "__call__", NotAnArray, _converted)
 
 
 def is_guarding() -> bool:
@@ -73,11 +74,13 @@ def is_guarding() -> bool:
     return bool(guard_monai_transforms.cache_info().currsize)
 
 
-def _warn_of_skipped_conversion(converter: Any, volume: Any, dtype: Any = None) -> None:
-    dtype, device = converter.dtype if dtype is None else dtype, getattr(converter, "device", None)
-    if (
-        getattr(converter, "data_type", "numpy" if isinstance(converter, ToNumpy) else "tensor") != "tensor"
-        or (dtype is not None and torch_dtype(dtype) != volume.dtype)
-        or (device is not None and torch.device(device).type != volume.device.type)
-    ):
-        warn_once(converter, "volume", f"{type(converter).__name__} left {volume!r} as it is. {_NOT_AN_ARRAY}")
+def _converted(convert: Callable[..., Any], converter: Any, volume: Any, dtype: Any = None) -> Any:
+    """What a type converter of MONAI's makes of a Volume: one of the new dtype, or else the converted voxels."""
+    wanted, device = converter.dtype if dtype is None else dtype, getattr(converter, "device", None)
+    is_tensor = getattr(converter, "data_type", "numpy" if isinstance(converter, ToNumpy) else "tensor") == "tensor"
+    stays = device is None or torch.device(device) in (volume.device, torch.device(volume.device.type))
+    if is_tensor and stays and (cast := volume if wanted is None else volume._cast(torch_dtype(wanted))) is not None:
+        return cast
+    cost = f"{type(converter).__name__} loads all of {volume!r} to convert it."
+    warn_once(converter, "volume", f"{cost} Move it after the crop, so that only patches are read.")
+    return convert(converter, volume.load(), *([] if dtype is None else [dtype]))

@@ -174,10 +174,25 @@ class Volume(SampleObject, NotAnArray):
         """The same voxels as integers, if they are stored as such and the dtype could merge two of them."""
         if not self._dtype.is_floating_point or not math.prod(self._shape):
             return self
-        stored = torch_dtype(self._reader.read((slice(0, 1),) * len(self._reader.shape)).dtype)
-        if stored.is_floating_point or stored.itemsize < self._dtype.itemsize:
+        stored = self._stored_dtype()
+        return self if stored.is_floating_point or stored.itemsize < self._dtype.itemsize else self._with_dtype(stored)
+
+    def _stored_dtype(self) -> torch.dtype:
+        if "stored dtype" not in self._derived:
+            voxel = self._reader.read(tuple(slice(0, min(length, 1)) for length in self._reader.shape))
+            self._derived["stored dtype"] = torch_dtype(voxel.dtype)
+        return self._derived["stored dtype"]
+
+    def _with_dtype(self, dtype: torch.dtype) -> Volume:
+        return object.__new__(Volume)._set(self._reader, self._order, dtype, self._device, self._header)
+
+    def _cast(self, dtype: torch.dtype) -> Volume | None:
+        """This Volume in another dtype. None if its present dtype rounds, which one cast of the stored voxels skips."""
+        if dtype is self._dtype:
             return self
-        return object.__new__(Volume)._set(self._reader, self._order, stored, self._device, self._header)
+        is_exact = torch.promote_types(self._stored_dtype(), self._dtype) is self._dtype
+        is_half = self._dtype in (torch.float16, torch.bfloat16) and self._stored_dtype() is not self._dtype
+        return self._with_dtype(dtype) if is_exact and not is_half else None
 
     def _view(self, window: Window) -> Array:
         """The voxels of a spatial window, in any layout and only for reading."""

@@ -42,16 +42,30 @@ def test_every_transform_that_changes_a_tensor_refuses_a_volume_or_warns():
                 result = getattr(mt, name)(**options)({"image": ours.Volume(image)})["image"]
             except Exception:
                 continue
-        if isinstance(result, ours.Volume) and not any("Volume" in str(each.message) for each in caught):
+        is_undone = isinstance(result, ours.Volume) and result.dtype is image.dtype
+        if is_undone and not any("Volume" in str(each.message) for each in caught):
             silent.append(name)
     assert len(tried) > 50
     assert silent == []
 
 
-@pytest.mark.parametrize("kind", [mt.EnsureTyped, mt.ToTensord, mt.ToNumpyd])
-def test_a_dtype_alone_is_not_dropped_in_silence(kind):
-    with one_warning("left Volume", "after the crop"):
-        kind("image", dtype=np.float32)({"image": ours.Volume(np.ones((1, 4, 4), np.int16), dtype=None)})
+@pytest.mark.parametrize("kind", [mt.EnsureTyped, mt.ToTensord, mt.CastToTyped])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8, torch.float64])
+def test_a_dtype_is_applied_without_loading(kind, dtype):
+    image = MetaTensor(torch.arange(16.0).reshape(1, 4, 4) / 3)
+    with warnings_are("error"):
+        volume = kind("image", dtype=dtype)({"image": ours.Volume(image)})["image"]
+    assert isinstance(volume, ours.Volume) and volume.dtype is dtype
+    assert torch.equal(volume.load(), kind("image", dtype=dtype)({"image": image})["image"])
+
+
+@pytest.mark.parametrize("second", [mt.ToNumpyd("image"), mt.EnsureTyped("image", dtype=torch.float32)])
+def test_a_conversion_that_no_volume_can_stand_for_loads_it(second):
+    image = torch.arange(16.0).reshape(1, 4, 4) / 3
+    chain = mt.Compose([mt.CastToTyped("image", torch.uint8), second])
+    with one_warning("loads all", "after the crop"):
+        found = chain({"image": ours.Volume(image)})["image"]
+    np.testing.assert_array_equal(found, chain({"image": image})["image"])
 
 
 def test_a_conversion_that_the_patches_get_anyway_is_quiet():
