@@ -56,6 +56,9 @@ class _NoVoxels(Reader):
 class Planner(Protocol):
     """The transform of a folded random crop."""
 
+    @property
+    def _allowed(self) -> tuple[str, ...]: ...
+
     def _plan_patches(self, sample: Sample, options: DrawOptions) -> CropPlan | None: ...
 
 
@@ -73,7 +76,7 @@ def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: Pa
     if reference is not None and reference.view.is_moved:
         drawn, moves = _carried(step, group, cast(Planner, cropper), drawn_on, reference, options)
         for key in patches:
-            with Naming(seen, {"label": label_key, "input": key}), allowing(cropper._allowed):
+            with Naming(seen, {"label": label_key, "input": key}), allowing(cast(Planner, cropper)._allowed):
                 require_aligned(seen[key], "input", reference.size, seen.get(label_key), "label")
     elif (drawn := cast(Planner, cropper)._plan_patches(drawn_on, options)) is None or not patches:
         rest = {key: sample[key] for key in drawn_on}
