@@ -26,9 +26,9 @@ def monai_job(case: Case, **options: Any) -> Job:
     return batch_job(CacheDataset([case], chain, progress=False, **options), list_data_collate)
 
 
-def our_job(case: Case, *steps: Any, **options: Any) -> Job:
-    chain = mt.Compose([pos_neg_indexer(ours, compact=True), *steps, pos_neg_cropper(ours)])
-    return batch_job(CacheDataset([case], chain, progress=False, **options), ours.PatchCollate())
+def our_job(case: Case, *steps: Any, copy: bool | None = None, collate: Any = None, **options: Any) -> Job:
+    chain = mt.Compose([pos_neg_indexer(ours, compact=True), *steps, pos_neg_cropper(ours, copy=copy)])
+    return batch_job(CacheDataset([case], chain, progress=False, **options), collate or ours.PatchCollate())
 
 
 def copy_job(case: Case) -> Job:
@@ -36,7 +36,7 @@ def copy_job(case: Case) -> Job:
     source = {key: case[key].contiguous() for key in KEYS}
     with metadata(False):
         indexed = pos_neg_indexer(ours, compact=True)(source)
-        samples = [sample for _ in range(64 * FETCHES) for sample in pos_neg_cropper(ours)(indexed)]
+        samples = [sample for _ in range(64 * FETCHES) for sample in pos_neg_cropper(ours, copy=False)(indexed)]
     batch = {key: torch.empty(4 * FETCHES, 1, *PATCH).unbind() for key in KEYS}
 
     def copy() -> None:
@@ -54,8 +54,11 @@ def run() -> Iterator[Row]:
             bare = without_metadata(case)
             fast = ("MONAI's fast-training set-up", monai_job(bare, copy_cache=False))
             floor = ("a plain copy", copy_job(bare))
-            yield from race(f"batch, no metadata, {name}", our_job(bare, copy_cache=False), fast, floor)
+            yield from race(f"batch, no metadata, {name}", our_job(bare, copy=False, copy_cache=False), fast, floor)
         theirs = ("MONAI, `copy_cache=False`", monai_job(case, copy_cache=False))
-        yield from race(f"batch, {name}", our_job(case, copy_cache=False), theirs)
+        yield from race(f"batch, {name}", our_job(case, copy=False, copy_cache=False), theirs)
+        yield from race(f"batch of copies, {name}", our_job(case, copy_cache=False), theirs)
+        collated_by_monai = our_job(case, collate=list_data_collate, copy_cache=False)
+        yield from race(f"batch of copies, MONAI's collation, {name}", collated_by_monai, theirs)
         defaults = ("CacheDataset's defaults", monai_job(case))
         yield from race(f"batch with `ToVolumed`, {name}", our_job(case, ours.ToVolumed(KEYS)), defaults)

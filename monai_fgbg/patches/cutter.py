@@ -9,13 +9,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .._core.arrays import Array, copy_as_tensor, plain, torch_can_view, torch_dtype
+from .._core.arrays import Array, plain, torch_can_view
 from .._core.interop import as_plain_tensors
 from .._core.names import describe
 from ..geometry.plan import Box, Plan, all_channels, is_inside, window_of
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
+from .copies import copy_of, copy_when_applied
 from .metadata import annotate, annotate_pending
 from .padding import Padding, pad, source_box
 from .records import CropTrace, Record
@@ -34,9 +35,8 @@ def cut(source: Source, plan: Plan, padding: Padding | None = None, copy: bool =
 
 def _views(data: Array, boxes: Sequence[Box], copy: bool) -> list[torch.Tensor]:
     if isinstance(data, np.ndarray):
-        dtype = torch_dtype(data.dtype)
         if not (data.flags.writeable and torch_can_view(data)) or (data.dtype.kind == "u" and data.itemsize > 1):
-            return [copy_as_tensor(data[all_channels(window_of(box))], dtype) for box in boxes]
+            return [copy_of(data[all_channels(window_of(box))]) for box in boxes]
         data = torch.from_numpy(data)
     with as_plain_tensors():
         channels, steps, origin = data.shape[0], data.stride(), data.storage_offset()
@@ -46,7 +46,7 @@ def _views(data: Array, boxes: Sequence[Box], copy: bool) -> list[torch.Tensor]:
             data.as_strided((channels, *size), steps, sum(map(operator.mul, start, spatial_steps), origin))
             for start, size in boxes
         ]
-    return [copy_as_tensor(view, view.dtype) for view in views] if copy else views
+    return list(map(copy_of, views)) if copy else views
 
 
 def _cut_padded(source: Source, plan: Plan, padding: Padding, copy: bool) -> list[torch.Tensor]:
@@ -56,7 +56,7 @@ def _cut_padded(source: Source, plan: Plan, padding: Padding, copy: bool) -> lis
         if not is_inside(box, plan.shape):
             patch = pad(patch, part, box, plan.shape, padding, source)
         elif copy and not isinstance(source, Volume):
-            patch = copy_as_tensor(patch, patch.dtype)
+            patch = copy_of(patch)
         patches.append(patch)
     return patches
 
@@ -88,7 +88,8 @@ class Cutter:
         if self._steps and self._defer and not isinstance(source, Volume):
             stored = tuple(plain(source).shape[1:])
             (whole,) = cut(source, Plan(stored, (Box((0,) * len(stored), stored),), ()))
-            return annotate_pending(whole, header_of(source), plan.notes, CropTrace(plan, self._steps, lazy=True))
+            patches = annotate_pending(whole, header_of(source), plan.notes, CropTrace(plan, self._steps, lazy=True))
+            return copy_when_applied(patches, whole) if self._copy else patches
         source = with_pending_applied(source)
         voxels = cut(source, plan, padding, self._copy)
         return voxels if self._trace is None else annotate(voxels, header_of(source), plan.notes, self._trace)

@@ -43,13 +43,17 @@ class Cropper(InvertibleTransform, LazyTransform, TakesAllow):
     def __init__(self, arguments: Mapping[str, Any]) -> None:
         LazyTransform.__init__(self, arguments["lazy"])
         self._allow(arguments["allow"])
-        self._copy = arguments["copy"]
+        self._copy = arguments["copy"]  # None copies too, but lets a lazy crop stay pending
         self._padding = Padding.from_options(pad_mode_of(arguments), arguments["pad_value"])
         self._controls = built_from(Controls, arguments, padded=self._padding is not None)
 
     def _defers(self, lazy: bool | None) -> bool:
-        """Whether crops are left pending. MONAI's resampler would neither pad as asked nor promise a copy."""
+        """Whether crops are left pending. MONAI's resampler would not pad as asked."""
         return bool(self.lazy if lazy is None else lazy) and not (self._copy or self._padding) and get_track_meta()
+
+    @property
+    def _gives_views(self) -> bool:
+        return self._copy is not None and not self._copy
 
     @property
     def requires_current_data(self) -> bool:
@@ -62,7 +66,8 @@ class Cropper(InvertibleTransform, LazyTransform, TakesAllow):
         return [info, {**info, TraceKeys.CLASS_NAME: "SpatialCrop"}]
 
     def _cutter(self, plan: Plan, lazy: bool | None) -> Cutter:
-        return Cutter(plan, self._trace_steps() if get_track_meta() else None, self._copy, self._defers(lazy))
+        steps = self._trace_steps() if get_track_meta() else None
+        return Cutter(plan, steps, not self._gives_views, self._defers(lazy))
 
     def inverse(self, data: Any) -> Any:
         """Return a patch, or each of a list, to its place in a volume of zeros."""

@@ -34,7 +34,7 @@ class RandCropByPosNegLabel(CenterCropper):
     It has the arguments and seeded results of MONAI's transform of this name. Indices may be compact or dense; with
     none, the label is scanned at each call. The keyword-only options are described under :doc:`controls`.
 
-    Patches are **views** of the input unless ``copy=True``.
+    Patches are copies. With ``copy=False`` they are views of the input, as in MONAI.
 
     Example:
         >>> label = np.eye(8)[None]
@@ -57,7 +57,7 @@ class RandCropByPosNegLabel(CenterCropper):
         allow_smaller: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: str | None = None,
         pad_value: float = 0,
         keep_center: bool = False,
@@ -191,7 +191,7 @@ class RandCropByPosNegLabeld(PosNegCropperd):
         allow_missing_keys: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: PerKey[str] | None = None,
         pad_value: PerKey[float] = 0,
         keep_center: bool = False,

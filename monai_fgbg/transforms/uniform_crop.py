@@ -31,7 +31,7 @@ class RandSpatialCrop(Seeded, Cropper):
     """Cut one patch of `roi_size` at a random place. From a `Volume`, only the patch is read.
 
     It has the arguments and seeded results of MONAI's transform of this name. The keyword-only options are described
-    under :doc:`controls`. The patch is a **view** of the input unless ``copy=True``.
+    under :doc:`controls`. The patch is a copy. With ``copy=False`` it is a view of the input, as in MONAI.
 
     Example:
         >>> RandSpatialCrop((4, -1))(np.ones((2, 8, 8))).shape
@@ -46,7 +46,7 @@ class RandSpatialCrop(Seeded, Cropper):
         random_size: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: str | None = None,
         pad_value: float = 0,
         keep_center: bool = False,
@@ -112,7 +112,7 @@ class RandSpatialCropSamples(Seeded, Cropper, MultiSampleTrait):
         random_size: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: str | None = None,
         pad_value: float = 0,
         keep_center: bool = False,
@@ -153,7 +153,7 @@ class RandSpatialCropd(Seeded, Cropperd):
         allow_missing_keys: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: PerKey[str] | None = None,
         pad_value: PerKey[float] = 0,
         keep_center: bool = False,
@@ -193,7 +193,7 @@ class RandSpatialCropSamplesd(Seeded, Cropperd, MultiSampleTrait):
         allow_missing_keys: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: PerKey[str] | None = None,
         pad_value: PerKey[float] = 0,
         keep_center: bool = False,

@@ -28,7 +28,7 @@ class RandWeightedCrop(CenterCropper):
     It has the arguments and seeded results of MONAI's transform of this name. The keyword-only options are described
     under :doc:`controls`; beside `uniform`, the map as a whole has the weight 1.
 
-    Patches are **views** of the input unless ``copy=True``.
+    Patches are copies. With ``copy=False`` they are views of the input, as in MONAI.
 
     Example:
         >>> weights = np.eye(8)[None]
@@ -45,7 +45,7 @@ class RandWeightedCrop(CenterCropper):
         weight_map: Source | None = None,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: str | None = None,
         pad_value: float = 0,
         keep_center: bool = False,
@@ -98,7 +98,7 @@ class RandWeightedCropd(CenterCropperd):
         allow_missing_keys: bool = False,
         lazy: bool = False,
         *,
-        copy: bool = False,
+        copy: bool | None = None,
         pad_mode: PerKey[str] | None = None,
         pad_value: PerKey[float] = 0,
         keep_center: bool = False,

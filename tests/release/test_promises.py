@@ -25,6 +25,7 @@ WIDENED = {
         ("shard", "KEYWORD_ONLY", True),
     ]
 } | {("accelerate", f"chain POSITIONAL_OR_KEYWORD {EMPTY}"): "chain POSITIONAL_OR_KEYWORD None"}
+CHANGED_DEFAULTS = {"copy KEYWORD_ONLY False": "copy KEYWORD_ONLY None"}  # of all croppers; see the changelog
 
 every_release = pytest.mark.parametrize("release", RELEASES.values(), ids=list(RELEASES))
 
@@ -44,7 +45,7 @@ def assert_close(found, recorded, what=""):
 def test_signatures_only_gain_optional_keywords(release):
     current = snapshot.signatures()
     for name, parameters in release["signatures"].items():
-        parameters = [WIDENED.get((name, parameter), parameter) for parameter in parameters]
+        parameters = [WIDENED.get((name, each), CHANGED_DEFAULTS.get(each, each)) for each in parameters]
         added = [parameter for parameter in current[name] if parameter not in parameters]
         assert [parameter for parameter in current[name] if parameter not in added] == parameters, name
         optional = [each for each in added if " VAR_" in each or ("KEYWORD_ONLY" in each and EMPTY not in each)]

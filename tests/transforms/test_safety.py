@@ -165,17 +165,17 @@ def test_patches_share_no_metadata(cropper):
 
 @every_cropper
 @pytest.mark.parametrize(
-    "options", [{}, {"copy": True}, {"copy": True, "pad_mode": "edge"}, {"copy": True, "lazy": True}]
+    "options", [{}, {"copy": False}, {"copy": True}, {"pad_mode": "edge"}, {"copy": True, "lazy": True}]
 )
 def test_only_copies_protect_the_source(cropper, options):
     case = small_case()
     mt.NormalizeIntensityd("image", channel_wise=True)(cropper(**options)(case)[0])
-    assert torch.equal(case["image"], small_case()["image"]) == ("copy" in options)
+    assert torch.equal(case["image"], small_case()["image"]) == options.get("copy", True)
 
 
 def test_other_layouts_are_not_copied_whole():
     label = np.asfortranarray(np.ones((2, 128, 128, 64), np.float32))
-    crop = ours.RandCropByPosNegLabel(8, num_samples=4, fg_indices=[7], bg_indices=[9])
+    crop = ours.RandCropByPosNegLabel(8, num_samples=4, fg_indices=[7], bg_indices=[9], copy=False)
     tracemalloc.start()
     crop(label[:, ::-1])
     patches = crop(label)

@@ -87,7 +87,7 @@ def swapped(step: Any, memo: dict[int, Any]) -> Any:
     if type(step) not in OURS or not all(type(part) in OURS for part in parts(step)):
         return None
     arguments = {name: value for part in reversed(parts(step)) for name, value in vars(part).items()}
-    ours = built_from(OURS[type(step)], arguments, lazy=getattr(step, "lazy", False))
+    ours = built_from(OURS[type(step)], arguments, lazy=getattr(step, "lazy", False), copy=False)
     for mine, theirs in zip(parts(ours), parts(step)):
         memo[id(theirs)] = mine
         if "R" in vars(theirs):

@@ -27,7 +27,9 @@ from ...runtime.program import (
     steps_of,
 )
 from ...runtime.trace_ids import Retraced
+from ...transforms.cropper import Cropper, Cropperd
 from ..front import Copied, Indexing, Protected, Unstored
+from ..frontend.copies import is_ours, parts
 from ..frontend.indexers import indexer_for, indexer_step
 
 
@@ -81,10 +83,17 @@ def copy_views(program: Program) -> Program:
             nodes.append(added_step("copy", Copied(viewed), "so that no later step can write into a cache"))
             viewed = None
         if isinstance(node, Step) and not is_in_front(node) and not has_patches(nodes):
-            crops = [leaf for leaf in node.leaves() if leaf.traits.crops and not isinstance(leaf.transform, Fused)]
+            crops = [leaf for leaf in node.leaves() if leaf.traits.crops and _may_give_views(leaf.transform)]
             viewed = list(dict.fromkeys(key for leaf in crops for key in leaf.keys)) if crops else None
         nodes += [] if node is None else [node]
     return program.with_nodes(nodes)
+
+
+def _may_give_views(crop: Transform) -> bool:
+    cropper = crop.cropper if isinstance(crop, Cropperd) else crop
+    if isinstance(cropper, Cropper) and all(map(is_ours, parts(crop))):
+        return cropper._gives_views
+    return not isinstance(crop, Fused)
 
 
 def add_unstored_front(program: Program) -> Program:
