@@ -14,6 +14,7 @@ from monai.utils import ensure_tuple
 from .._core.checks import whole_number
 from .._core.copies import replicate
 from .._core.names import root_cause
+from ..rules.rule import Allow, allowing, checked_allow
 from ..runtime.per_thread import threads_for
 from ..volumes.formats.blosc import blosc2_module
 from .access_plan import reads_of, why_slow
@@ -45,6 +46,7 @@ class PatchCacheDataset(Dataset):
         data_root: the folder that holds the data. Entries then stay valid when it is moved or copied.
         case_keys: the only fields of an item that the stored part of the chain is given. The others are added
             afterwards, so they can change without a rebuild.
+        allow: the name of a rule, or several, whose input is to give MONAI's result and not be refused.
 
     Example:
         >>> case = {"image": np.ones((1, 8, 8)), "label": np.eye(8)[None]}
@@ -65,6 +67,7 @@ class PatchCacheDataset(Dataset):
         check: str = "probe",
         data_root: str | os.PathLike[str] | None = None,
         case_keys: KeysCollection | None = None,
+        allow: Allow = None,
     ) -> None:
         super().__init__(data, transform)
         if compression not in (None, "blosc2"):
@@ -80,12 +83,13 @@ class PatchCacheDataset(Dataset):
         self._check, self._data_root = check, data_root
         self._case_keys = None if case_keys is None else ensure_tuple(case_keys)
         self._used = False
-        self._front = self._stored_front(Recipe(self.transform, compression, get_track_meta()))
+        self._front = self._stored_front(Recipe(self.transform, compression, get_track_meta(), checked_allow(allow)))
 
     def _arguments(self) -> dict[str, Any]:
         """Those that give another dataset the same folder and options."""
         options = {"check": self._check, "data_root": self._data_root, "case_keys": self._case_keys}
-        return {"cache_dir": self.cache_dir, "compression": self._front.recipe.compression, **options}
+        recipe = self._front.recipe
+        return {"cache_dir": self.cache_dir, "compression": recipe.compression, "allow": recipe.allowed, **options}
 
     def _stored_front(self, recipe: Recipe) -> StoredFront:
         cases = CacheItems(self.cache_dir, recipe.read_keys(), self._data_root, self._case_keys)
@@ -96,7 +100,7 @@ class PatchCacheDataset(Dataset):
         recipe = self._front.recipe
         changed = not recipe.is_made_from(self.transform) or recipe.was_edited()
         if changed:
-            self._front = self._stored_front(Recipe(self.transform, recipe.compression, recipe.tracked))
+            self._front = self._stored_front(Recipe(self.transform, recipe.compression, recipe.tracked, recipe.allowed))
         return changed
 
     def prepare(self, num_workers: int = 1, progress: bool = True) -> int:
@@ -124,7 +128,8 @@ class PatchCacheDataset(Dataset):
         return built
 
     def _transform(self, index: int) -> Any:
-        return self._fetch(index, lambda sample, _: self._front.recipe.rest(sample))
+        with allowing(self._front.recipe.allowed):
+            return self._fetch(index, lambda sample, _: self._front.recipe.rest(sample))
 
     def _fetch(self, index: int, use: Callable[[Any, Entry], Any]) -> Any:
         """Call `use` with the stored sample and its entry; again if that is found damaged, or is replaced meanwhile."""

@@ -13,7 +13,9 @@ from monai.transforms import Compose
 
 from .._core.steps import keys_of
 from .._core.warnings import warn_once
+from ..compiler.fixed_steps import checked_front
 from ..compiler.front import Indexing, Unstored
+from ..compiler.lazy_modes import with_nearest_kept
 from ..runtime.compose import leaves, split, with_steps
 from ..runtime.per_thread import PerThread
 from .array_digest import digest_once
@@ -25,14 +27,17 @@ from .fingerprint import digest
 class Recipe:
     """The front of `chain` as it is now. `key` names it."""
 
-    def __init__(self, chain: Compose, compression: str | None, tracked: bool) -> None:
-        front, self.rest = split(chain)
+    def __init__(self, chain: Compose, compression: str | None, tracked: bool, allowed: frozenset[str]) -> None:
+        corrected = with_nearest_kept(chain)[0]
+        front, self.rest, self.allowed = checked_front(corrected, allowed), split(corrected)[1], allowed
+        front.refuse_if_wrong()
         self.front = with_steps(front, [step for step in front.transforms if not isinstance(step, Unstored)])
         unstored = [step for step in front.transforms if isinstance(step, Unstored)]
         self.late_indices = LateIndices([each for each in unstored if isinstance(each.step, Indexing)])
         self.compression = compression
         self.tracked = tracked  # without metadata, Spacing and its kin give other results
-        self._settings = (chain.map_items, chain.unpack_items, chain.lazy, chain.overrides)
+        self._settings: tuple[Any, ...] = (chain.map_items, chain.unpack_items, chain.lazy, corrected.overrides)
+        self._settings += (front._allowed,) if front._allowed else ()  # such an entry may hold what others refuse
         self._chain, self._steps = chain, chain.transforms
         self.key = self._digest()
         self._after_last_run: str | None = self.key
@@ -85,7 +90,7 @@ class Recipe:
 
     def run(self, item: Any) -> Any:
         with self.borrow(item) as front:
-            return front(copy.deepcopy(item)) if front.transforms else item
+            return front(copy.deepcopy(item) if front.transforms else item)
 
 
 MAX_BYTES = 1 << 30

@@ -13,19 +13,19 @@ from monai.transforms import AsDiscreted, Compose
 from .._core.steps import step_name
 from .._core.warnings import warn
 from ..kernels.backend import host_backend
-from ..rules.rule import Allow, checked_allow
-from ..runtime.compose import is_lazy, runs_in_order, split, with_steps
+from ..rules.rule import Allow, allowing, checked_allow
+from ..runtime.compose import is_lazy, runs_in_order, with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import missing_worker_seed, note_worker_seed
 from ..runtime.hidden_draws import Uncached
-from ..runtime.program import Placement, Step, crops_in, has_patches
+from ..runtime.program import has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from .compile import compile, stages_of
-from .fixed_steps import POSTPROCESSING, FoldingCompose, StepLog, allowed_in
+from .fixed_steps import POSTPROCESSING, Alone, FoldingCompose, StepLog, allowed_in, checked_front
 from .frontend.copies import as_eager, own_copy
 from .frontend.rule import ReadContext
-from .passes.labels import warn_of_blended_labels, warn_of_separate_draws
-from .report import Report, lines_of, noted
+from .lazy_modes import NEAREST_KEPT, with_nearest_kept
+from .report import Report, corrected, lines_of, noted
 from .verify import why_cropper_differs
 
 
@@ -96,14 +96,17 @@ class Accelerated(FoldingCompose):
         self._users_chain, self._options = chain._users_chain if isinstance(chain, Accelerated) else chain, options
         original, user_ids = _own_chain(self._users_chain, options.uncached)
         in_order = runs_in_order(original)
+        self._kept_nearest = () if options.resample_once and in_order else with_nearest_kept(original, in_place=True)[1]
         names = ("map_items", "unpack_items", "log_stats", "lazy", "overrides")
         super().__init__((), **{name: getattr(original, name) for name in names} if in_order else {"lazy": None})
         self._seeded, self.R, self._allowed = original, original.R, options.allowed | allowed_in(chain)
         if in_order and options.resample_once and is_lazy(original):
             self.lazy = False
             original = as_eager(original)
-        self._program = compile(original, ReadContext(user_ids, options.fast_noise), options.resample_once)
+        with allowing(self._allowed):
+            self._program = compile(original, ReadContext(user_ids, options.fast_noise), options.resample_once)
         self.transforms, self._lines = tuple(stages_of(self._program)), lines_of(self._program)
+        self.refuse_if_wrong()
 
     def _warned(self, strict: bool = False) -> Accelerated:
         """Say what is slow or suspect about it."""
@@ -113,12 +116,6 @@ class Accelerated(FoldingCompose):
             raise ValueError(f"With strict=True, no step may pass over a whole volume at each fetch. {problem}")
         if has_patches(self._program.nodes) and not all(line.is_unavoidable for line in slow):
             warn(f"The accelerated chain passes over whole volumes at each fetch. {problem}", stacklevel=3)
-        if astray := [f"{line.name}: {line.reason}." for line in self._lines if line.leaves_boxes]:
-            warn(f"The detection boxes will not match their patches. {' '.join(astray)}", stacklevel=3)
-        steps, nodes = self._program.steps, () if self._program.is_lazy else self._program.nodes
-        warn_of_separate_draws(steps)
-        unfolded = [node for node in nodes if isinstance(node, Step) and node.placement is not Placement.DEFERRED]
-        warn_of_blended_labels(unfolded, [crop.label_key for crop in crops_in(steps)])
         return self
 
     @property
@@ -126,9 +123,11 @@ class Accelerated(FoldingCompose):
         """What became of each step, and why. Call it with a case to time the steps."""
         notes = ["" if self._program.is_lazy else self._log.note(stage) for stage in self.transforms]
         is_post = any(type(stage) in POSTPROCESSING and type(stage) is not AsDiscreted for stage in self.transforms)
-        return Report(
-            [noted(line, notes[line.stage], is_post) for line in lines_of(self._program)], self._folding(StepLog())
-        )
+        lines = [noted(line, notes[line.stage], is_post) for line in lines_of(self._program)]
+        made = [*self._log.corrections, *((name, NEAREST_KEPT) for name in self._kept_nearest)]
+        made += [each for stage in self.transforms if isinstance(stage, Alone) for each in stage.chain._log.corrections]
+        lines = [corrected(line, [how for name, how in made if name == line.name]) for line in lines]
+        return Report(lines, self._folding(StepLog()))
 
     def _names(self) -> dict[str, str]:
         """For the class of each stage, which may be one that we have added, what the report calls it."""
@@ -137,13 +136,13 @@ class Accelerated(FoldingCompose):
             names.setdefault(step_name(self.transforms[line.stage]), {})[line.name] = None
         return {stage: ", ".join(own) for stage, own in names.items()}
 
-    def _folding(self, log: StepLog) -> Compose:
+    def _folding(self, log: StepLog) -> FoldingCompose:
         settings = self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides
-        return with_steps(FoldingCompose((), *settings, log=log, allowed=self._allowed), self.transforms)
+        return FoldingCompose((), *settings, log=log, allowed=self._allowed).between((), self.transforms, ())
 
-    def _front(self) -> Compose:
-        """The cached front, as a chain that folds it."""
-        return split(self._folding(self._log))[0]
+    def _front(self) -> FoldingCompose:
+        """The cached front, as a chain that folds it and applies the rules."""
+        return checked_front(self)
 
     def _as_compose(self) -> Compose:
         plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
@@ -156,12 +155,12 @@ class Accelerated(FoldingCompose):
         """
         front = self._front()
         if all(map(operator.is_, done, front.transforms)) and len(done) <= len(front.transforms):
-            return with_steps(front, front.transforms[len(done) :])
+            return front.part(len(done), len(front.transforms))
         lines = [line for line in self._lines if line.stage < len(front.transforms) and not line.is_added]
         if [line.name for line in lines[: len(done)]] != list(map(step_name, done)):
             return None
         skipped = {line.stage for line in lines[: len(done)]}
-        return with_steps(front, [stage for at, stage in enumerate(front.transforms) if at not in skipped])
+        return front.between(done, [stage for at, stage in enumerate(front.transforms) if at not in skipped], ())
 
     def set_random_state(self, seed: int | None = None, state: np.random.RandomState | None = None) -> Accelerated:
         if self._seeded is not None:

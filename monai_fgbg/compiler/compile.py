@@ -12,20 +12,21 @@ from .frontend.reader import read_chain
 from .frontend.rule import ReadContext
 from .passes.boxes import follow_boxes
 from .passes.groups import check_foldable, form_groups
-from .passes.labels import name_labels
 from .passes.lazy import fold_lazy_moves
+from .passes.rules import add_checks, refuse_stray_boxes
 from .passes.stages import add_unstored_front, copy_views, mark_scanned_keys, protect_volumes, restore_trace_ids
 
 PASSES: tuple[Callable[[Program], Program], ...] = (
-    name_labels,  # which keys should stay labels, for the warnings
     fold_lazy_moves,  # in MONAI's lazy mode, whether crops and flips can run at once
     follow_boxes,  # which steps the detection boxes can follow
     check_foldable,  # why a step cannot be folded; this compares each op with the installed MONAI
     form_groups,  # the cached front with its indexers, and the groups of folded steps
+    refuse_stray_boxes,  # the detection boxes must follow each step that moves their image
     protect_volumes,  # cached arrays become Volumes, which nothing copies or writes to
     copy_views,  # after a crop that is not folded, patches get memory of their own
     add_unstored_front,  # indices and Volumes for a crop that comes after random steps
     mark_scanned_keys,  # where a warp must repeat MONAI's rounding
+    add_checks,  # the rules, for the steps whose input the prepared case does not show
     restore_trace_ids,  # the traces name the user's own steps
 )
 

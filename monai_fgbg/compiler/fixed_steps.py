@@ -5,27 +5,30 @@ from __future__ import annotations
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import monai.transforms as mt
 from monai.data import get_track_meta
 
 from .._core.checks import UnsupportedError, require
 from .._core.compiled import is_numba_installed
+from .._core.interop import TakesLists
 from .._core.names import root_cause
 from .._core.startup import charge, clocks
 from .._core.steps import keys_of, step_name
 from ..postprocessing import scores, steps
-from ..postprocessing.inversion import invert, require_fitting_traces
+from ..postprocessing.corrections import Inversion
+from ..postprocessing.inversion import invert
 from ..postprocessing.scores import Scores
 from ..preparation import intensities, loading, scan, spatial
 from ..preparation.scan import Sample, Scan
-from ..preparation.suspicions import warn_of_suspect_input, warn_of_transposed_pictures
+from ..rules.chain import Link
 from ..rules.rule import RefusedError, allowing
-from ..runtime.compose import InOrder, is_cacheable
+from ..runtime.compose import InOrder, is_cacheable, runs_in_order, split, with_steps
+from .checks import ChainChecks, case_of, links_of, undone_by
 
 _MOVES = (
     *(mt.Orientationd, mt.SpatialCropd, mt.CenterSpatialCropd, mt.CenterScaleCropd),
@@ -73,11 +76,13 @@ _ON_SAMPLES: dict[type, Callable[[Any, Sample], Sample]] = PREPARATION | {
 class StepLog:
     """The `seconds` that each step has taken in this process, and how many cases it ran on as it is, by reason."""
 
-    __slots__ = ("lock", "seconds", "unfolded")  # with no __dict__, it stays out of the hashes that name cache entries
+    # With no __dict__, it stays out of the hashes that name cache entries.
+    __slots__ = ("corrections", "lock", "seconds", "unfolded")
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
         self.unfolded = Counter[tuple[str, str]]()
+        self.corrections: dict[tuple[str, str], None] = {}  # the name of a step, and how it has departed from MONAI's
         self.lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,6 +103,10 @@ class StepLog:
         with self.lock:
             self.unfolded[step_name(step), reason] += 1
 
+    def correct(self, step: Any, how: str) -> None:
+        """Note `how` a `step` has departed from MONAI's."""
+        self.corrections[step_name(step), how] = None
+
     def note(self, step: Any) -> str:
         """What the report says of how a fixed `step` runs. It is empty for one that is never folded."""
         if type(step) not in PREPARATION and type(step) not in POSTPROCESSING:
@@ -111,17 +120,110 @@ class StepLog:
         return "; ".join([*(notes or ["it is folded"]), *["the extra monai_fgbg[gzip] would inflate faster"] * slow])
 
 
+class _Unit(NamedTuple):
+    """The step at `index` of the chain `owner`, which is or lies in the `stage`-th step of the whole chain."""
+
+    stage: int
+    owner: mt.Compose
+    index: int  # type: ignore[assignment]
+    position: int  # among the links of the rules
+
+    @property
+    def step(self) -> Any:
+        return self.owner.transforms[self.index]
+
+
+class _Plan:
+    """How a chain of these `stages` runs its fixed steps and their checks. It is made again for a copy of the chain.
+
+    The `units` are those fixed steps that MONAI's lazy mode does not run. At the stage `end`, the case is prepared
+    as far as the user's own steps go, and is checked for all that follows.
+    """
+
+    __slots__ = ("checks", "end", "end_position", "lazy", "stages", "units")
+
+    def __init__(self, chain: FoldingCompose, lazy: bool | None) -> None:
+        self.stages, self.lazy = chain.transforms, lazy
+        by_stage = [list(links_of(stage, lazy, chain.overrides)) for stage in self.stages]
+        starts = list(itertools.accumulate(map(len, by_stage), initial=len(chain._around.before)))
+        fixed = itertools.takewhile(lambda stage: is_cacheable(stage) and not _is_added(stage), self.stages)
+        eager = [at for at, _ in enumerate(fixed) if all(link.overrides is None for link in by_stage[at])]
+        self.units = [unit for at in eager for unit in _units_of(at, chain, at, starts[at])]
+        self.end = eager[-1] + 1 if eager else 0
+        self.end_position = starts[self.end]
+        free = {starts[0], *(unit.position for unit in self.units), *(starts[at + 1] for at in eager)}
+        links = [*chain._around.before, *itertools.chain(*by_stage), *chain._around.after]
+        self.checks = ChainChecks(links, starts[0], frozenset(free))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _is_added(stage: Any) -> bool:
+    return hasattr(type(stage), "users_steps")
+
+
+def _units_of(stage: int, owner: mt.Compose, index: int, position: int) -> Iterator[_Unit]:
+    step = owner.transforms[index]
+    if not (runs_in_order(step) and (step.map_items, step.unpack_items) == (owner.map_items, owner.unpack_items)):
+        yield _Unit(stage, owner, index, position)
+        return
+    for at, inner in enumerate(step.transforms):
+        yield from _units_of(stage, step, at, position)
+        position += len(list(links_of(inner)))
+
+
+class Around:
+    """The steps that come `before` and `after` a part of a chain. Copies of that part share them."""
+
+    __slots__ = ("after", "before")
+
+    def __init__(self, before: Sequence[Link] = (), after: Sequence[Link] = ()) -> None:
+        self.before, self.after = tuple(before), tuple(after)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Around, (self.before, self.after)
+
+    def __deepcopy__(self, _: Any) -> Around:
+        return self
+
+
 class FoldingCompose(InOrder):
-    """A `Compose` with MONAI's results, which folds those fixed steps at its start that prepare or post-process a case.
+    """A `Compose` that applies the rules, and folds those fixed steps at its start that prepare or post-process a case.
 
     Its `transforms` are the user's own steps, so the keys of caches do not depend on what is folded.
     """
+
+    _around = Around()
+    _plan: _Plan | None = None
 
     def __init__(
         self, *arguments: Any, log: StepLog | None = None, allowed: frozenset[str] = frozenset(), **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
         self._log, self._allowed = log or StepLog(), allowed
+
+    def part(self, start: int, stop: int) -> FoldingCompose:
+        """A chain of only these stages, whose rules still know of the others."""
+        return self.between(self.transforms[:start], self.transforms[start:stop], self.transforms[stop:])
+
+    def between(self, before: Sequence[Any], stages: Sequence[Any], after: Sequence[Any]) -> FoldingCompose:
+        """A chain of `stages` with these settings, whose rules know of the stages `before` and `after` them."""
+        earlier, later = ([*links_of(with_steps(self, each), None)] for each in (before, after))
+        chain: Any = with_steps(self, stages)
+        chain._around, chain._plan = Around([*self._around.before, *earlier], [*later, *self._around.after]), None
+        return chain
+
+    def _planned(self, lazy: bool | None = None) -> _Plan:
+        lazy, plan = self.lazy if lazy is None else lazy, self._plan
+        if plan is None or plan.stages is not self.transforms or plan.lazy != lazy:
+            plan = self._plan = _Plan(self, lazy)
+        return plan
+
+    def refuse_if_wrong(self) -> None:
+        """Raise if a rule refuses this chain whatever its data."""
+        with allowing(self._allowed):
+            _ = self._planned().checks.found
 
     def _run(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
         try:
@@ -133,41 +235,63 @@ class FoldingCompose(InOrder):
             raise
 
     def _run_stages(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
-        is_lazy = self.lazy if lazy is None else lazy
-
-        def is_fixed_and_eager(step: Any) -> bool:
-            if isinstance(step, mt.LazyTrait) and (step.lazy if is_lazy is None else is_lazy):
-                return False
-            return is_cacheable(step)
-
-        fixed = list(itertools.takewhile(is_fixed_and_eager, self.transforms[start:end])) if start >= 0 else []
-        if not fixed or self.log_stats or self.unpack_items:
+        plan, stop = self._planned(lazy), len(self.transforms) if end is None else end
+        if not 0 <= start <= stop <= len(self.transforms) or 0 < plan.end <= start or plan.end < start:
             return self._as_it_is(data, start, end, threading, lazy)
-        if type(data) is list and self.map_items and all(type(step) in POSTPROCESSING for step in fixed):
-            data = [self._through(fixed, start, item, threading, lazy) for item in data]
-        else:
-            data = self._through(fixed, start, data, threading, lazy)
-        return self._as_it_is(data, start + len(fixed), end, threading, lazy)
+        at = start
+        for unit in (unit for unit in plan.units if start <= unit.stage < stop):
+            if unit.stage > at:  # lazy steps, whose pending work MONAI does before this step in any case
+                data = self._with_tensors(data)
+                self._check(partial(plan.checks.apply, self._position_after(plan, at)), data)
+                data = self._as_it_is(data, at, unit.stage, threading, lazy)
+            data, at = self._through(plan, unit, data, threading), unit.stage + 1
+        if plan.end <= stop:
+            is_cached = stop < len(self.transforms) or bool(self._around.after)
+            self._check(partial(plan.checks.apply_once, plan.end_position, is_cached=is_cached), data)
+            at = max(at, min(plan.end, stop))
+        data = self._with_tensors(data)
+        while at < stop and _is_added(stage := self.transforms[at]) and is_cacheable(stage) and not plan.lazy:
+            with self._log.timing(step_name(stage)):
+                data, at = self._as_it_is(data, at, at + 1, threading, lazy), at + 1
+        return self._as_it_is(data, at, end, threading, lazy)
 
     def _as_it_is(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
         return mt.Compose.__call__(loading.checked(self), data, start, end, threading, lazy)
 
-    def _through(self, fixed: list[Any], start: int, data: Any, threading: bool, lazy: bool | None) -> Any:
-        for at, step in enumerate(fixed, start):
-            if type(data) is dict:
-                warn_of_suspect_input(step, data)
-                if type(step) is mt.Invertd:
-                    require_fitting_traces(step, data)
-            if (folded := self._folded(step, data)) is None:
-                data = self._with_tensors(data)
-                with self._log.timing(step_name(step)):
-                    folded = self._as_it_is(data, at, at + 1, threading, lazy)
-            data = folded
-        data = self._with_tensors(data)
-        for step in fixed if type(data) is dict else ():
-            if type(step) is mt.LoadImaged:
-                warn_of_transposed_pictures(step, data)
-        return data
+    def _position_after(self, plan: _Plan, count: int) -> int:
+        """The position among the links after the first `count` stages."""
+        return plan.checks.first + len([*links_of(with_steps(self, self.transforms[:count]))])
+
+    def _check(self, apply: Callable[[Any], None], data: Any) -> None:
+        if type(data) in (list, tuple):
+            for item in data:
+                self._check(apply, item)
+        else:
+            apply(data)
+
+    def _through(self, plan: _Plan, unit: _Unit, data: Any, threading: bool) -> Any:
+        """`data` after the checks of one step, and after that step."""
+        step, owner = unit.step, unit.owner
+        takes_lists = isinstance(step, mt.Compose) or (TakesLists is not object and isinstance(step, TakesLists))
+        are_samples = type(data) in (list, tuple) and all(type(item) not in (list, tuple) for item in data)
+        if are_samples and owner.map_items and not (takes_lists or owner.unpack_items):
+            return [self._through(plan, unit, item, threading) for item in data]
+        self._check(partial(plan.checks.apply, unit.position), data)
+
+        def run(step: Any, data: Any) -> Any:
+            if not (owner.log_stats or owner.unpack_items) and (folded := self._folded(step, data)) is not None:
+                return folded
+            data = self._with_tensors(data)
+            with self._log.timing(step_name(step)):
+                return mt.Compose.__call__(
+                    loading.checked(with_steps(owner, [step])), data, threading=threading, lazy=False
+                )
+
+        if type(step) in (mt.Invertd, mt.Invert) and type(data) not in (list, tuple):
+            site, note = plan.checks.site(unit.position), partial(self._log.correct, step)
+            result = Inversion(site, undone_by(site.link), run, note)(case_of(self._with_tensors(data, (Scan,))))
+            return result[None] if type(step) is mt.Invert else result
+        return run(step, data)
 
     def _folded(self, step: Any, data: Any) -> Any:
         """What `step` makes of `data`, or None if it must run as it is."""
@@ -196,12 +320,36 @@ class FoldingCompose(InOrder):
 
     def _with_tensors(self, data: Any, kinds: tuple[type, ...] = (Scan, Scores)) -> Any:
         """`data` with a tensor for each pending value. It is our own dictionary then, so each is freed at once."""
+        if type(data) is list:
+            return [self._with_tensors(item, kinds) for item in data]
         if type(data) is not dict:
             return self._with_tensors({None: data})[None] if isinstance(data, kinds) else data
         for key in [key for key in data if isinstance(data[key], kinds)]:
             with self._log.timing(_WRITING):
                 data[key] = (scan if isinstance(data[key], Scan) else scores).as_tensor(data[key])
         return data
+
+
+class Alone(mt.Transform):
+    """Runs a fixed `step` that is not in the front with its checks and corrections, between the links around it."""
+
+    def __init__(self, step: Any, before: Sequence[Link], after: Sequence[Link]) -> None:
+        self.users_steps, self.__name__ = (step,), step_name(step)
+        self.chain = FoldingCompose().between((), [step], ())
+        self.chain._around = Around(before, after)
+
+    users_steps: tuple[Any, ...] = ()
+
+    def __call__(self, data: Any) -> Any:
+        return self.chain(data)
+
+
+def checked_front(chain: mt.Compose, allowed: frozenset[str] = frozenset()) -> FoldingCompose:
+    """The cached front of any `chain`, as one that is folded and applies the rules for all of `chain`."""
+    front, rest = split(chain)
+    settings = front.map_items, front.unpack_items, front.log_stats, front.lazy, front.overrides
+    folding = FoldingCompose((), *settings, log=getattr(chain, "_log", None), allowed=allowed | allowed_in(chain))
+    return folding.between((), front.transforms, rest.transforms)
 
 
 def allowed_in(chain: Any) -> frozenset[str]:

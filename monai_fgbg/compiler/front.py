@@ -33,6 +33,8 @@ from .frontend.rule import ReadContext
 class Unstored(Transform):
     """A `step` that only saves time. The patch cache leaves it out of its entries and their names."""
 
+    users_steps = ()
+
     def __init__(self, step: Transform) -> None:
         self.step = step
 
@@ -45,6 +47,8 @@ class Unstored(Transform):
 
 class Protected(MapTransform):
     """Wraps arrays in Volumes, which no cache copies and no later step can write to."""
+
+    users_steps = ()
 
     def __init__(self, keys: Sequence[Hashable], weights_key: Hashable, compact: bool) -> None:
         super().__init__(keys, allow_missing_keys=True)
@@ -70,6 +74,10 @@ class Deferring(MapTransform, InvertibleTransform):
         MapTransform.__init__(self, step.keys, step.allow_missing_keys)
         self.step = step
 
+    @property
+    def users_steps(self) -> tuple[Any, ...]:
+        return (self.step,)
+
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
         sources = {key: data[key] for key in self.key_iterator(data)}
         volumes = {key: source for key, source in sources.items() if isinstance(source, Volume)}
@@ -79,9 +87,7 @@ class Deferring(MapTransform, InvertibleTransform):
         if reason is None:
             op = cast(KeyedOp, TABLE[type(self.step)].read(self.step, ReadContext({})))
             wrapped = {key: volumes.get(key) or volume_of_array(source) for key, source in sources.items()}
-            if (reason := op.obstacle(specs := {key: patch_of(volume) for key, volume in wrapped.items()})) is None:
-                if suspicion := op.suspicion(specs):
-                    warn_once(self, "suspicion", suspicion)
+            if (reason := op.obstacle({key: patch_of(volume) for key, volume in wrapped.items()})) is None:
                 return {**data, **{key: noted.noted() for key, noted in _deferring(op, wrapped).items()}}
         warn_once(self, "whole", f"{step_name(self.step)} loads whole volumes, because {reason}.")
         return self.step({**data, **{key: loaded(volume) for key, volume in volumes.items()}})
@@ -130,6 +136,10 @@ class Indexing(MapTransform):
         self.indexer = indexer
         self.on_source = on_source
 
+    @property
+    def users_steps(self) -> tuple[Any, ...]:
+        return (self.indexer,)
+
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
         indexer, inputs = copy.copy(self.indexer), dict(data)
         if indexer.image_key not in data and indexer.allow_missing_keys:
@@ -145,7 +155,7 @@ class Indexing(MapTransform):
                 indexer.converter.image_threshold = _threshold_before(intensity_map, indexer.converter.image_threshold)
         image, label = inputs.get(indexer.image_key), inputs.get(indexer.keys[0])
         if not (why_not_a_patch(image) or why_not_a_patch(label)) and image.shape[1:] != label.shape[1:]:  # type: ignore[union-attr]
-            inputs[indexer.image_key] = in_voxels_of(image, label, indexer.image_key)  # type: ignore[arg-type]
+            inputs[indexer.image_key] = in_voxels_of(image, label)  # type: ignore[arg-type]
         return {**indexer(inputs), **{key: data[key] for key in self.key_iterator(data)}}
 
 
@@ -157,6 +167,8 @@ def _threshold_before(intensity_map: IntensityMap, threshold: float) -> float:
 
 class Copied(MapTransform):
     """Gives patches memory of their own after a crop that takes views. Without keys, it works on a bare array."""
+
+    users_steps = ()
 
     def __init__(self, keys: Sequence[Hashable] | None) -> None:
         super().__init__(keys or (None,), allow_missing_keys=True)

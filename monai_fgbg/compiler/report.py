@@ -8,12 +8,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from monai.transforms import Compose
 
 from .._core.compiled import is_numba_installed
 from ..ops.moves import Crop
 from ..ops.op import Kind
-from ..runtime.compose import is_cacheable, with_steps
+from ..runtime.compose import is_cacheable
 from ..runtime.fused import Fused
 from ..runtime.program import (
     Group,
@@ -28,6 +27,8 @@ from ..runtime.program import (
     nodes_by_stage,
     steps_of,
 )
+from .checks import Checked
+from .fixed_steps import FoldingCompose
 from .front import Protected
 from .frontend.copies import own_copy
 
@@ -64,15 +65,15 @@ class Report:
     Print it, or go through its `lines`. Call it with a case for a report with times.
     """
 
-    def __init__(self, lines: Sequence[Line], chain: Compose) -> None:
+    def __init__(self, lines: Sequence[Line], chain: FoldingCompose) -> None:
         self.lines, self._chain = tuple(lines), chain
 
     def __call__(self, case: Any) -> Report:
         """Time each step on `case`. The random state of the chain stays as it is."""
         chain = own_copy(self._chain, {})
         data, times = case, []
-        for step in chain.transforms:
-            alone, taken = with_steps(chain, [step]), []
+        for at, step in enumerate(chain.transforms):
+            alone, taken = chain.part(at, at + 1), []
             for _ in range(1 if is_cacheable(step) else _REPEATS):  # the first call may compile a kernel
                 given = copy.deepcopy(data)  # a step may work in place
                 start = time.perf_counter()
@@ -113,7 +114,7 @@ def lines_of(program: Program) -> list[Line]:
         later = steps_of(node for own in stages[stage:] for node in own)
         advice = _AFTER_THE_CROP if any(step.gives_patches or step.traits.crops_boxes for step in later) else _NO_CROP
         if isinstance(step := nodes[0], Step):
-            own = [_of_step(step, earlier, cropped, advice)]
+            own = [] if isinstance(step.transform, Checked) else [_of_step(step, earlier, cropped, advice)]
         else:
             groups = [node for node in nodes if isinstance(node, Group)]
             own = list(map(_with_fallbacks, _of_groups(groups, cropped, advice), steps_of(groups)))
@@ -129,6 +130,11 @@ def _with_fallbacks(line: Line, step: Step) -> Line:
         for reason, count in leaf.fallbacks.copy().items()
     }
     return line._replace(status=AS_IT_IS, reason="; ".join(sorted(counts))) if counts else line
+
+
+def corrected(line: Line, corrections: Sequence[str]) -> Line:
+    """`line` with the ways in which its step departs from MONAI's, because that would be wrong."""
+    return line._replace(reason="; ".join([line.reason, *(f"corrected: {each}" for each in corrections)]))
 
 
 def noted(line: Line, note: str, is_postprocessing: bool) -> Line:

@@ -15,8 +15,9 @@ import torch
 
 from .._core.arrays import plain
 from .._core.optional import import_extra
-from ..index.blended_labels import is_named_like_a_label
+from ..rules.voxels import Content
 from ..runtime.history import HISTORY
+from ..volumes.inspection import voxels_of_source
 
 PREVIEWED_PATCHES, COLUMNS, MAX_CHANNELS, MAX_CLASSES, _MAX_LEGEND = 12, 6, 4, 256, 24
 _COLORS = [6, 4, 0, 2, 8, 18, 16, 12, 10, 7, 5, 1, 3, 9, 19, 17, 13, 11]  # of tab20: the strong ones first, and no gray
@@ -32,9 +33,10 @@ class Shown(NamedTuple):
 
 
 def _label_key_of(sample: Any, named: Collection[Hashable]) -> Hashable | None:
-    """The key of the label: one that a cropper has `named`, or else one that is named like a label."""
-    keys = list(_arrays(sample))
-    return next((key for key in keys if key in named), next(filter(is_named_like_a_label, keys), None))
+    """The key of the label: one that a cropper has `named`, or else the last after the image that holds a label."""
+    arrays = _arrays(sample)
+    labels = (key for key in [*arrays][:0:-1] if voxels_of_source(key, arrays[key]).content is not Content.IMAGE)
+    return next((key for key in arrays if key in named), next(labels, None))
 
 
 def _arrays(sample: Any) -> dict[Hashable, Any]:

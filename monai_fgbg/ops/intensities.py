@@ -163,10 +163,6 @@ class Discretize(KeyedOp):
             )
         return effects
 
-    @property
-    def thresholds_values(self) -> bool:
-        return any(threshold is not None for threshold in self.thresholds.values())
-
     def test_input(self, key: Hashable, shape: Shape) -> TestInput:
         threshold = self.thresholds[key]
         return TestInput(shape, 1, bool(self.classes[key]), () if threshold is None else (threshold,))

@@ -229,11 +229,6 @@ class Op:
         return {}
 
     @property
-    def thresholds_values(self) -> bool:
-        """Whether it makes blended values discrete again."""
-        return False
-
-    @property
     def has_faster_noise(self) -> bool:
         """Whether it draws a field on the host that ``fast_noise=True`` would spare."""
         return False
@@ -280,10 +275,6 @@ class KeyedOp(Op):
     def has_obstacles(self) -> bool:
         """Whether `obstacle` can ever give a reason."""
         return self.needs_float32 or type(self).obstacle is not KeyedOp.obstacle
-
-    def suspicion(self, specs: ArraySpecs) -> str | None:
-        """A warning about inputs on which a warp runs, but is likely to be wrong."""
-        return None
 
     def fires(self, generators: Generators) -> bool:
         """Draw whether the step applies."""

@@ -20,7 +20,6 @@ from .._core.names import file_name
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
 from ..kernels.job import SamplingGrid
-from ..volumes.formats.calibration import assumed_axes
 from .op import (
     TO_FLOAT,
     ArraySpecs,
@@ -274,15 +273,6 @@ class Regrid(WarpOp):
     """A new spacing or orientation, whose `grids` follow from the affines. Without `modes`, it only moves voxels."""
 
     grids: Callable[[ArraySpecs], Mapping[Hashable, tuple[np.ndarray, Shape]]]  # a pure function
-
-    def suspicion(self, specs: ArraySpecs) -> str | None:
-        for spec in specs.values() if self.modes else ():
-            if axes := assumed_axes(spec.meta):
-                problem = (
-                    f"{file_name(spec.meta)} states no voxel size for {axes}, so Spacingd works from an assumed one"
-                )
-                return f"{problem}. Write the size into the file, or use Zoomd with your own factors."
-        return None
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         for key, spec in specs.items():

@@ -40,6 +40,7 @@ _KNOWN = (
     *(mt.SpatialPadd, mt.BorderPadd, mt.DivisiblePadd, mt.ResizeWithPadOrCropd),
     *(mt.Flipd, mt.RandFlipd, mt.RandAxisFlipd, mt.Rotate90d, mt.RandRotate90d),
 )
+NO_NORMALIZATION = {"sub": [0], "div": [1], "channel_wise": False, "nonzero": False}  # what its record would hold
 _ANY_SIZE = "Resize"  # the record whose inverse is right for an input of any size
 
 
@@ -105,14 +106,23 @@ def _resampling(before: Shape, call: dict[str, Any]) -> Action:
     return Warp(about_centers(of_voxels, before, size), size, True, padding)
 
 
-def _is_known(step: Any, key: Hashable) -> bool:
+def _is_known(step: Any, key: Hashable, header: MetaTensor) -> bool:
     if isinstance(step, Fused):
         return not any(group.resample_once for group in step.groups) and all(
-            _is_known(own.transform, key) for own in step.steps
+            _is_known(own.transform, key, header) for own in step.steps
         )
     if not isinstance(step, mt.InvertibleTransform) or (keys_of(step) and key not in keys_of(step)):
         return True
+    if type(step) is mt.NormalizeIntensityd:
+        records = [each for each in header.applied_operations if each.get(TraceKeys.CLASS_NAME) == "NormalizeIntensity"]
+        return all(_has_no_effect(record[TraceKeys.EXTRA_INFO]) for record in records)
     return type(step) in _KNOWN or (type(step) is mt.Lambdad and lambda_of(step).inv_func is no_collation)
+
+
+def _has_no_effect(info: dict[str, Any]) -> bool:
+    return not (info["nonzero"] or info["channel_wise"]) and all(
+        type(info[name][0]) is int and info[name] == NO_NORMALIZATION[name] for name in ("sub", "div")
+    )
 
 
 class _Undoing(mt.MapTransform, mt.InvertibleTransform):
@@ -144,7 +154,7 @@ class _Undoing(mt.MapTransform, mt.InvertibleTransform):
             return result
 
     def _folded(self, key: Hashable, scores: Scores) -> Scores:
-        require(_is_known(self.step, key), "we do not know its record")
+        require(_is_known(self.step, key, scores.header), "we do not know its record")
         stand_in = scores.stand_in()
         stand_in.applied_operations = copy.deepcopy(stand_in.applied_operations)  # an inverse edits its record
         try:
@@ -176,8 +186,7 @@ def _inverted(step: mt.Invertd, at: int, sample: Sample, note: Callable[[str], N
     key, original, device, post_func = step.keys[at], step.orig_keys[at], step.device[at], step.post_func[at]
     scores = scores_of(as_tensor(sample[key])) if sample[key].spatial else sample[key]
     state: list[Any] = [scores._replace(before=(*scores.before, *scores.after), after=())]
-    one = copy.copy(step)
-    vars(one).update({name: own[at : at + 1] for name, own in vars(step).items() if type(own) is tuple})
+    one = for_one_key(step, at)
     one.device = one.post_func = (None,)
     if isinstance(chain := step.transform, mt.Compose) and runs_in_order(chain):
         steps = [own for own in chain.flatten().transforms if isinstance(own, mt.InvertibleTransform)]
@@ -193,23 +202,29 @@ def _inverted(step: mt.Invertd, at: int, sample: Sample, note: Callable[[str], N
     return result | {key: post_func(as_tensor(inverted)) if callable(post_func) else inverted}
 
 
-def require_fitting_traces(step: mt.Invertd, sample: Sample) -> None:
-    """Raise a ValueError for scores that are not on the grid at which the trace of their original key ends."""
-    for key, original in zip(step.keys, step.orig_keys):
-        scores, image = _header(sample.get(key)), _header(sample.get(original))
-        are_traced = isinstance(scores, MetaTensor) and isinstance(image, MetaTensor)
-        if not are_traced or scores.shape[1:] == image.shape[1:]:
-            continue
-        names = [record.get(TraceKeys.CLASS_NAME, "") for record in image.applied_operations]
-        spatial = [name for name in names if not name.startswith(("Normalize", "Lambda", "ToTensor"))]
-        if spatial and not (spatial[-1] == _ANY_SIZE and scores.ndim == image.ndim) and not image.pending_operations:
-            where = f" of {name}" if (name := file_name(image)) else ""
-            raise ValueError(
-                f"Invertd cannot undo the trace of {original!r}{where} on {key!r}, because that trace ends at the "
-                f"spatial shape {tuple(image.shape[1:])}, and the scores have {tuple(plain(scores).shape[1:])} after "
-                "their first axis. Give it the channel-first scores of that one case, as decollate_batch makes them."
-            )
+def for_one_key(step: mt.Invertd, at: int) -> mt.Invertd:
+    """A copy of `step` for only the key at this position."""
+    one = copy.copy(step)
+    vars(one).update({name: values[at : at + 1] for name, values in vars(step).items() if type(values) is tuple})
+    return one
 
 
-def _header(value: Any) -> Any:
+def require_fitting_trace(key: Hashable, original: Hashable, sample: Sample) -> None:
+    """Raise a ValueError if the scores at `key` are not on the grid at which the trace of `original` ends."""
+    scores, image = header_of(sample[key]), header_of(sample[original])
+    if scores.shape[1:] == image.shape[1:]:
+        return
+    names = [record.get(TraceKeys.CLASS_NAME, "") for record in image.applied_operations]
+    spatial = [name for name in names if not name.startswith(("Normalize", "Lambda", "ToTensor"))]
+    if spatial and not (spatial[-1] == _ANY_SIZE and scores.ndim == image.ndim) and not image.pending_operations:
+        where = f" of {name}" if (name := file_name(image)) else ""
+        raise ValueError(
+            f"Invertd cannot undo the trace of {original!r}{where} on {key!r}, because that trace ends at the "
+            f"spatial shape {tuple(image.shape[1:])}, and the scores have {tuple(plain(scores).shape[1:])} after "
+            "their first axis. Give it the channel-first scores of that one case, as decollate_batch makes them."
+        )
+
+
+def header_of(value: Any) -> Any:
+    """The header of `Scores`. Any other value stays as it is."""
     return value.header if isinstance(value, Scores) else value

@@ -25,6 +25,7 @@ from ..preparation.sampling_grid import Sampling, sampled_window
 from ..runtime.patch import merged, why_not_a_patch
 
 SLAB_VALUES = {"cpu": 1 << 21, "cuda": 1 << 25}  # the first stays in the cache, and the second fills a GPU
+_LOWEST_LOGIT = -1e4  # its sigmoid is exactly 0, and float16 holds it
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,21 @@ class Nearest(Pass):
         return Block(sampled_window(self.values, self.sampling, window))
 
 
+class Unseen(NamedTuple):
+    """The `mask` of the voxels that the network never saw. If it `has_background`, the first class wins there."""
+
+    mask: torch.Tensor
+    has_background: bool
+
+    def filled(self, logits: torch.Tensor, planes: slice) -> torch.Tensor:
+        """A copy of the `logits` of these `planes`, which any activation and threshold make background where unseen."""
+        mask = self.mask[planes].to(logits.device)
+        result = logits.masked_fill(mask, _LOWEST_LOGIT)
+        if self.has_background:
+            result[0].masked_fill_(mask, 0)
+        return result
+
+
 class Scores(NamedTuple):
     """`source` after the activations `before`, the `spatial` actions and the activations `after`, on `device`.
 
@@ -71,6 +87,7 @@ class Scores(NamedTuple):
     before: tuple[Activation, ...] = ()
     spatial: tuple[Action, ...] = ()
     after: tuple[Activation, ...] = ()
+    unseen: Unseen | None = None  # after the spatial actions
 
     def stand_in(self) -> MetaTensor:
         """A MetaTensor like `header`, for a step of MONAI to write its metadata on."""
@@ -123,6 +140,7 @@ def slabs(scores: Scores) -> Iterator[tuple[slice, torch.Tensor]]:
     for window in slab_windows(view, scores.source.device):
         is_plain = not (scores.before or scores.spatial)
         values = scores.source[:, window[0]] if is_plain else render([view.within(window)])[0]
+        values = values if scores.unseen is None else scores.unseen.filled(values, window[0])
         yield window[0], activated(values, scores.after)
 
 

@@ -3,5 +3,5 @@
 Begin at `scan`. Between two steps a key is a `Scan`: its voxels in the dtype and the order in which they were stored,
 and a lookup table for what has become of their values. `loading`, `spatial` and `intensities` have a function for each
 kind of step, which `compiler.fixed_steps` calls. MONAI's own step makes all metadata, by running on a *stand-in*: a
-MetaTensor with next to no voxels. `suspicions` warns of input on which MONAI is silently wrong.
+MetaTensor with next to no voxels.
 """

@@ -49,6 +49,8 @@ def checked(step: Any) -> Any:
 
 
 class _Checked(mt.Transform):
+    """Runs a loading step, or one that changes the axes, with its checks and corrections."""
+
     def __init__(self, step: Any) -> None:
         self.step = step
 

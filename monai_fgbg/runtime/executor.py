@@ -22,11 +22,11 @@ from ..ops.op import TO_FLOAT, Effect, KeyedOp, Kind, Retype
 from ..patches.records import Record
 from ..patches.renderer import render
 from ..patches.views import plain_view
+from ..rules.moves import boxes_left_behind
 from ..volumes.volume import Volume
 from .compose import runs_in_order
 from .generators import GeneratorSource
 from .history import Historian
-from .label_checks import check_padded_label, check_warp
 from .patch import Patch, after, patch_of, remade, restarted, shared, why_not_a_patch, with_one_record
 from .program import Group, Step, crops_in
 from .random_crop import crop_patches
@@ -61,7 +61,6 @@ class GroupRunner:
         self._merges = group.resample_once and self._has_warps
         self._is_barrier = group.resample_once and (self._has_warps or crop_at is not None)
         self._restarts = (self._is_barrier or bool(group.boxes)) and not is_first
-        self._labels = [(step, key) for step in group.steps for key in step.labels]
         self._is_a_choice = group.steps[0].kind is Kind.CHOICE
         self._runners = [self._runner(step) for step in group.steps]
         # An intensity map that must run as it is draws after the other samples of its batch, as it does unfolded.
@@ -90,7 +89,7 @@ class GroupRunner:
                 return cast(Data, Suspended(data, at))
             run, takes_lists = self._runners[at]
             data = run(data) if takes_lists or type(data) is dict else map_samples(run, data)
-        return map_samples(self._finished, data) if self._labels or self._is_barrier or self._group.boxes else data
+        return map_samples(self._finished, data) if self._is_barrier or self._group.boxes else data
 
     def _runner(self, step: Step, is_chosen: bool = False) -> tuple[Runner, bool]:
         """The function that runs `step`, and whether it takes a whole list of samples."""
@@ -103,10 +102,10 @@ class GroupRunner:
             run = partial(run, step, op)
         else:
             checks_rank = op.kind in _NEED_ALL_AXES and not step.traits.joins
-            run = partial(self._draw, step, op, checks_rank or op.has_obstacles, op.kind is Kind.WARP)
+            run = partial(self._draw, step, op, checks_rank or op.has_obstacles)
         return run if self._historian is None else partial(self._historian.folded, step, is_chosen, run), False
 
-    def _draw(self, step: Step, op: KeyedOp, may_refuse: bool, is_warp: bool, sample: Sample) -> Data:
+    def _draw(self, step: Step, op: KeyedOp, may_refuse: bool, sample: Sample) -> Data:
         patches = {}
         for key in step.keys:
             patch = patches[key] = sample.get(key)
@@ -123,8 +122,6 @@ class GroupRunner:
             if (effect := effects.get(key)) is not None:
                 own = after(own, _as_if_lazy(effect, own) if step.is_lazy else effect, self._merges)
             sample[key] = own
-        if is_warp:
-            check_warp(step, self._group, given, sample, effects)
         return sample
 
     def _crop(self, step: Step, op: Crop, sample: Sample) -> Data:
@@ -174,9 +171,6 @@ class GroupRunner:
         return sample
 
     def _finished(self, sample: Sample) -> Sample:
-        for step, key in self._labels:
-            if type(patch := sample.get(key)) is Patch and patch.channels > 1:
-                check_padded_label(step, key, patch)
         if not (self._is_barrier or self._group.boxes):
             return sample
         patches: dict[Hashable, Patch] = {key: sample[key] for key in self._keys if type(sample.get(key)) is Patch}
@@ -191,9 +185,10 @@ class GroupRunner:
         """Run the transform of `step`, since its op cannot take this sample."""
         assert step.op is not None
         step.fallbacks[reason] += 1
+        if self._group.boxes and step.moves_voxels and step.crop is None:
+            boxes_left_behind(step.name, self._group.boxes.key, reason)
         if step.crop is None or len(self._group.steps) > 1:
-            left = " The detection boxes do not follow it." if self._group.boxes and step.moves_voxels else ""
-            warn_once(step, reason, f"{step.name} runs as it is, and is not folded, because {reason}.{left}")
+            warn_once(step, reason, f"{step.name} runs as it is, and is not folded, because {reason}.")
         live, patches = self._source.transform(step), _patches_at(step, sample)
         if step.op.intensity_map is not None and all(key in patches for key in step.keys if key in sample):
             values = live(sample | dict(zip(patches, render([patch.view for patch in patches.values()]))))

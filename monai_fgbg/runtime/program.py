@@ -33,7 +33,6 @@ class Traits(NamedTuple):
     is_users_code: bool = False
     is_plain_function: bool = False  # which no cache keeps
     is_spatial: bool = False
-    discretizes: bool = False
     can_be_lazy: bool = False
     may_write: bool = True  # to its input
     crops: bool = False  # the steps after it get patches
@@ -77,7 +76,6 @@ class Step:
     placement: Placement = Placement.AS_IT_IS
     wrapper: Transform | None = None  # what runs in the place of `transform`
     indexed: Transform | None = None  # a copy of a cropper that takes the `late_index_keys` of its op
-    labels: frozenset[Hashable] = frozenset()  # those of its keys that should stay labels
     box_path: BoxPath = BoxPath()  # noqa: RUF009
     is_lazy: bool = False  # folded, with the records and the dtype of MONAI's lazy mode
     is_added: bool = False  # by the compiler

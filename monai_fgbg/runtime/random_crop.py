@@ -18,7 +18,6 @@ from .._core.names import Naming, describe
 from .._core.warnings import warn_once
 from ..geometry.maps import shift_map, turn_of, turned_map, with_rank
 from ..geometry.plan import Box, is_inside
-from ..index.blended_labels import is_named_like_a_label
 from ..index.turned import turned_indices
 from ..kernels.job import BORDER, CONSTANT
 from ..ops.moves import Crop
@@ -26,13 +25,15 @@ from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
 from ..patches.deferred import deferred_on, has_deferred_steps
 from ..patches.records import CropTrace, Record
 from ..patches.renderer import device_of, render, values_of
-from ..patches.views import PassOutput, Turn, View
+from ..patches.views import PassOutput, Turn, View, origin_of
 from ..rules.rule import allowing
+from ..rules.voxels import Content
 from ..sampling.controls import DrawOptions, MovedGrid
 from ..transforms.cropper import CropPlan, assemble
 from ..volumes.agreement import lie_apart, require_aligned
 from ..volumes.formats.reader import Reader
 from ..volumes.header import no_voxels
+from ..volumes.inspection import voxels_of_source
 from ..volumes.sources import Source, grid_of
 from ..volumes.volume import Volume, volume_from_reader
 from .patch import Patch, after, cut_each, patch_of, shared, source_dtype
@@ -113,7 +114,7 @@ def _ready_to_draw(step: Step, op: Crop, seen: Sample, patches: Patches, carried
         return step.transform, sample
     scanned = {key: _at_start(patch) if carried else patch for key, patch in patches.items() if key in op.scanned}
     if carried is not None and op.image_key in scanned:
-        scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(carried), op.image_key)
+        scanned[op.image_key] = on_grid_of(scanned[op.image_key], _at_start(carried))
     _warn_of_casts(step, op, scanned)
     if has_indices and step.indexed is None:
         return step.transform, sample | {key: stand_in(patch) for key, patch in scanned.items()}
@@ -196,33 +197,40 @@ def voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
     return _with_grid_of(patch, render([view])[0] if keeps_dtype else as_tensor_for_reading(values_of(view))[...])
 
 
-def on_grid_of(patch: Patch, reference: Patch, key: Hashable) -> Patch:
+def on_grid_of(patch: Patch, reference: Patch) -> Patch:
     """`patch`, moved to the place of `reference` in the world if its source has another grid."""
     starts = (stand_in(_at_start(each)) for each in (patch, reference))
     if len(patch.size) != len(reference.size) or not lie_apart(*starts):
         return patch
     view = patch.view
     matrix = np.linalg.solve(*(with_rank(each.affine, len(view.size)) for each in (patch, reference)))
-    linear = (view.dtype.is_floating_point and not is_named_like_a_label(key)) or bool(view.linear)
+    linear = (view.dtype.is_floating_point and not _holds_a_label(origin_of(view))) or bool(view.linear)
     warp = Warp(matrix, reference.size, linear, CONSTANT if view.linear is None else view.padding, merges=True)
     moved = after(patch, Effect((warp,), None, matrix), merging=True)
     kept = {"fill": view.fill, "ops_before_fill": view.ops_before_fill} if moved.view.source is view.source else {}
     return moved._replace(view=moved.view._replace(dtype=torch.float32 if moved.view.linear else view.dtype, **kept))
 
 
-def in_voxels_of(image: Source, label: Source, key: Hashable) -> Source:
+def _holds_a_label(source: Source) -> bool:
+    known = source._derived if isinstance(source, Volume) else {}
+    if "is a label" not in known:
+        known["is a label"] = voxels_of_source(None, source).content in (Content.MASK, Content.CLASSES)
+    return bool(known["is a label"])
+
+
+def in_voxels_of(image: Source, label: Source) -> Source:
     """`image` on the grid of `label`, if the two lie apart. Their deferred steps are left out."""
     own, reference = (
         patch._replace(view=patch.start, matrix=np.eye(len(patch.size) + 1)) for patch in map(patch_of, (image, label))
     )
-    return voxels_of(on_grid_of(own, reference, key), keeps_dtype=False)
+    return voxels_of(on_grid_of(own, reference), keeps_dtype=False)
 
 
 def _on_one_grid(op: Crop, patches: Patches) -> Patches:
     reference = patches.get(op.label_key or op.weights_key) or next(iter(patches.values()), None)
     if reference is None:
         return patches
-    return {key: patch if patch is reference else on_grid_of(patch, reference, key) for key, patch in patches.items()}
+    return {key: patch if patch is reference else on_grid_of(patch, reference) for key, patch in patches.items()}
 
 
 def _carried(

@@ -54,6 +54,8 @@ def retraced(data: Any, table: Mapping[int, int]) -> Any:
 class Retraced(Transform, TakesLists):
     """Puts the ids of the user's steps into the records that `steps`, which run as they are, have left."""
 
+    users_steps = ()
+
     def __init__(self, steps: Sequence[object], user_ids: Sequence[Sequence[int]]) -> None:
         self.steps, self.user_ids = tuple(steps), tuple(user_ids)
         self._table: tuple[int, dict[int, int]] = (0, {})

@@ -83,7 +83,7 @@ def test_miss_and_hit_equal_no_cache(cases, cache, tail, compression):
 def test_lazy_chains_and_inversion(cases, cache):
     def chain():
         steps = [*preprocessing()[:2], *indexed_crop(compact=True), mt.RandRotated(KEYS, 0.4, prob=1)]
-        return mt.Compose(steps, lazy=True).set_random_state(0)
+        return mt.Compose(steps, lazy=True, overrides={"label": {"mode": "nearest"}}).set_random_state(0)
 
     assert_same(ours.PatchCacheDataset(cases, chain(), cache)[0], md.Dataset(cases, chain())[0])
     for _ in range(2):

@@ -195,15 +195,15 @@ def test_a_patch_without_foreground_can_be_cut_to_nothing_and_padded():
     steps = [mt.RandSpatialCropd(KEYS, 4, random_center=False), mt.CropForegroundd(KEYS, "label")]
     chain = mt.Compose([*steps, mt.SpatialPadd(KEYS, 3)])
     with one_warning("SpatialPadd runs as it is", "its input is empty"):
-        assert_same(ours.accelerate(chain)(small_case()), chain(small_case()))
+        assert_same(ours.accelerate(chain, allow="empty-foreground")(small_case()), chain(small_case()))
 
 
 def test_missing_keys():
     steps = [mt.RandCropByPosNegLabeld([*KEYS, "x"], "label", 4, image_key="ct", allow_missing_keys=True)]
     chain = mt.Compose([*steps, mt.RandFlipd(["x", "label"], 1, allow_missing_keys=True)])
-    assert_same(ours.accelerate(chain)(small_case()), chain(small_case()))
+    assert_same(ours.accelerate(chain, allow="separate-moves")(small_case()), chain(small_case()))
     with pytest.raises(RuntimeError) as error:
-        ours.accelerate([*steps, mt.RandFlipd("x")])(small_case())
+        ours.accelerate([*steps, mt.RandFlipd([*KEYS, "x"])])(small_case())
     assert "Key `x`" in str(error.value.__cause__)
 
 
@@ -345,7 +345,8 @@ def test_cached_indices_do_not_outlive_what_they_were_made_of(steps):
     case = two_channel_case((13, 11, 10), label_dtype="i2")
     case["mask"] = case["image"][:1].clone()
     chain = mt.Compose(steps).set_random_state(0)
-    assert_close(ours.accelerate(chain)(copy.deepcopy(case)), chain(case))
+    fast = ours.accelerate(chain, allow=["separate-moves", "misaligned-keys"])
+    assert_close(fast(copy.deepcopy(case)), chain(case))
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
@@ -382,7 +383,7 @@ def test_a_label_that_is_not_cropped_is_scanned_once(monkeypatch):
 def test_a_zoom_with_aligned_corners_keeps_the_size_of_a_single_plane():
     """MONAI's affine becomes singular."""
     zoom = mt.Zoomd("image", 1.5, "bilinear", align_corners=True, keep_size=False)
-    found = ours.accelerate([mt.RandSpatialCropd("image", (4, 1)), zoom])(small_case())["image"]
+    found = ours.accelerate([mt.RandSpatialCropd("image", (4, 1)), zoom])({"image": small_case()["image"]})["image"]
     assert found.shape == (1, 6, 1) and found.affine[1, 1] == 1
 
 

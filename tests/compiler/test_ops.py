@@ -213,7 +213,8 @@ def test_random_lazy_chains(seed):
     random = np.random.default_rng(seed)
     names = ["axis flip", "turns", "flip", "shift", "contrast", *["affine", "rotation"] * (seed % 2)]
     steps = [each_op(3)[names[at]]() for at in random.integers(len(names), size=4)]
-    chain = mt.Compose([mt.RandSpatialCropd(KEYS, 8), *steps], lazy=True).set_random_state(seed)
+    overrides = {"label": {"mode": "nearest"}} if seed % 2 else None
+    chain = mt.Compose([mt.RandSpatialCropd(KEYS, 8), *steps], lazy=True, overrides=overrides).set_random_state(seed)
     fast, case = ours.accelerate(chain), two_channel_case(SHAPES[3], seed)
     assert seed % 2 or not unfolded(fast)
     for _ in range(3):

@@ -54,7 +54,7 @@ def test_a_changed_step_runs_as_it_is(kind, patch, phrase, monkeypatch):
     with one_warning(f"{kind.__name__} runs as it is", phrase):
         fast = ours.accelerate(chain)
     assert len(unfolded(fast)) == 1
-    case = two_channel_case((12, 12, 12))
+    case = {"image": two_channel_case((12, 12, 12))["image"]}
     for _ in range(4):
         assert_close(fast(case), chain(copy.deepcopy(case)))
 

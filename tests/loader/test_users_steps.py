@@ -58,7 +58,7 @@ def test_a_step_that_draws_is_not_cached(step, source, place):
     ],
 )
 def test_the_patch_cache_names_the_cropper_as_the_user_does(before, advice, tmp_path):
-    cases = [CASES[0] | {"big": np.zeros((1, 600, 600), np.float32)}]
+    cases = [{"image": CASES[0]["image"], "big": np.zeros((1, 600, 600), np.float32)}]
     with one_warning("Every fetch from the patch cache", advice):
         next(iter(loader(cases, [*before, mt.RandSpatialCropd("image", 4)], cache_dir=tmp_path, num_threads=1)))
 

@@ -102,7 +102,6 @@ ORDERS = {
     "softmax late": lambda inverse: [inverse, SOFTMAX, ONE_HOT],
     "sigmoid and argmax": lambda inverse: [inverse, SIGMOID, mt.AsDiscreted("pred", argmax=True, dtype=torch.uint8)],
     "threshold": lambda inverse: [SIGMOID, inverse, THRESHOLD],
-    "threshold late": lambda inverse: [inverse, SIGMOID, THRESHOLD],
     "discrete first": lambda inverse: [SOFTMAX, ONE_HOT, inverse, THRESHOLD],
     "rounding": lambda inverse: [SIGMOID, inverse, mt.AsDiscreted("pred", rounding="torchrounding")],
     "a label too": lambda inverse: [mt.AsDiscreted(["pred", "label"], argmax=(True, False), to_onehot=5)],
@@ -120,8 +119,11 @@ def test_each_order_of_steps(order, front, tmp_path):
 @pytest.mark.parametrize("activation", [SOFTMAX, SIGMOID], ids=["softmax", "sigmoid"])
 def test_probabilities_that_are_kept(activation, tmp_path):
     chain, case = prepared(tmp_path)
-    for steps in ([activation], [activation, invert(chain)], [invert(chain), activation]):
+    for steps in ([activation], [activation, invert(chain)]):
         compare(steps, case, rounding=3e-5)
+    chain, case = prepared(tmp_path, "ties")  # it crops nothing away, for which MONAI's result would be wrong
+    compare([invert(chain), activation], case, rounding=3e-5)
+    compare([invert(chain), activation, THRESHOLD], case, ties=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

@@ -252,7 +252,10 @@ def test_a_gzip_file_of_several_members_is_read_whole(tmp_path):
 
 
 def test_a_lazy_chain_is_folded_up_to_its_first_lazy_step(tmp_path):
-    case, chain = write_case(tmp_path, "flipped"), mt.Compose(spleen(), lazy=True)
+    case, chain = (
+        write_case(tmp_path, "flipped"),
+        mt.Compose(spleen(), lazy=True, overrides={"label": {"mode": "nearest"}}),
+    )
     fast = ours.accelerate(chain)
     assert_same(fast(case), chain(case))
     assert "ScaleIntensityRanged" in fast._log.seconds and "Spacingd" not in fast._log.seconds

@@ -13,7 +13,7 @@ from monai.data.box_utils import spatial_crop_boxes
 from scipy import ndimage
 
 import monai_fgbg as ours
-from tests.helpers import KEYS, assert_same, backends, blobs, dress, seeds, warnings_are
+from tests.helpers import KEYS, assert_same, backends, blobs, dress, refused, seeds, warnings_are
 
 BOXES = {"box_key": "box", "box_label_keys": ["kind", "name"]}
 CROPPERS = {
@@ -161,9 +161,11 @@ def test_a_rotated_box_is_the_smallest_around_its_object(before, resample_once):
         [mb.ConvertBoxModed("box", "xyxy", "xywh"), FLIPS[0]],
     ],
 )
-def test_a_step_that_leaves_them_behind_is_reported(steps):
-    with pytest.warns(UserWarning, match=f"will not match.*{type(steps[-1]).__name__}.*'box'"):
-        *_, last = (line for line in ours.accelerate([drawn_crop(), *steps]).report.lines if line.name[0] != "(")
+def test_a_step_that_leaves_them_behind_is_refused(steps):
+    with refused("boxes-left-behind", type(steps[-1]).__name__, "'box'"):
+        ours.accelerate([drawn_crop(), *steps])
+    fast = ours.accelerate([drawn_crop(), *steps], allow="boxes-left-behind")
+    *_, last = (line for line in fast.report.lines if line.name[0] != "(")
     assert (last.status, last.leaves_boxes) == ("run as it is", True)
 
 

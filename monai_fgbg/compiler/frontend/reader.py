@@ -88,7 +88,6 @@ def read(transform: Any, context: ReadContext) -> Step:
         is_users_code=is_users_code(transform),
         is_plain_function=not isinstance(transform, mt.Transform),
         is_spatial=not is_container and (op.kind.moves_voxels if op else isinstance(transform, _SPATIAL)),
-        discretizes=isinstance(transform, mt.AsDiscreted) and (any(transform.argmax) or any(transform.rounding)),
         can_be_lazy=can_be_lazy,
         may_write=any(child.traits.may_write for child in children) if is_container else not can_be_lazy,
         crops=crops,
