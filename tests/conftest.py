@@ -11,6 +11,7 @@ from monai.data import set_track_meta
 from monai_fgbg.index import blocks, content, fgbg
 from monai_fgbg.loader import summary
 from tests.helpers.commands import files, raw  # noqa: F401 (fixtures)
+from tests.helpers.rules import any_size  # noqa: F401
 from tests.helpers.scans import folds_small_cases  # noqa: F401
 
 settings.register_profile(
