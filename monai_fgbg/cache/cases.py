@@ -12,6 +12,8 @@ from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from .._core.names import file_name
+from .._core.urls import without_secrets
 from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr
 from .fingerprint import digest
@@ -49,7 +51,9 @@ class CacheItems:
         passed = {}
         if self._case_keys is not None:
             if not (isinstance(item, Mapping) and any(key in item for key in self._case_keys)):
-                raise ValueError(f"case_keys={list(self._case_keys)} names no field of the item {item!r:.200}.")
+                raise ValueError(
+                    f"case_keys={list(self._case_keys)} names no field of the item {described(item):.200}."
+                )
             passed = {key: value for key, value in item.items() if key not in self._case_keys}
             item = {key: value for key, value in item.items() if key in self._case_keys}
         sources, files = [], {}
@@ -101,6 +105,14 @@ class CacheItems:
                 spellings += (os.fspath(value), str(PurePath(path)))
                 return {"below the data root": name}
         return value
+
+
+def described(item: Any) -> str:
+    """The fields of a case for a message, without its voxels and its secrets."""
+    if isinstance(item, Mapping):
+        return "{" + ", ".join(f"{key!r}: {described(value)}" for key, value in item.items()) + "}"
+    is_array = getattr(item, "ndim", 0) > 1
+    return without_secrets(file_name(item) or (f"<array {tuple(item.shape)}>" if is_array else repr(item)))
 
 
 def contents(case: CacheItem) -> dict[str, str]:

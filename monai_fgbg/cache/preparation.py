@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from .._core.names import failed_step, file_name, root_cause
+from .._core.names import failed_step, root_cause
 from .._core.optional import progress_bar
 from .._core.threads import on_this_gpu
+from .._core.urls import without_secrets
 from ..rules.rule import RefusedError
+from .cases import described
 
 NAMED_CASES = 3
 
@@ -55,13 +57,6 @@ def _error_for(failures: Mapping[int, Exception], items: Sequence[Any]) -> Excep
     for position in positions[:NAMED_CASES]:
         error = failures[position]
         step = f" in {failed_step(error)}" if failed_step(error) else ""
-        lines.append(f"Case {position}, {_described(items[position]):.300}, failed{step} with: {root_cause(error)}")
+        lines.append(f"Case {position}, {described(items[position]):.300}, failed{step} with: {root_cause(error)}")
     are_refused = all(isinstance(root_cause(error), RefusedError) for error in failures.values())
-    return (RefusedError if are_refused else RuntimeError)(count + "\n".join(lines))
-
-
-def _described(item: Any) -> str:
-    """The fields of a case without its voxels."""
-    if isinstance(item, Mapping):
-        return "{" + ", ".join(f"{key!r}: {_described(value)}" for key, value in item.items()) + "}"
-    return file_name(item) or (f"<array {tuple(item.shape)}>" if getattr(item, "ndim", 0) > 1 else repr(item))
+    return (RefusedError if are_refused else RuntimeError)(without_secrets(count + "\n".join(lines)))

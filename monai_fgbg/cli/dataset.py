@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._core.names import composed
-from ..volumes.formats.zarr import is_url
+from .._core.urls import is_url, without_secrets
 
 _EXTENSION = re.compile(r"(\.(nii|hdr|img))?\.gz$|(\.ome)?\.[^.]+$", re.IGNORECASE)
 _SCAN = re.compile(
@@ -31,7 +31,7 @@ class Case(NamedTuple):
 
     @property
     def title(self) -> str:
-        return self.name or (self.images or self.labels)[0].name
+        return self.name or short_name((self.images or self.labels)[0])
 
     def channel_numbers(self) -> set[int]:
         """The numbers in the names of its images, if those are the channels of one case."""
@@ -70,8 +70,13 @@ def case_and_channel(path: Path) -> tuple[str, int | None]:
 
 
 def name_of(path: Path) -> str:
-    """`path` as text for a message. A Path drops one of the two slashes of a URL."""
+    """`path` as it was given. A Path drops one of the two slashes of a URL."""
     return re.sub(r"^(\w\w+):[/\\]", r"\1://", os.fspath(path))
+
+
+def short_name(path: Path) -> str:
+    """The last part of `path`, for a title."""
+    return Path(without_secrets(name_of(path))).name
 
 
 def typed_path(name: str, root: Path) -> Path:

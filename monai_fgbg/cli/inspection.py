@@ -12,6 +12,7 @@ import nibabel
 import numpy as np
 
 from .._core.names import digits
+from .._core.urls import without_secrets
 from ..index.blocks import flatten, map_blocks
 from ..index.fgbg import compact_fgbg
 from ..index.masks import LabelRule
@@ -53,7 +54,8 @@ class Settings(NamedTuple):
 
 def inspect_case(case: Case, settings: Settings) -> Report:
     """Open the files of `case`, and report what they hold and what is wrong with them."""
-    report = Report(case.title, list(map(name_of, case.images)), list(map(name_of, case.labels)))
+    images, labels = ([without_secrets(name_of(path)) for path in paths] for paths in (case.images, case.labels))
+    report = Report(case.title, images, labels)
     if case.problem:
         report.errors.append(case.problem)
     image = label = None

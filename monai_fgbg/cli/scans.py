@@ -12,10 +12,10 @@ import nibabel
 from monai.data import PILReader
 from monai.transforms import LoadImage
 
+from .._core.urls import is_url, without_secrets
 from ..preparation.loading import checked
 from ..rules.rule import RefusedError
 from ..volumes.formats import format_of, is_picture
-from ..volumes.formats.zarr import is_url
 from ..volumes.volume import Volume
 from .dataset import name_of
 from .flags import Options
@@ -29,7 +29,8 @@ ONE_LINE_ERRORS = ImportError, MemoryError, OSError, ValueError  # a command rep
 
 def one_line(message: object) -> str:
     """The text of an error or a warning on a single line, with the flag for the argument `allow`."""
-    return re.sub(r'pass allow="([\w-]+)"', r"add --allow \1", " ".join(str(message).split())) or type(message).__name__
+    text = " ".join(without_secrets(message).split())
+    return re.sub(r'pass allow="([\w-]+)"', r"add --allow \1", text) or type(message).__name__
 
 
 def open_files(paths: Sequence[Path], options: Options, partners: Sequence[Path]) -> Volume:

@@ -13,6 +13,7 @@ import torch
 from monai.utils import ImageMetaKey
 
 from .._core.arrays import torch_dtype
+from .._core.urls import without_secrets
 from .formats import is_open_object, open_file, open_object
 from .formats.memory import open_array
 from .formats.reader import Opened
@@ -50,10 +51,11 @@ def open_source(source: Any, level: int, dataset: str | int | None) -> Opened:
         if not paths or not all(isinstance(path, (str, os.PathLike)) for path in paths):
             raise TypeError(
                 "A Volume is made from a path, a URL, a list of paths, an array, a tensor, or an open h5py or Zarr "
-                f"object, not from {source!r:.200}."
+                f"object, not from {without_secrets(repr(source)):.200}."
             )
         names = [os.path.expanduser(os.fspath(path)) for path in paths]
         files = [open_file(name, int(level), dataset) for name in names]
+        names = list(map(without_secrets, names))
         opened, name = files[0] if len(files) == 1 else stack(files, names), names[0]
     if name is not None:
         opened.meta[ImageMetaKey.FILENAME_OR_OBJ] = name

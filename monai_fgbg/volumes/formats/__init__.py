@@ -11,12 +11,13 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..._core.urls import is_url
 from . import nifti, tiff
 from .blosc import open_b2nd
 from .hdf5 import open_hdf5, open_hdf5_object
 from .mapped import open_npy
 from .reader import Opened, errors_naming, require_level, require_numeric
-from .zarr import is_url, is_zarr, open_zarr, open_zarr_object
+from .zarr import is_zarr, open_zarr, open_zarr_object
 
 
 class Format(NamedTuple):

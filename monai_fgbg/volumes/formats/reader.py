@@ -12,6 +12,7 @@ from monai.utils import MetaKeys, SpaceKeys
 
 from ..._core.arrays import Array
 from ..._core.limits import TOO_DEEP
+from ..._core.urls import is_url, secrets_in, without_secrets
 from ...geometry.plan import Window
 from ...rules.rule import RefusedError
 from .calibration import Axis
@@ -128,9 +129,11 @@ class errors_naming:  # a class, since a generator's context would add a tenth t
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or isinstance(error, (ImportError, MemoryError, RefusedError, Warning)):
             return
-        if file_at_fault(error) is None:
+        if is_url(self._path) or file_at_fault(error) is None:
             reason = TOO_DEEP if isinstance(error, RecursionError) else str(error) or type(error).__name__
-            raise FileError(f"Cannot read {self._path}: {reason}", self._path) from error
+            shown = without_secrets(self._path)
+            cause = None if secrets_in(self._path) else error  # a traceback would print them
+            raise FileError(f"Cannot read {shown}: {without_secrets(reason)}", shown) from cause
 
 
 def require_level(level: int, levels: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from urllib.parse import parse_qsl
 
 import fsspec
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
@@ -36,12 +37,15 @@ class CheckedStore(FsspecStore):
 
 
 def store_at(url: str) -> CheckedStore:
-    """Credentials and other options come from fsspec's own configuration."""
-    options, protocol = {}, url.partition("://")[0]
+    """Credentials come from `url` or, like other options, from fsspec's own configuration."""
+    options: dict[str, Any] = {}
+    protocol = url.partition("://")[0]
     if protocol in ("http", "https"):
         aiohttp = import_extra("aiohttp", "remote", "Reading Zarr over HTTP")
         seconds = fsspec.config.conf.get(protocol, {}).get("timeout", TIMEOUT_SECONDS)
         options["timeout"] = aiohttp.ClientTimeout(sock_connect=float(seconds), sock_read=float(seconds))
+        url, _, query = url.partition("?")  # the name of each chunk goes before it
+        options |= {"params": parse_qsl(query, keep_blank_values=True)} if query else {}
     # A blocking file system closes its connections when it goes; Zarr's own would leave them open.
     files, path = fsspec.url_to_fs(url, **options)
     return CheckedStore(AsyncFileSystemWrapper(files, asynchronous=True), read_only=True, path=path)

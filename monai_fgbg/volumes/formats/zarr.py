@@ -15,6 +15,7 @@ import numpy as np
 
 from ..._core.limits import parsed_json, require_loadable
 from ..._core.optional import import_extra
+from ..._core.urls import below, is_url, without_secrets
 from ...geometry.plan import Window
 from .blosc import blosc1_length
 from .ome_zarr import level_of
@@ -24,11 +25,6 @@ METADATA_FILES = ("zarr.json", ".zarray", ".zgroup")
 _BLOSC = ("blosc", "numcodecs.blosc")
 # Early writers of OME-Zarr 0.2 did this, and Zarr would read every chunk as missing.
 _UNSTATED_FOLDERS = 'its chunks lie in folders, but its .zarray does not say so; add "dimension_separator": "/" there'
-
-
-def is_url(name: str) -> bool:
-    """Whether `name` is a URL and not a path."""
-    return "://" in name
 
 
 def is_zarr(path: str) -> bool:
@@ -93,7 +89,7 @@ class ZarrReader(Reader):
 class RemoteZarrReader(Reader):
     """Reads a Zarr array at a URL."""
 
-    url: str
+    url: str = field(repr=False)
     chunks: tuple[int, ...]
     description: str  # of the array as it was opened
 
@@ -114,7 +110,7 @@ class RemoteZarrReader(Reader):
 
     def _unchanged(self, array: Any) -> Any:
         if _description(array) != self.description:
-            raise OSError(f"{self.url} was replaced after it was opened. Open it again.")
+            raise OSError(f"{without_secrets(self.url)} was replaced after it was opened. Open it again.")
         return array
 
 
@@ -180,7 +176,7 @@ def _blosc_names(metadata_file: str) -> str | None:
 
 def open_zarr(path: str, level: int, dataset: str | int | None) -> Opened:
     """Open a Zarr array, or this `level` of an OME-Zarr group, in a folder or at a URL."""
-    path = path.rstrip("/") if dataset is None else f"{path.rstrip('/')}/{dataset}"
+    path = below(path, "" if dataset is None else dataset)
     return _opened(_open(path), path, level)
 
 
@@ -200,7 +196,7 @@ def _opened(node: Any, path: str | None, level: int) -> Opened:
         require_level(level, 1)
     else:
         found = level_of(dict(node.attrs), level)
-        path = path and f"{path}/{found.path}"
+        path = path and below(path, found.path)
         node = _open(path) if path else node[found.path]
         if not hasattr(node, "shape"):
             raise ValueError(f"its level {level}, at {found.path!r}, is not an array")

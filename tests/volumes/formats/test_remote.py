@@ -1,9 +1,12 @@
 """Zarr over HTTP, from a server of our own on the loopback interface."""
 
+import base64
 import os
+import pickle
 import re
 import shutil
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -14,7 +17,8 @@ import zarr
 from monai.data import DataLoader, Dataset
 
 import monai_fgbg as ours
-from tests.helpers.commands import check_one
+from monai_fgbg._core.urls import without_secrets
+from tests.helpers.commands import check_one, sample
 from tests.helpers.files import FILES, ZARR_FORMATS, assert_conforms
 
 pytestmark = pytest.mark.skipif(3 not in ZARR_FORMATS, reason="URLs need zarr 3")
@@ -27,9 +31,12 @@ class Files(BaseHTTPRequestHandler):
     wbufsize = -1
 
     def do_GET(self):
-        server, path = self.server, self.server.folder / self.path.lstrip("/")
+        server, (name, _, query) = self.server, self.path.partition("?")
+        path, login = server.folder / name.lstrip("/"), base64.b64decode(self.headers.get("Authorization", "")[6:])
         server.requests.append(self.path)
         fault = server.fault if "/c/" in self.path or server.fault == 503 else None
+        if server.is_locked and login != b"ann:s3cret" and query != "user=ann&token=s3cret%2B":
+            fault = 401
         if fault == "stall":
             server.done.wait(20)
         status = fault if isinstance(fault, int) else 200 if path.is_file() else 404
@@ -54,6 +61,7 @@ class Files(BaseHTTPRequestHandler):
 def server(tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Files)
     server.folder, server.fault, server.requests, server.done = tmp_path, None, [], threading.Event()
+    server.is_locked = False
     server.url = f"http://127.0.0.1:{server.server_port}/a.zarr"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     yield server
@@ -130,3 +138,39 @@ def test_the_commands_and_other_formats(server, capsys):
     assert (case["images"], case["shape"], case["errors"]) == ([server.url], [64, 64], [])
     with pytest.raises(OSError, match="only Zarr is read from a URL"):
         ours.Volume(server.url.replace("zarr", "nii"))
+
+
+@pytest.fixture(params=["http://ann:s3cret@{}", "http://{}?user=ann&token=s3cret%2B"])
+def secret_url(request, server):
+    serve_noise(server)
+    server.is_locked = True
+    return request.param.format(server.url.removeprefix("http://"))
+
+
+def test_secrets_are_sent_and_never_shown(server, secret_url, capsys):
+    with pytest.raises(OSError, match="401"):
+        ours.Volume(server.url)
+    volume = pickle.loads(pickle.dumps(ours.Volume(secret_url)))
+    np.testing.assert_array_equal(volume.load()[0], NOISE)
+    assert volume.meta["filename_or_obj"] == server.url
+    shown = [repr(volume), check_one(capsys, server.folder, secret_url, secret_url)]
+    assert shown[1]["shape"] == [64, 64]
+    assert sample(server.folder / "out", label=secret_url) == 0
+    server.fault = 503
+    for use in (volume.load, lambda: ours.Volume(secret_url), lambda: ours.Volume([secret_url, None])):
+        with pytest.raises((OSError, TypeError), match=server.url) as caught:
+            use()
+        shown += traceback.format_exception(caught.value)
+    assert "s3cret" not in str([shown, capsys.readouterr(), check_one(capsys, server.folder, secret_url, None)])
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("ftp://a:b/c@host:21/y.zarr?k=v", "ftp://host:21/y.zarr"),
+        ("['s3://key:a@b@host/x', 'http://host:80/x@1?t=a@b'].", "['s3://host/x', 'http://host:80/x@1']."),
+        ("Is /a@b/c?d there?", "Is /a@b/c?d there?"),
+    ],
+)
+def test_secrets_are_found_in_text(text, shown):
+    assert without_secrets(text) == shown
