@@ -16,6 +16,7 @@ from monai.data import MetaTensor
 from monai.data.utils import to_affine_nd
 
 from .._core.arrays import to_numpy
+from .._core.permissions import Readers
 from ..index.blocks import map_blocks
 from ..index.masks import LabelRule
 from ..volumes.sources import affine_of, header_of
@@ -38,7 +39,13 @@ def earlier_outputs(folder: Path, overwrite: bool, inputs: Sequence[Path]) -> li
 
 
 def write_outputs(
-    folder: Path, earlier: Sequence[Path], case: dict[Any, Any], samples: Sequence[Any], rule: LabelRule, title: str
+    folder: Path,
+    earlier: Sequence[Path],
+    case: dict[Any, Any],
+    samples: Sequence[Any],
+    rule: LabelRule,
+    title: str,
+    readers: Readers,
 ) -> None:
     """Write the patches of `samples`, their centers and a picture of them into `folder`, replacing `earlier` files."""
     patches = [_planes(sample, rule) for sample in samples]
@@ -61,6 +68,7 @@ def write_outputs(
         for path in earlier:
             path.unlink()
         for path in list(staging.iterdir()):
+            readers.restrict(path)
             path.replace(folder / path.name)
     extras = " and ".join(name for name in (TABLE, PICTURE) if (folder / name).exists())
     print(f"Wrote {len(samples)} patches of {patches[0][1].shape} to {folder}, with {extras}.")

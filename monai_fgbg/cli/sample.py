@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from .._core.checks import whole_number
+from .._core.permissions import readers_of
 from ..patches.padding import PAD_MODES
 from ..transforms.content_indices import PatchContentToIndicesd
 from ..transforms.fgbg_indices import FgBgToIndicesd
 from ..transforms.pos_neg_crop import RandCropByPosNegLabeld
 from ..transforms.region_crop import RandCropByRegionsd
 from ..transforms.region_indices import RegionsToIndicesd
+from ..volumes.formats.companions import files_behind
 from ..volumes.volume import Volume
+from .dataset import name_of, short_name
 from .flags import add_file_arguments, check_size, file_options
 from .grids import grid_mismatch, placed_alike
 from .outputs import earlier_outputs, write_outputs
@@ -77,7 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     size = sum(indexed[key].nbytes for key in cropper._consumed_keys())
     print(f"{title}: shape {tuple(case['label'].shape[1:])}, indices of {size / 1000:,.1f} kB")
-    write_outputs(arguments.out, earlier, case, samples, indexer.converter._rule, title)
+    readers = readers_of(files_behind(map(name_of, inputs)), arguments.out)
+    write_outputs(arguments.out, earlier, case, samples, indexer.converter._rule, title, readers)
     return 0
 
 
@@ -103,12 +107,14 @@ def _load_case(arguments: argparse.Namespace) -> tuple[dict[Any, Volume], str]:
     if arguments.image is not None:
         case["image"] = open_files([arguments.image], image_options, [arguments.label])
         if mismatch := grid_mismatch(case["image"], case["label"]):
-            raise ValueError(f"{arguments.image} and {arguments.label} do not match: {mismatch}.")
+            raise ValueError(f"{name_of(arguments.image)} and {name_of(arguments.label)} do not match: {mismatch}.")
     elif arguments.image_threshold is not None:
         raise ValueError("--image-threshold needs --image.")
     if case["label"].ndim not in (3, 4):
-        raise ValueError(f"{arguments.label} has spatial shape {tuple(case['label'].shape[1:])}; 2D or 3D is needed.")
-    return placed_alike(case), (arguments.image or arguments.label).name
+        raise ValueError(
+            f"{name_of(arguments.label)} has the spatial shape {case['label'].shape[1:]}; 2D or 3D is needed."
+        )
+    return placed_alike(case), short_name(arguments.image or arguments.label)
 
 
 def _transforms(arguments: argparse.Namespace, options: dict[str, Any], case: dict[Any, Any]) -> tuple[Any, Any]:

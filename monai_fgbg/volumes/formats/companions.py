@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _COMPANIONS = {".hdr": (".img",), ".img": (".hdr",), ".mhd": (".raw", ".zraw"), ".nhdr": (".raw", ".raw.gz")}
 
@@ -21,3 +21,10 @@ def files_in(folder: str) -> list[tuple[str, str]]:
     """The relative name and the path of each file below `folder`, in order."""
     files = (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
     return sorted((os.path.relpath(file, folder), file) for file in files if os.path.isfile(file))
+
+
+def files_behind(names: Iterable[str]) -> Iterator[str]:
+    """Each of `names`, with its companions or the files in it."""
+    for name in names:
+        yield from with_companions(name)
+        yield from (file for _, file in files_in(name))
