@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -52,3 +53,13 @@ def is_check_due(transform: Any, kind: str, first: int = FIRST_CHECKS, every: in
         return False
     counts[kind] = count + 1
     return count < first or count % every == 0
+
+
+def check_if_due(transform: Any, kind: str, check: Callable[[], object], first: int = FIRST_CHECKS) -> None:
+    """Call `check` if it is due. Once it has raised it is due again, so that trying again is no way past it."""
+    if is_check_due(transform, kind, first):
+        try:
+            check()
+        except ValueError:
+            _check_counts[transform].pop(kind, None)
+            raise

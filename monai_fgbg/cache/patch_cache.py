@@ -14,7 +14,7 @@ from monai.utils import ensure_tuple
 from .._core.checks import whole_number
 from .._core.copies import replicate
 from .._core.names import root_cause
-from ..rules.rule import Allow, allowing, checked_allow
+from ..rules.rule import Allow, checked_allow, running_chain
 from ..runtime.per_thread import threads_for
 from ..volumes.formats.blosc import blosc2_module
 from .access_plan import reads_of, why_slow
@@ -128,7 +128,7 @@ class PatchCacheDataset(Dataset):
         return built
 
     def _transform(self, index: int) -> Any:
-        with allowing(self._front.recipe.allowed):
+        with running_chain(self._front.recipe.allowed):
             return self._fetch(index, lambda sample, _: self._front.recipe.rest(sample))
 
     def _fetch(self, index: int, use: Callable[[Any, Entry], Any]) -> Any:

@@ -26,7 +26,7 @@ from ..postprocessing.scores import Scores
 from ..preparation import intensities, loading, scan, spatial
 from ..preparation.scan import Sample, Scan
 from ..rules.chain import Link
-from ..rules.rule import RefusedError, allowing
+from ..rules.rule import RefusedError, allowing, running_chain
 from ..runtime.compose import InOrder, is_cacheable, runs_in_order, split, with_steps
 from .checks import ChainChecks, case_of, links_of, undone_by
 
@@ -227,7 +227,7 @@ class FoldingCompose(InOrder):
 
     def _run(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
         try:
-            with allowing(self._allowed):
+            with running_chain(self._allowed):
                 return self._run_stages(data, start, end, threading, lazy)
         except RuntimeError as error:  # `Compose` wraps one around whatever a step raises
             if isinstance(refusal := root_cause(error), RefusedError):

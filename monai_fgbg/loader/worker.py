@@ -29,7 +29,7 @@ from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
 from ..patches.renderer import device_of
 from ..patches.views import origin_of
 from ..preparation.loading import checked
-from ..rules.rule import RefusedError, allowing
+from ..rules.rule import RefusedError, running_chain
 from ..runtime.compose import with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator
@@ -136,7 +136,7 @@ class BatchWorker:
         while True:
             handles: list[object] = []
             try:
-                with allowing(self._setup.allowed):
+                with running_chain(self._setup.allowed):
                     batch = self._make(entropy, cases, handles)
                 break
             except _NeedsTheHost:

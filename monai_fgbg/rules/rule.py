@@ -13,6 +13,7 @@ Allow = str | Iterable[str] | None  # the argument `allow`
 
 RULES: dict[str, Rule[...]] = {}
 _allowed: ContextVar[frozenset[str]] = ContextVar("monai_fgbg_allowed", default=frozenset())
+_is_strict: ContextVar[bool] = ContextVar("monai_fgbg_is_strict", default=False)
 _NO_CHANGE = nullcontext()
 
 
@@ -82,3 +83,19 @@ def _allowing(names: Collection[str]) -> Iterator[None]:
         yield
     finally:
         _allowed.reset(token)
+
+
+@contextmanager
+def running_chain(allowed: Collection[str]) -> Iterator[None]:
+    """The context in which `accelerate`, `PatchLoader` and the patch cache run a chain. It `is_strict`."""
+    token = _is_strict.set(True)
+    try:
+        with allowing(allowed):
+            yield
+    finally:
+        _is_strict.reset(token)
+
+
+def is_strict() -> bool:
+    """Whether to refuse even what MONAI's own tests require a plain transform to run."""
+    return _is_strict.get()

@@ -27,6 +27,8 @@ _CHANGE_DTYPE = {"CastToType", "EnsureType", "ToTensor", "ToNumpy"}
 def checks(site: Site) -> Iterator[Check]:
     """Those of this module that concern the step at `site`."""
     link = site.link
+    if link.family == "RandWeightedCrop" and (weights_key := link.option("w_key")) is not None:
+        yield Check(not_finite_weights, (weights_key,), _keeps_nan)
     for key in link.keys if link.can_fire else ():
         if measures(link) and not _is_known_to_be_finite(site, key):
             yield Check(partial(not_finite, link), (key,), _keeps_nan)
@@ -76,6 +78,16 @@ def not_finite(link: Link, voxels: Voxels) -> str | None:
     return (
         f"{voxels} holds {'NaN' if has_nan else 'an infinity'}, and {link} measures all of it, so that would spread to "
         "every voxel. Put SignalFillEmptyd before it, or mend the file."
+    )
+
+
+@rule("not-finite-weights")
+def not_finite_weights(voxels: Voxels) -> str | None:
+    if voxels.is_finite:
+        return None
+    return (
+        f"The weight map {voxels} holds NaN or an infinity, so its weights would be ignored and centers drawn "
+        "uniformly. Put SignalFillEmptyd before the cropper, or mend the file."
     )
 
 

@@ -1,0 +1,52 @@
+"""Indices that do not fit the label, the options or the keys of the cropper that gets them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+from .._core.names import describe
+from .rule import rule
+
+REORDER = "Put flips, rotations, pads and resampling before the indexer or after the cropper."
+
+
+@rule("stale-indices")
+def stale_indices(label: Any, evidence: Callable[[], str | None]) -> str | None:
+    """Indices that do not remember their grid. `evidence` says what shows that `label` was moved after indexing."""
+    if (found := evidence()) is None:
+        return None
+    return f"The indices for the {describe('label', label)} are stale: {found}. {REORDER}"
+
+
+@rule("ignored-option")
+def ignored_option(label: Any, options: Sequence[str]) -> str | None:
+    """A cropper that is given indices does not scan. Its `options` would have left out some of their entries."""
+    if not options:
+        return None
+    return (
+        f"The cropper's {' and '.join(options)} would have no effect: it was given indices for the "
+        f"{describe('label', label)}, and they hold voxels that this would leave out. Move the option to the indexer."
+    )
+
+
+@rule("missing-key")
+def missing_key(argument: str, key: Hashable, present: Collection[Hashable]) -> str | None:
+    """An `argument` of a cropper names a `key` that is not `present`."""
+    if key in present:
+        return None
+    return (
+        f"The cropper's {argument} is {key!r}, but the keys beside the {describe('label')} are {list(present)}, so it "
+        "would have no effect. Correct or remove it, or pass allow_missing_keys=True if only some cases have that key."
+    )
+
+
+@rule("unused-indices")
+def unused_indices(sample: Mapping[Hashable, Any]) -> str | None:
+    """A label is about to be scanned for a cropper, though `sample` has indices that no such scan gives."""
+    if not (keys := [key for key, value in sample.items() if getattr(value, "_patch_size", None) is not None]):
+        return None
+    return (
+        f"The indices {keys} for the {describe('label')} were chosen by the content of patches, but the cropper "
+        "would scan the label by its own rules. Name them in its fg_indices_key and bg_indices_key."
+    )
