@@ -13,6 +13,8 @@ from .._core.limits import MAX_CLASSES, require_loadable
 from .._core.names import describe, digits
 from .._core.threads import map_in_threads
 from .._core.warnings import warn
+from ..rules.rule import Allow, allowing, checked_allow
+from ..rules.scans import is_soft_mask, stray_classes
 from ..volumes.sources import Source
 from .blocks import beside, is_on_device, map_blocks, pack
 from .class_runs import class_runs, only_pieces, segments_by_class
@@ -35,6 +37,7 @@ def map_classes_to_indices(
     compact: bool = False,
     ignore_values: Sequence[float] | None = None,
     label_channels: Sequence[int] | None = None,
+    allow: Allow = None,
 ) -> list[Any]:
     """The flat positions of each class of a channel-first `label`, on the CPU.
 
@@ -47,10 +50,12 @@ def map_classes_to_indices(
         compact: return `VoxelIndex` objects instead of int64 arrays or tensors.
         ignore_values: label values that belong to no class.
         label_channels: the channels to take as the label.
+        allow: the names of :doc:`rules` that are not to refuse it.
     """
     rule = LabelRule.from_options(label_channels, ignore_values)
     scan = compact_classes if compact else dense_classes
-    return scan(label, image, image_threshold, rule, num_classes, max_samples_per_class)
+    with allowing(checked_allow(allow)):
+        return scan(label, image, image_threshold, rule, num_classes, max_samples_per_class)
 
 
 def check_class_options(num_classes: int | None, max_samples_per_class: int | None) -> None:
@@ -92,7 +97,7 @@ def _scan(
     label: Source, image: Source | None, threshold: float, rule: LabelRule, num_classes: int | None, as_positions: bool
 ) -> tuple[Sequence[Any], int]:
     """The `ClassRuns` of each block, or each class's positions in it on the label's device; and the class count."""
-    threshold = threshold_for(image, threshold)
+    threshold, rule = threshold_for(image, threshold), rule.for_label(label)
     channels = rule.chosen_channels(label.shape[0])
     if len(channels) == 1 and num_classes is None:
         raise ValueError(f"The {describe('label', label)} has one channel, so it is not one-hot: give num_classes.")
@@ -116,7 +121,7 @@ def _scan(
         return (class_positions if as_positions else device_class_runs)(start, keys, count), _few(strays)
 
     blocks, strays = zip(*map_blocks(scan, (label, image)))
-    _warn_of_strays(np.unique(np.concatenate(strays)), count, label)
+    _check_strays(np.unique(np.concatenate(strays)), count, label)
     return blocks, count
 
 
@@ -124,22 +129,18 @@ def _few(strays: np.ndarray) -> np.ndarray:
     return strays if len(strays) <= _SHOWN else np.append(strays[:_SHOWN], strays[-1])
 
 
-def _warn_of_strays(values: np.ndarray, count: int, label: Source) -> None:
+def _check_strays(values: np.ndarray, count: int, label: Source) -> None:
     if not len(values):
         return
     if np.isnan(values[-1]):
         raise nan_error(label)
-    causes = []
-    if (values != np.floor(values)).any():
-        causes.append("Fractions usually come from resampling a label without mode='nearest'.")
-    if values[-1] >= count:
-        causes.append("num_classes may be too small; it counts the background too.")
-    if values[0] < 0 or not causes:
-        causes.append("If they mark voxels that are not annotated, pass them as ignore_values.")
+    stray_classes(label, values, count)
+    if stray_classes.is_allowed or is_soft_mask(values, count):
+        return
     shown = ", ".join(map(digits, values[:_SHOWN])) + (", ..." if len(values) > _SHOWN else "")
     warn(
         f"The {describe('label', label)} holds values that are no class from 0 to {count - 1} and are never drawn: "
-        f"{shown}. {' '.join(causes)}",
+        f"{shown}. If they mark voxels that are not annotated, pass them as ignore_values; or else raise num_classes.",
         stacklevel=3,
     )
 

@@ -11,8 +11,7 @@ import numpy as np
 from .._core.arrays import to_numpy
 from .._core.limits import require_loadable
 from .._core.names import describe
-from .._core.warnings import warn
-from ..geometry.grid import Shape
+from ..rules.scans import transposed_mask
 from ..volumes.enlarged import enlarged
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, grid_of, spatial_shape
@@ -39,7 +38,8 @@ def coarse_fgbg(
         )
 
     require_loadable(coarse, f"the {describe('label', label)}")
-    _warn_if_transposed(label, coarse, grid.shape)
+    transposed_mask(label, coarse, grid.shape)
+    rule = rule.for_label(label)
 
     def scan(_: int, label_block: Any, image_block: Any) -> list[np.ndarray]:
         return [to_numpy(mask).ravel() for mask in block_masks(label_block, image_block, label, image, threshold, rule)]
@@ -65,19 +65,6 @@ def _stretch(rows: np.ndarray, first_row: int, edges: np.ndarray) -> tuple[Piece
     if len(row) * BITS_PER_RUN > len(rows) * width:
         return piece_from_bits(first_row * width, pack(np.repeat(rows, np.diff(edges), axis=1))), counts
     return piece_from_runs((first_row + row) * width + edges[column], lengths), counts
-
-
-def _warn_if_transposed(label: Source, coarse: Shape, fine: Shape) -> None:
-    """MONAI loads a PNG with its columns first, and slides have their rows first."""
-    if len(coarse) != 2 or min(coarse) < 16:
-        return
-    as_it_is, turned = (abs(math.log(fine[0] * b / (fine[1] * a))) for a, b in (coarse, coarse[::-1]))
-    if turned < 0.02 and as_it_is > 0.05 + 2 * turned:
-        warn(
-            f"The {describe('label', label)} has shape {coarse}, which fits the shape {fine} of its reference only "
-            "when it is transposed. If it is a picture, load it with LoadImaged(..., reverse_indexing=False).",
-            stacklevel=3,
-        )
 
 
 def on_fine_grid(sources: Mapping[Hashable, Source], index: Any) -> dict[Hashable, Source]:

@@ -12,8 +12,8 @@ from .._core.checks import whole_number
 from .._core.limits import require_loadable
 from .._core.names import describe, digits
 from .._core.optional import import_extra
-from .._core.warnings import warn
 from ..geometry.grid import Shape
+from ..rules.scans import merged_ids
 from ..volumes.exactness import EXACT_UP_TO
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
@@ -52,11 +52,7 @@ def id_runs(channel: Any, label: Source, rule: LabelRule = PLAIN_RULE, row_lengt
             "mode='nearest', and set voxels that are not annotated to 0 or list their value in ignore_values."
         )
     if is_float(values) and (limit := EXACT_UP_TO.get(torch_dtype(values.dtype))) and (ids >= limit).any():
-        warn(
-            f"The {describe('label', label)} has the dtype {values.dtype} and ids from {limit:,} up, which that does "
-            "not tell apart, so regions may have merged. Load it with dtype=None, and store it as integers.",
-            stacklevel=2,
-        )
+        merged_ids(describe("label", label), values.dtype, limit)
     return starts, lengths, ids
 
 

@@ -31,7 +31,7 @@ def content_indices(
     max_fraction: float,
 ) -> tuple[VoxelIndex, VoxelIndex]:
     """The centers of positive and of negative patches, one for each place where a patch fits."""
-    grid = scan_grid(label, image)
+    grid, rule = scan_grid(label, image), rule.for_label(label)
     require_loadable(grid.shape, f"the {describe('label', label)}")
     size = resolve_size(spatial_size, grid.shape)
     window = tuple(map(min, size, grid.shape))

@@ -54,7 +54,7 @@ def compact_fgbg(
     label: Source, image: Source | None, threshold: float, rule: LabelRule
 ) -> tuple[VoxelIndex, VoxelIndex]:
     """A `VoxelIndex` of the foreground of `label`, and one of its background where `image` exceeds `threshold`."""
-    grid = scan_grid(label, image)
+    grid, rule = scan_grid(label, image), rule.for_label(label)
     if is_on_device(label):
         return indices_from_blocks(fgbg_pieces(_device_masks(label, image, threshold, rule)), grid)
     blocks = scan_bits(piece_from_rows, grid, label, image, threshold, rule)
@@ -63,7 +63,7 @@ def compact_fgbg(
 
 def dense_fgbg(label: Source, image: Source | None, threshold: float, rule: LabelRule) -> tuple[Array, Array]:
     """The flat positions of the foreground of `label`, and of its background where `image` exceeds `threshold`."""
-    grid = scan_grid(label, image)
+    grid, rule = scan_grid(label, image), rule.for_label(label)
     require_loadable(grid.shape, "dense indices")
     voxels = readable(label)
     if math.prod(grid.shape) <= SMALL_VOXELS and isinstance(voxels, np.ndarray) and _is_in_memory(image):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from numbers import Real
 from typing import Any
@@ -17,10 +17,10 @@ from monai.transforms.utils import check_non_lazy_pending_ops
 from monai.utils import ensure_tuple
 
 from .._core.checks import whole_number
-from .._core.names import describe
+from .._core.names import describe, file_name
 from ..geometry.grid import Grid
 from ..volumes.agreement import require_shape
-from ..volumes.sources import Source, grid_of
+from ..volumes.sources import Source, grid_of, header_of
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,12 @@ class LabelRule:
         if not all(isinstance(value, Real) for value in ignored):
             raise ValueError(f"ignore_values must be numbers, got {ignore_values!r}.")
         return cls(channels, ignored)
+
+    def for_label(self, label: Source) -> LabelRule:
+        """This rule, ignoring -1 as well if `label` is one of nnU-Net's, which marks the outside of the body so."""
+        if -1 in self.ignored or not (file_name(header_of(label)) or "").lower().endswith(".b2nd"):
+            return self
+        return replace(self, ignored=(*self.ignored, -1))
 
     def chosen_channels(self, count: int) -> Sequence[int]:
         if self.channels is not None and max(self.channels) >= count:

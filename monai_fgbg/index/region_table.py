@@ -13,10 +13,11 @@ from monai.utils import ensure_tuple
 from .._core.arrays import plain, to_numpy
 from .._core.names import describe
 from ..geometry.grid import Shape
+from ..rules.rule import Allow, allowing, checked_allow
 from ..volumes.sources import Source
 from .blocks import BLOCK_VOXELS, beside, flatten, is_on_device, map_blocks
 from .components import check_connectivity, connected_components, id_runs, with_exact_ids
-from .masks import scan_grid
+from .masks import PLAIN_RULE, scan_grid
 from .reductions import MAX, MIN, SUM, Runs, by_row, converted, distinct, joined
 
 Columns = dict[str, Any]
@@ -32,6 +33,7 @@ def region_table(
     connected: bool = False,
     connectivity: int | None = None,
     intensity: Sequence[str] | str = "mean",
+    allow: Allow = None,
 ) -> dict[str, np.ndarray]:
     """One row per region of `label`, as NumPy columns named and valued like scikit-image's `regionprops_table`.
 
@@ -44,9 +46,10 @@ def region_table(
         connected: first split each value into connected components, numbered in raster order.
         connectivity: on how many axes two neighbors may differ; by default on all.
         intensity: any of ``"mean"``, ``"min"``, ``"max"`` and ``"std"``. Each gives ``intensity_*`` columns.
+        allow: the names of :doc:`rules` that are not to refuse it.
     """
     check_connectivity(connected, connectivity)
-    statistics = checked_statistics(intensity)
+    statistics, allowed = checked_statistics(intensity), checked_allow(allow)
     if image is None and statistics != ("mean",):
         raise ValueError(f"intensity={intensity!r} needs an image.")
     shape = scan_grid(label, image).shape
@@ -55,9 +58,10 @@ def region_table(
             f"The {describe('label', label)} has shape {tuple(label.shape)}, but region ids come in one channel. "
             "Add the channel axis with EnsureChannelFirstd, or turn a one-hot label into ids with argmax."
         )
-    ids = with_exact_ids(label)
+    ids, rule = with_exact_ids(label), PLAIN_RULE.for_label(label)
     if connected:
-        ids = connected_components(ids, shape, 0, connectivity)[0][None]
+        with allowing(allowed):
+            ids = connected_components(ids, shape, 0, connectivity, rule)[0][None]
     device = plain(label).device if is_on_device(label) else None
     device = None if device is None or device.type == "mps" else device  # it has no float64
 
@@ -70,7 +74,8 @@ def region_table(
 
     # A run needs far more scratch than a voxel, so blocks stay a small part of the label.
     voxels = DEVICE_BLOCK_VOXELS if device else min(max(math.prod(shape) // 32, 1 << 14), BLOCK_VOXELS)
-    tables = map_blocks(scan, (ids, image), voxels=voxels)
+    with allowing(allowed):
+        tables = map_blocks(scan, (ids, image), voxels=voxels)
     return _finished(tables[0] if len(tables) == 1 else _merged(tables), statistics)
 
 
@@ -86,7 +91,7 @@ def _run_columns(
     start: int, channel: Any, image_block: Any, shape: Shape, label: Source, statistics: Sequence[str]
 ) -> Columns:
     """A row for each run, with sums in place of means, and sums of squared deviations in place of ``std``."""
-    starts, all_lengths, ids = id_runs(channel, label, row_length=channel.shape[-1])
+    starts, all_lengths, ids = id_runs(channel, label, PLAIN_RULE.for_label(label), row_length=channel.shape[-1])
     kept = ids.nonzero()[0] if isinstance(ids, np.ndarray) else ids.nonzero()[:, 0]
     coordinate = "int32" if max(shape) < 2**31 else "int64"
     lengths, rest = all_lengths[kept], starts[kept] + start

@@ -17,7 +17,7 @@ def region_indices(
     label: Source, image: Source | None, threshold: float, rule: LabelRule, connected: bool, connectivity: int | None
 ) -> tuple[RegionIndex, VoxelIndex]:
     """The regions of `label`, and its background as `compact_fgbg` finds it."""
-    label = with_exact_ids(label)
+    label, rule = with_exact_ids(label), rule.for_label(label)
     _, background = compact_fgbg(label, image, threshold, rule)
     grid, channels = background._grid, rule.foreground_channels(label.shape[0])
     if len(channels) > 1 and not connected:

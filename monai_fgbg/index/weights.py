@@ -9,8 +9,6 @@ import numpy as np
 import torch
 
 from .._core.arrays import plain, to_numpy
-from .._core.names import describe
-from .._core.warnings import warn
 from ..geometry.plan import Window
 from ..volumes.sources import Source
 from .blocks import compiled_scans, long_blocks, map_blocks, read_block, readable
@@ -19,25 +17,16 @@ from .blocks import compiled_scans, long_blocks, map_blocks, read_block, readabl
 class WeightIndex:
     """The first channel of `weights` inside `region`. `usable` is False where MONAI would draw uniformly."""
 
-    def __init__(self, weights: Source, region: Window, warn_if_blank: bool) -> None:
+    def __init__(self, weights: Source, region: Window) -> None:
         self.shape = tuple(axis.stop - axis.start for axis in region)
         self._source, self._region = readable(weights), region
         self._shift: Any = None
         sums, lowest = self._row_sums()
-        problem = None
-        if np.isnan(lowest) or not np.isfinite(sums).all():
-            problem = "holds NaN or infinite weights, so centers are drawn uniformly. Replace those values"
-        elif lowest < 0:
-            problem = f"holds negative weights, so all are shifted up by {-float(lowest):g}. Clip them at 0"
+        self.is_finite = bool(not np.isnan(lowest) and np.isfinite(sums).all())
+        if self.is_finite and lowest < 0:  # as in MONAI, which lets an image serve as its own weights
             self._shift = lowest
             sums, _ = self._row_sums()
-        elif warn_if_blank and not sums.any():
-            problem = (
-                "is zero wherever a patch fits, so centers are drawn uniformly. Pass keep_center=True to draw at the "
-                "border too, or on_empty='uniform' to accept"
-            )
-        if problem:
-            warn(f"The {describe('weight map', weights)} {problem}.", stacklevel=4)
+        self.is_blank = self.is_finite and not sums.any()
 
         with np.errstate(invalid="ignore", over="ignore"):
             self._running = np.cumsum(sums)

@@ -25,6 +25,7 @@ from .._core.interop import empty_shared, meta_state, meta_tensor_like
 from .._core.names import digits, file_name
 from .._core.warnings import warn
 from ..patches.boxes import LISTED
+from ..rules.scans import collated_fractions
 from ..runtime.patch import Patch, batch_meta
 from ..volumes.sources import default_header
 
@@ -39,8 +40,8 @@ class PatchCollate:
 
     Args:
         dtype: a dtype for each key that is to be converted during the copy, or one dtype for samples that are bare
-            tensors. On the host, a value outside its range is a ValueError. On a GPU that is not checked, since the
-            check would wait for the device, and the value wraps around. Fractions are dropped, as by ``Tensor.to``.
+            tensors. On the host, a value outside its range is a ValueError, and so is a soft mask in an integer dtype.
+            On a GPU that is not checked, since it would wait for the device, and the cast is that of ``Tensor.to``.
         pin_memory: put batches in pinned memory, for ``non_blocking`` copies to a GPU. Worker processes cannot; give
             their DataLoader ``pin_memory=True``.
         max_buffers: how many idle buffers to keep. A batch takes one per key.
@@ -298,13 +299,17 @@ def require_in_range(patch: torch.Tensor, dtype: torch.dtype, value: Any, key: H
     voxels = to_numpy(patch)
     if dtype.is_floating_point and not np.isfinite([voxels.min(), voxels.max()]).all():
         voxels = np.nan_to_num(voxels, posinf=0, neginf=0)  # these stay what they are
-    for extreme in (voxels.min().item(), voxels.max().item()):
+    low, high = voxels.min().item(), voxels.max().item()
+    if patch.is_floating_point() and not dtype.is_floating_point and voxels.ndim > 2 and low >= 0 and 0 < high < 1.001:
+        collated_fractions(_patches_of(key, value), dtype, voxels[:, ::8])  # a blended border crosses many planes
+    for extreme in (low, high):
         if not held.min - 1 < extreme < held.max + 1:
-            whose = _patches_of(key) + (f" of {file_name(value)}" if file_name(value) else "")
+            whose = _patches_of(key, value)
             raise ValueError(
                 f"{whose} hold {digits(extreme)}, which does not fit {dtype}. Give PatchCollate a wider dtype."
             )
 
 
-def _patches_of(key: Hashable) -> str:
-    return "The patches" if key is None else f"The patches of {key!r}"
+def _patches_of(key: Hashable, value: Any = None) -> str:
+    patches = "The patches" if key is None else f"The patches of {key!r}"
+    return f"{patches} of {file}" if (file := file_name(value)) else patches

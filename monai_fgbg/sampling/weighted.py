@@ -11,8 +11,11 @@ from monai.data import MetaTensor, get_track_meta
 
 from .._core.arrays import plain
 from .._core.copies import with_metadata_of
+from .._core.names import describe
+from .._core.warnings import warn
 from ..geometry.plan import Plan, Window
 from ..index.weights import WeightIndex
+from ..rules.values import not_finite_weights
 from ..volumes.sources import Source, default_header
 from ..volumes.volume import Volume
 from .controls import Request
@@ -23,7 +26,19 @@ from .placement import ANYWHERE, Centers, plan_around
 def sample_weighted(random: np.random.RandomState, weight_map: Source, request: Request) -> Plan:
     """A plan of patches whose centers are drawn in proportion to `weight_map`."""
     controls, count, region = request.controls, request.patches, center_region(request)
-    index = WeightIndex(weight_map, region, warn_if_blank=controls.on_empty != "uniform")
+    index = WeightIndex(weight_map, region)
+    if not (index.is_finite or not_finite_weights.is_allowed):  # MONAI's tests pin this draw for the plain transform
+        warn(
+            f"The {describe('weight map', weight_map)} holds NaN or infinite weights, so centers are drawn uniformly. "
+            "Replace those values.",
+            stacklevel=3,
+        )
+    elif index.is_blank and controls.on_empty != "uniform":
+        warn(
+            f"The {describe('weight map', weight_map)} is zero wherever a patch fits, so centers are drawn uniformly. "
+            "Pass keep_center=True to draw at the border too, or on_empty='uniform' to accept.",
+            stacklevel=3,
+        )
     weighted = np.arange(count)
     if controls.uniform:
         groups = choose_groups(random, (1,), controls.uniform_share(1), count, controls.exact_ratio)

@@ -8,27 +8,37 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._core.names import file_name
-from .._core.warnings import warn_once
+from .._core.arrays import numpy_dtype
+from .._core.names import describe
+from ..rules.scans import merged_ids, narrow_dtype
 
 EXACT_UP_TO = {torch.float32: 2**24, torch.float64: 2**53}
+_FEW_VALUES = 16  # too few to tell an image by
 
 
-def warn_if_inexact(block: Any, dtype: torch.dtype, owner: Any, header: torch.Tensor) -> None:
-    """Warn, once for each `owner`, if `dtype` cannot hold the integers in `block`.
+def require_exact(block: Any, dtype: torch.dtype, header: torch.Tensor) -> None:
+    """Refuse a `dtype` that wraps the integers in `block` around, or that merges two ids of a label.
 
-    The half-precision types are left alone, since they are chosen in order to round.
+    An image may be rounded, and the half-precision types are chosen in order to round.
     """
     if not isinstance(block, np.ndarray) or not block.size or (held := _range_to_check(block.dtype, dtype)) is None:
         return
     for extreme in (int(block.max()), int(block.min())):
-        if not held[0] <= extreme <= held[1]:
-            warn_once(
-                owner,
-                "inexact",
-                f"{file_name(header) or 'The array'} holds integers outside the range from {held[0]:,} to {held[1]:,} "
-                f"that {dtype} tells apart, so some values change. Give Volume or ToVolumed dtype=None to keep them.",
-            )
+        if held[0] <= extreme <= held[1]:
+            continue
+        if not dtype.is_floating_point:
+            narrow_dtype(describe("array", header), dtype, extreme, held)
+        elif _merges_ids(block.ravel("K"), dtype):
+            merged_ids(describe("array", header), dtype, held[1])
+
+
+def _merges_ids(values: np.ndarray, dtype: torch.dtype) -> bool:
+    """Whether two of `values` become one. In an image, unlike a label, most voxels differ from the one before."""
+    starts = np.append(values[:1], values[1:][values[1:] != values[:-1]])
+    if np.count_nonzero(starts) > max(int(np.count_nonzero(values)) // 2, _FEW_VALUES):
+        return False
+    ids = np.unique(starts)
+    return len(np.unique(ids.astype(numpy_dtype(dtype)))) < len(ids)
 
 
 @cache

@@ -23,7 +23,7 @@ from .._core.sample_object import SampleObject, stored_state
 from .._core.threads import can_use_torch_threads, map_in_threads
 from ..geometry.plan import Window, all_channels, hull_of, slabs_around
 from .axes import AxisOrder, find_axis_order
-from .exactness import warn_if_inexact
+from .exactness import require_exact
 from .formats.gzipped import has_seek_index
 from .formats.mapped import MappedReader
 from .formats.memory import MemoryReader
@@ -167,7 +167,7 @@ class Volume(SampleObject, NotAnArray):
     def _stored(self, window: Window) -> Array:
         require_loadable((self._shape[0], *[axis.stop - axis.start for axis in window]), self)
         block = self._reader.read(self._order.stored_window(window, self._reader.shape))
-        warn_if_inexact(block, self._dtype, self._reader, self._header)
+        require_exact(block, self._dtype, self._header)
         return self._order.channel_first(block)
 
     def _with_exact_ids(self) -> Volume:

@@ -45,9 +45,7 @@ def test_output_shape():
     assert_same(ours.ClassesToIndices(4, output_shape=(8, 9))(label), [*expected, np.empty((0, 2), np.int64)])
 
 
-@pytest.mark.parametrize(
-    ("value", "cause"), [(0.5, "mode='nearest'"), (3, "num_classes"), (-1, "ignore_values"), (np.inf, "num_classes")]
-)
+@pytest.mark.parametrize(("value", "cause"), [(255, "ignore_values"), (-1, "ignore_values"), (np.inf, "num_classes")])
 def test_stray_values_warn_once(any_block_size, value, cause):
     label = blobs((16, 16))[1]
     label[0, ::3, 2] = value

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 
 import monai_fgbg as ours
-from tests.helpers import KEYS, assert_same, blobs, dress, seeds, shapes, warnings_are
+from tests.helpers import KEYS, assert_same, blobs, dress, refused, seeds, shapes, warnings_are
 from tests.helpers.croppers import INDEXER, MASK_KEYS, enlarged
 
 
@@ -91,9 +91,12 @@ def test_the_array_form_cuts_the_mask_too():
     assert_same(found, mt.RandCropByPosNegLabel(9, num_samples=16).set_random_state(0)(fine, fine))
 
 
-def test_a_transposed_mask_and_a_forgotten_reference_are_pointed_out():
+def test_a_transposed_mask_and_a_forgotten_reference_are_refused():
     case = {"mask": np.ones((1, 40, 30)), "image": np.ones((1, 300, 400))}
-    with pytest.warns(UserWarning, match="transposed.*reverse_indexing=False"):
+    with refused("transposed-mask", "'mask'", "reverse_indexing=False"):
         INDEXER(case)
+    with warnings_are("error"):
+        ours.FgBgToIndicesd("mask", compact=True, reference_key="image", allow="transposed-mask")(case)
+        INDEXER(case | {"mask": np.ones((1, 30, 40))})
     with pytest.raises(ValueError, match="reference_key"):
         ours.RandCropByPosNegLabeld("image", "mask", 4)(case | {"mask": np.eye(30)[None]})

@@ -45,15 +45,15 @@ def test_classes(shape, seed, dtype, layout, noisy, count):
         label, count = torch.cat([label == value for value in range(3)]).to(label.dtype), None
     expected = mt.utils.map_classes_to_indices(label.float(), count, image, -1)
     with warnings_are("ignore"):
-        assert_same(ours.map_classes_to_indices(label, count, image, -1), expected)
-        compact = ours.map_classes_to_indices(label, count, image, -1, compact=True)
+        assert_same(ours.map_classes_to_indices(label, count, image, -1, allow="stray-classes"), expected)
+        compact = ours.map_classes_to_indices(label, count, image, -1, allow="stray-classes", compact=True)
     assert [index[:].tolist() for index in compact] == [flat.tolist() for flat in expected]
 
 
 @pytest.mark.parametrize("compact", [False, True])
 def test_odd_values(compact):
-    label = torch.tensor([[0, 1, -1, 0.5, 7, 1]])
-    with pytest.warns(UserWarning, match="0.5, 7"):
+    label = torch.tensor([[0, 1, -1, 5.0, 7, 1]])
+    with pytest.warns(UserWarning, match="5, 7"):
         found = ours.map_classes_to_indices(label, 2, ignore_values=[-1], compact=compact)
     assert [index[:].tolist() for index in found] == [[0], [1, 5]]
     label[0, 2] = torch.nan

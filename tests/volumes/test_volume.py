@@ -10,7 +10,7 @@ import torch
 from monai.data import CacheDataset
 
 import monai_fgbg as ours
-from tests.helpers import KEYS, raises_inside_compose, small_case, warnings_are
+from tests.helpers import KEYS, raises_inside_compose, refused, small_case, warnings_are
 
 
 def test_opening_and_cropping_read_only_the_patch(tmp_path):
@@ -70,7 +70,6 @@ def test_is_immutable():
         mt.RandGaussianNoised("image", 1),
         mt.AsDiscreted("image", to_onehot=2),
         mt.EnsureChannelFirstd("image", channel_dim="no_channel"),
-        mt.CastToTyped("image"),
         mt.Resized("image", (4, 4), lazy=True),
         mt.LabelToMaskd("image", 1),
         mt.Lambdad("image", lambda image: image == 1),
@@ -130,14 +129,22 @@ def test_ids_that_float32_would_merge(tmp_path, dtype):
         assert len(ours.region_table(volume, connected=True)["label"]) == 2
         assert ours.RegionsToIndices(connected=False)(volume)[0].region_ids.tolist() == ids[0, 1:].tolist()
         assert ours.Volume(tmp_path / "ids.npy", dtype=None).load().tolist() == [ids.tolist()]
-    with pytest.warns(UserWarning, match="ids.npy.*16,777,216.*dtype=None"):
+    with refused("merged-ids", "ids.npy", "16,777,216", "dtype=None"):
         volume.load()
-    with pytest.warns(UserWarning, match="float32.*16,777,216"):
-        ours.region_table(mt.LoadImage(ensure_channel_first=True)(tmp_path / "ids.npy"))
+    merged = mt.LoadImage(ensure_channel_first=True)(tmp_path / "ids.npy")
+    with refused("merged-ids", "float32", "16,777,216"):
+        ours.region_table(merged)
+    assert ours.region_table(merged, allow="merged-ids")["area"].tolist() == [2]
+
+
+def test_an_image_of_large_integers_is_rounded_as_by_load_image():
+    image = np.random.default_rng(0).integers(2**25, 2**25 + 999, (1, 16, 16), np.int32)
+    with warnings_are("error"):
+        np.testing.assert_array_equal(ours.Volume(image, dtype=np.float32).load(), image.astype(np.float32))
 
 
 def test_a_narrow_dtype_does_not_wrap_in_silence():
-    with pytest.warns(UserWarning, match="0 to 255"):
+    with refused(None, "300", "0 to 255"):
         ours.Volume(np.array([[1, 300]]), dtype=np.uint8).load()
 
 
@@ -165,8 +172,14 @@ def test_any_spelling_of_a_name(tmp_path, monkeypatch, name):
 def test_nnunets_mark_for_the_outside(tmp_path):
     blosc2.asarray(np.array([[[[-1, 0, 1, 0]]]], np.int8), urlpath=str(tmp_path / "a_seg.b2nd"))
     label = ours.Volume(tmp_path / "a_seg.b2nd")
-    for use in (ours.FgBgToIndices(), ours.RandCropByPosNegLabel(1, label)):
-        with pytest.warns(UserWarning, match=r"a_seg.b2nd.*ignore_values=\[-1\]"):
-            use(label)
     with warnings_are("error"):
+        for source in (label, label.load()):
+            assert [index.tolist() for index in ours.FgBgToIndices()(source)] == [[2], [1, 3]]
+            assert [index.tolist() for index in ours.ClassesToIndices(2)(source)] == [[1, 3], [2]]
+            for indexer in (ours.RegionsToIndices(), ours.PatchContentToIndices(1)):
+                assert [index[:].tolist() for index in indexer(source)] == [[2], [1, 3]]
+            assert ours.region_table(source)["label"].tolist() == [1]
+        crop = ours.RandCropByPosNegLabeld("label", "label", 1, neg=0, num_samples=16)
+        for chain in (crop, ours.accelerate([crop])):
+            assert {sample["label"].item() for sample in chain({"label": label})} == {1}
         assert [index.tolist() for index in ours.FgBgToIndices(ignore_values=[-1])(label)] == [[2], [1, 3]]
