@@ -15,10 +15,13 @@ from monai.data import MetaTensor
 from monai.transforms import InvertibleTransform, MapTransform, Transform
 
 from .._core.copies import with_metadata_of, with_own_memory
+from .._core.names import Naming
 from .._core.steps import step_name
 from .._core.warnings import warn_once
 from ..ops.op import KeyedOp
 from ..patches.deferred import Deferred, IntensityMap, deferred_on, has_deferred_steps, is_deferred
+from ..rules.indices import unused_indices
+from ..rules.rule import allowing
 from ..runtime.inversion import inverse_of
 from ..runtime.patch import merged, patch_of, why_not_a_patch
 from ..runtime.random_crop import in_voxels_of, voxels_of
@@ -27,6 +30,7 @@ from ..transforms.options import Sample
 from ..volumes.narrow_dtypes import compacted
 from ..volumes.volume import Volume, volume_of_array
 from .frontend import TABLE
+from .frontend.indexers import ADDED_POSTFIX
 from .frontend.rule import ReadContext
 
 
@@ -142,6 +146,9 @@ class Indexing(MapTransform):
 
     def __call__(self, data: Sample) -> dict[Hashable, Any]:
         indexer, inputs = copy.copy(self.indexer), dict(data)
+        if getattr(indexer, "fg_postfix", "").startswith(ADDED_POSTFIX):
+            with Naming(data, {"label": indexer.keys[0]}), allowing(indexer.converter._allowed):
+                unused_indices(data)
         if indexer.image_key not in data and indexer.allow_missing_keys:
             indexer.image_key = None  # as a cropper that scans would do
         for key in self.key_iterator(data):

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any
 
+from .._core.arrays import plain, torch_dtype
 from .._core.names import describe
-from .._core.warnings import is_check_due, warn_once
+from .._core.warnings import check_if_due
+from ..rules.scans import lazy_blending
 from ..volumes.pending import lazy_nearest_step
 from ..volumes.sources import Source, header_of
+from ..volumes.volume import Volume
 from .blocks import map_blocks
 
-_LABEL_NAME = re.compile("label|seg|mask", re.IGNORECASE)
 
-
-def warn_if_blended(transform: Any, label: Source, role: str) -> None:
-    """Warn if `label` holds fractions after a lazy step that was asked for nearest neighbor."""
-    step = lazy_nearest_step(header_of(label))
-    if step is None or not is_check_due(transform, f"blended {role}", first=4):
+def require_unblended(transform: Any, data: Source, role: str, key: Hashable = None) -> None:
+    """Refuse `data`, which `transform` gets at `key`, if a lazy step that was asked for nearest neighbor blended it."""
+    if (step := lazy_nearest_step(header_of(data))) is None or not torch_dtype(plain(data).dtype).is_floating_point:
+        return
+    if isinstance(data, Volume) and not data._reader.seekable:
         return
 
-    def has_fractions(_: int, block: Any) -> bool:
-        return bool(((block % 1) > 0).any())
+    def check(_: int, block: Any) -> None:
+        lazy_blending(describe(role, data), step, block, role == "label")
 
-    if any(map_blocks(has_fractions, (label,))):
-        warn_once(
-            transform,
-            f"blended {role}",
-            f"The {describe(role, label)} has fractional values after a lazy {step} with mode='nearest'. Lazy "
-            "resampling ignores the mode of the step: give Compose overrides={key: {'mode': 'nearest'}} for this key.",
-        )
-
-
-@lru_cache(maxsize=256)
-def is_named_like_a_label(key: Hashable) -> bool:
-    """Whether a key is named as labels usually are.
-
-    Where a cropper has no label, only the name tells it from an image, which may hold fractions.
-    """
-    return _LABEL_NAME.search(str(key)) is not None
+    check_if_due(transform, f"blended {role} {key}", lambda: map_blocks(check, (data,)), first=4)

@@ -26,9 +26,11 @@ from ..patches.deferred import deferred_on, has_deferred_steps
 from ..patches.records import CropTrace, Record
 from ..patches.renderer import device_of, render, values_of
 from ..patches.views import PassOutput, Turn, View, origin_of
+from ..rules.indices import stale_indices
 from ..rules.rule import allowing
 from ..rules.voxels import Content
 from ..sampling.controls import DrawOptions, MovedGrid
+from ..sampling.staleness import knows_its_grid
 from ..transforms.cropper import CropPlan, assemble
 from ..volumes.agreement import lie_apart, require_aligned
 from ..volumes.formats.reader import Reader
@@ -111,6 +113,8 @@ def _ready_to_draw(step: Step, op: Crop, seen: Sample, patches: Patches, carried
     """
     sample, has_indices = dict(seen), bool(op.index_keys) and all(map(seen.__contains__, op.index_keys))
     if has_indices and step.indexed is None and carried is None:
+        if op.label_key in patches and patches[op.label_key].view.is_moved:
+            _refuse_unplaced_indices(step, op, seen)
         return step.transform, sample
     scanned = {key: _at_start(patch) if carried else patch for key, patch in patches.items() if key in op.scanned}
     if carried is not None and op.image_key in scanned:
@@ -129,6 +133,15 @@ def _ready_to_draw(step: Step, op: Crop, seen: Sample, patches: Patches, carried
                 indices = pair if len(indices) == 2 else [pair]
             return step.indexed, sample | dict(zip(op.index_keys, indices))
     return step.transform, sample | {key: voxels_of(patch, key == op.weights_key) for key, patch in scanned.items()}
+
+
+def _refuse_unplaced_indices(step: Step, op: Crop, seen: Sample) -> None:
+    """The indices in `seen` were made before the group moved the label, and may remember no grid that shows it."""
+    index = seen[op.index_keys[0]]
+    first = index[0] if len(op.index_keys) == 1 and index is not None and len(index) else index
+    if first is not None and not knows_its_grid(first):
+        with Naming(seen, {"label": op.label_key}), allowing(cast(Planner, step.transform)._allowed):
+            stale_indices(seen[op.label_key], lambda: f"it is moved after they were made, and before {step.name}")
 
 
 def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:

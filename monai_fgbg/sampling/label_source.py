@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
 from .._core.names import describe
-from .._core.warnings import warn_once
 from ..geometry.grid import Shape
-from ..index.blended_labels import warn_if_blended
+from ..index.blended_labels import require_unblended
 from ..index.compact import CompactIndex
 from ..index.dense import remembered_grid
-from ..index.nnunet_labels import warn_of_outside_marks
 from ..index.voxel_index import is_coarse
 from ..volumes.agreement import require_same_place
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, grid_of
 from .candidates import Candidates, candidates_of
 from .controls import Request
-from .index_use import ScanOptions, warn_of_idle_options, warn_of_unused_indices
+from .index_use import ScanOptions, require_options_heeded
+from .staleness import require_fresh
 
 
 class Located(NamedTuple):
@@ -43,7 +42,7 @@ def locate(
 ) -> Located:
     """The candidates of a case: its `indices`, checked against the label, or else those of a `scan`.
 
-    Warnings name `transform`.
+    `transform` is the cropper, for which the checks that read voxels are counted.
     """
     if indices is None:
         if label is None:
@@ -55,14 +54,15 @@ def locate(
     grid = grid_of(reference, "label")
     request = request_for(grid.shape)
     if label is not None:
-        warn_if_blended(transform, label, "label")
+        require_unblended(transform, label, "label")
     if indices is None:
-        warn_of_outside_marks(transform, reference, options.rule)
         found = scan(reference, image, threshold=options.threshold, rule=options.rule)
         require_same_place(image, "image", label, "label")
         return Located(found, candidates_of(found, grid, reference, request), request)
     candidates = candidates_of(indices, grid, reference, request)
-    warn_of_idle_options(transform, indices, candidates, label, image, options)
+    if label is not None:
+        require_fresh(transform, indices, candidates, label, grid, options)
+    require_options_heeded(transform, indices, candidates, label, image, options)
     return Located(indices, candidates, request)
 
 
@@ -81,22 +81,3 @@ def has_lost_its_place(label: Any, index: Any) -> bool:
         return False
     made_on = index._grid if isinstance(index, CompactIndex) else remembered_grid(index, ())
     return made_on is not None and made_on.affine not in (None, grid_of(label, "label").affine)
-
-
-def take_indices(
-    transform: Any, sample: dict[Hashable, Any], keys: Sequence[Hashable], image_key: Hashable
-) -> list[Any] | None:
-    """Take the indices at `keys` out of `sample`. None means that the label has to be scanned."""
-    indices = [sample.pop(key, None) for key in keys]
-    absent = [key for key, index in zip(keys, indices) if index is None]
-    if keys and not absent:
-        return indices
-    problems = [f"The sample has no {absent}, so the label is scanned at every call."] if absent else []
-    if image_key is not None and sample.get(image_key) is None:
-        problems.append(f"The sample has no {image_key!r}, so image_threshold is not applied.")
-    for problem in problems:
-        advice = f"The keys beside the {describe('label')} are {list(sample)}; check their spelling."
-        warn_once(transform, problem, f"{problem} {advice}")
-    if not keys:
-        warn_of_unused_indices(transform, sample)
-    return None

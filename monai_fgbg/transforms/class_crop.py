@@ -18,8 +18,8 @@ from ..index.masks import LabelRule, checked_threshold
 from ..rules.rule import Allow
 from ..sampling.classes import sample_classes
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
-from ..sampling.index_use import ScanOptions
-from ..sampling.label_source import has_lost_its_place, label_and_image, locate, take_indices
+from ..sampling.index_use import ScanOptions, take_indices
+from ..sampling.label_source import has_lost_its_place, label_and_image, locate
 from ..volumes.sources import Source
 from .center_cropper import CenterCropper, CenterCropperd, first_input
 from .cropper import Planned

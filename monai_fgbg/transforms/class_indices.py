@@ -11,7 +11,7 @@ from ..index.classes import check_class_options, compact_classes, dense_classes
 from ..index.dense import unraveled
 from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
-from .indexer import Indexer, Indexerd, refuse_compact_coordinates, warn_of_suspect_inputs
+from .indexer import Indexer, Indexerd, check_inputs, refuse_compact_coordinates
 from .options import Sample
 
 
@@ -52,7 +52,7 @@ class ClassesToIndices(Indexer):
         output_shape = self.output_shape if output_shape is None else output_shape
         refuse_compact_coordinates(self._compact, output_shape)
         with allowing(self._allowed):
-            warn_of_suspect_inputs(self, label, image)
+            check_inputs(self, label, image)
             cap = self.max_samples_per_class
             scan = compact_classes if self._compact else dense_classes
             indices = scan(label, image, self.image_threshold, self._rule, self.num_classes, cap)

@@ -11,7 +11,7 @@ from ..index.content import content_indices
 from ..index.voxel_index import VoxelIndex
 from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
-from .indexer import Indexer, PairIndexerd, warn_of_suspect_inputs
+from .indexer import Indexer, PairIndexerd, check_inputs
 
 
 class PatchContentToIndices(Indexer):
@@ -54,7 +54,7 @@ class PatchContentToIndices(Indexer):
 
     def __call__(self, label: Source, image: Source | None = None) -> tuple[VoxelIndex, VoxelIndex]:
         with allowing(self._allowed):
-            warn_of_suspect_inputs(self, label, image)
+            check_inputs(self, label, image)
             limits = (self.min_fg_fraction, self.max_fg_fraction)
             return content_indices(label, image, self.image_threshold, self._rule, self.spatial_size, *limits)
 

@@ -18,7 +18,7 @@ from .._core.names import Naming, file_name
 from .._core.warnings import warn_once
 from ..geometry.maps import shift_map
 from ..geometry.plan import Plan
-from ..index.blended_labels import is_named_like_a_label, warn_if_blended
+from ..index.blended_labels import require_unblended
 from ..index.coarse import on_fine_grid
 from ..index.voxel_index import is_coarse
 from ..patches.boxes import BoxKeys
@@ -186,8 +186,8 @@ class Cropperd(MapTransform, InvertibleTransform, LazyTransform):
             for key in self.key_iterator(sample):
                 naming.keys["input"] = key
                 require_aligned(sample[key], "input", plan.shape, sample.get(reference), role)
-                if role != "label" and is_named_like_a_label(key):
-                    warn_if_blended(self.cropper, sample[key], "input")
+                if key != reference or role != "label":
+                    require_unblended(self.cropper, sample[key], "input", key)
                 results[key] = work(key)
         return results
 

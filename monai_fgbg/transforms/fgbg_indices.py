@@ -12,7 +12,7 @@ from ..index.dense import unraveled
 from ..index.fgbg import compact_fgbg, dense_fgbg
 from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
-from .indexer import Indexer, PairIndexerd, refuse_compact_coordinates, warn_of_suspect_inputs
+from .indexer import Indexer, PairIndexerd, check_inputs, refuse_compact_coordinates
 from .options import Sample
 
 _NEEDS_COMPACT = "A reference grid needs compact=True: dense indices of it would be as large as the image."
@@ -57,7 +57,7 @@ class FgBgToIndices(Indexer):
         output_shape = self.output_shape if output_shape is None else output_shape
         refuse_compact_coordinates(self._compact, output_shape)
         with allowing(self._allowed):
-            warn_of_suspect_inputs(self, label, image)
+            check_inputs(self, label, image)
             scan = (label, image, self.image_threshold, self._rule)
             if self._compact:
                 return compact_fgbg(*scan) if reference is None else coarse_fgbg(*scan, reference)

@@ -11,9 +11,8 @@ from monai.transforms import MapTransform, MultiSampleTrait, Transform
 from monai.utils import TransformBackends
 
 from .._core.names import Naming
-from ..index.blended_labels import warn_if_blended
+from ..index.blended_labels import require_unblended
 from ..index.masks import LabelRule, checked_threshold
-from ..index.nnunet_labels import warn_of_outside_marks
 from ..rules.rule import Allow
 from ..volumes.agreement import require_same_place
 from ..volumes.sources import Source
@@ -90,13 +89,11 @@ class PairIndexerd(Indexerd):
         return self.converter(label, image)
 
 
-def warn_of_suspect_inputs(transform: Any, label: Source, image: Source | None) -> None:
-    """Warn if `label` lies elsewhere than `image`, has been blended, or holds nnU-Net's mark for the outside."""
+def check_inputs(transform: Any, label: Source, image: Source | None) -> None:
+    """Refuse a `label` that lies elsewhere than `image`, or that lazy resampling has blended."""
     if isinstance(label, (MetaTensor, Volume)):
         require_same_place(image, "image", label, "label")
-        warn_if_blended(transform, label, "label")
-        if isinstance(transform, Indexer):
-            warn_of_outside_marks(transform, label, transform._rule)
+        require_unblended(transform, label, "label")
 
 
 def refuse_compact_coordinates(compact: bool, output_shape: Sequence[int] | None) -> None:

@@ -18,8 +18,8 @@ from ..index.masks import LabelRule, checked_threshold
 from ..index.voxel_index import is_coarse
 from ..rules.rule import Allow
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
-from ..sampling.index_use import ScanOptions
-from ..sampling.label_source import has_lost_its_place, label_and_image, locate, take_indices
+from ..sampling.index_use import ScanOptions, take_indices
+from ..sampling.label_source import has_lost_its_place, label_and_image, locate
 from ..sampling.placement import ANYWHERE
 from ..sampling.pos_neg import POSITIVE, sample_pos_neg
 from ..volumes.sources import Source

@@ -12,7 +12,7 @@ from ..index.regions import region_indices
 from ..index.voxel_index import VoxelIndex
 from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
-from .indexer import Indexer, PairIndexerd, warn_of_suspect_inputs
+from .indexer import Indexer, PairIndexerd, check_inputs
 
 
 class RegionsToIndices(Indexer):
@@ -49,7 +49,7 @@ class RegionsToIndices(Indexer):
 
     def __call__(self, label: Source, image: Source | None = None) -> tuple[RegionIndex, VoxelIndex]:
         with allowing(self._allowed):
-            warn_of_suspect_inputs(self, label, image)
+            check_inputs(self, label, image)
             return region_indices(label, image, self.image_threshold, self._rule, self.connected, self.connectivity)
 
 

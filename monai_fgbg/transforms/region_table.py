@@ -13,7 +13,7 @@ from ..index.components import check_connectivity
 from ..index.region_table import checked_statistics, region_table
 from ..rules.rule import Allow, allowing
 from ..volumes.sources import Source
-from .indexer import BACKENDS, Indexerd, warn_of_suspect_inputs
+from .indexer import BACKENDS, Indexerd, check_inputs
 from .options import Sample, TakesAllow
 
 
@@ -47,7 +47,7 @@ class RegionTable(Transform, TakesAllow):
 
     def __call__(self, label: Source, image: Source | None = None) -> dict[str, np.ndarray]:
         with allowing(self._allowed):
-            warn_of_suspect_inputs(self, label, image)
+            check_inputs(self, label, image)
             return region_table(
                 label, image, connected=self.connected, connectivity=self.connectivity, intensity=self.intensity
             )

@@ -13,7 +13,9 @@ from monai.utils import MetaKeys
 
 from .._core.names import describe
 from ..geometry.grid import TOLERANCE_IN_VOXELS, Grid, Shape, as_matrix, displacement
+from ..rules.indices import REORDER
 from ..rules.places import misaligned_keys
+from ..rules.rule import RefusedError
 from .sources import Source, affine_of, grid_of, header_of, spatial_shape
 from .volume import Volume
 
@@ -43,10 +45,7 @@ def require_current(indexed: Grid, current: Grid, data: Source | None, role: str
         change = f"{before}, and it now has {_rounded(current.affine)}"
     else:
         return
-    raise ValueError(
-        f"The indices for the {describe(role, data)} are stale: they were made for {change}. "
-        "Put flips, rotations, pads and resampling before the indexer or after the cropper."
-    )
+    raise RefusedError(f"The indices for the {describe(role, data)} are stale: they were made for {change}. {REORDER}")
 
 
 def _has_moved(indexed: Grid, current: Grid, header: MetaTensor) -> bool:

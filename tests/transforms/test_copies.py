@@ -15,7 +15,7 @@ LARGE, SIZE = (200, 200), 150  # its patches go into reused memory
 ARGUMENTS = {
     "RandCropByPosNegLabeld": (KEYS, "label", SIZE, 1, 1, 16),
     "RandCropByLabelClassesd": (KEYS, "label", SIZE, None, 2, 16),
-    "RandWeightedCropd": (KEYS, "image", SIZE, 16),
+    "RandWeightedCropd": (KEYS, "image", (SIZE, SIZE), 16),
     "RandSpatialCropSamplesd": (KEYS, SIZE, 16),
     "RandSpatialCropd": (KEYS, SIZE),
 }

@@ -158,7 +158,7 @@ def test_in_a_chain(lazy):
             mt.RandFlipd(KEYS, 0.5, 0),
         ]
         case = dict(zip(KEYS, (dress(array, "meta") for array in blobs((14, 15, 9)))))
-        return mt.Compose(steps, lazy=lazy).set_random_state(5)(case)
+        return mt.Compose(steps, lazy=lazy, overrides={"label": {"mode": "nearest"}}).set_random_state(5)(case)
 
     assert_same(run(ours), run(mt))
 

@@ -106,9 +106,7 @@ def test_one_index_alone():
         ours.RandCropByPosNegLabel(8)(*small_case().values(), fg_indices=[3])
 
 
-@pytest.mark.parametrize(
-    ("cropper", "keys"), [(pos_neg, INDEX_KEYS), (by_class, CLASS_KEY), (pos_neg, {"image_key": "ct"})]
-)
+@pytest.mark.parametrize(("cropper", "keys"), [(pos_neg, INDEX_KEYS), (by_class, CLASS_KEY)])
 def test_absent_keys_warn_once_and_scan(cropper, keys):
     crop = cropper(**keys)
     with pytest.warns(UserWarning, match=next(iter(keys.values()))):
@@ -219,9 +217,7 @@ def test_float32_weights_do_not_saturate():
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy])
-@pytest.mark.parametrize(
-    ("value", "message"), [(np.nan, "NaN"), (np.inf, "infinite"), (-np.inf, "infinite"), (-2, "negative")]
-)
+@pytest.mark.parametrize(("value", "message"), [(np.nan, "NaN"), (np.inf, "infinite"), (-np.inf, "infinite")])
 def test_bad_weights_warn_and_draw_as_monai(wrap, value, message):
     weights = small_case("numpy")["label"]
     weights[0, 15, 15] = value

@@ -1,4 +1,4 @@
-"""Suspect input still runs, with one warning. A correct chain gets none."""
+"""Input that would give a wrong result is refused, and a slow path warns once. A correct chain gets neither."""
 
 import warnings
 from functools import partial
@@ -134,7 +134,6 @@ def test_noise_and_keys_without_metadata_are_quiet(name, other):
 @pytest.mark.parametrize(
     "indexer",
     [
-        ours.PatchContentToIndicesd("label", 2, 0.9, fg_postfix="_a", bg_postfix="_b"),
         ours.FgBgToIndicesd("label", "_a", "_b"),
         ours.ClassesToIndicesd("label", "_a", 2, compact=True),
         mt.FgBgToIndicesd("label"),
@@ -173,25 +172,28 @@ def test_options_that_the_indices_lack(indexer, cropper, keys, options, as_volum
     case = ours.ToVolumed(KEYS)(case) if as_volume else case
     cropper = cropper or (lambda **given: pos_neg(1, **given))
     crop = cropper(**keys, **options)
-    with one_warning("had no effect", min(options), "case7.nii", "indexer"):
-        crop(indexer()(case)), crop(indexer()(case))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", ".*had no effect")
+    phrases = min(options), "case7.nii", "indexer"
+    is_pinned = cropper is by_class and "image_key" in options  # by MONAI's own tests
+    with one_warning(*phrases) if is_pinned else refused("ignored-option", *phrases):
+        crop(indexer()(case))
+    with warnings_are("ignore"):
+        assert_same(
+            cropper(**keys, **options, allow="ignored-option")(indexer()(case)), cropper(**keys)(indexer()(case))
+        )
         cropper(**keys, **options)(indexer(**options)(case))
 
 
 def test_other_options_that_the_indices_lack():
     image, label = small_case().values()
-    two = torch.cat([label, label.flip(1)])
+    two = torch.cat([label, (label + label.flip(2)).flip(1)])
     fg, bg = mt.FgBgToIndices()(two.numpy())
-    with one_warning("label_channels had no effect"):
+    with refused("ignored-option", "label_channels"):
         ours.RandCropByPosNegLabel(8, two, fg_indices=fg, bg_indices=bg, label_channels=[0])(image)
     indices = ours.map_classes_to_indices(label, 2)
-    with one_warning("max_samples_per_class had no effect"):
+    with one_warning("max_samples_per_class would have no effect"):
         ours.RandCropByLabelClasses(8, label=label, indices=indices, max_samples_per_class=5)(image)
     either = label + label.flip(1)
-    with one_warning("connected had no effect"):
+    with refused("ignored-option", "connected"):
         ours.RandCropByRegions(8, connected=False)(image, either, None, *ours.RegionsToIndices()(either))
 
 
@@ -260,8 +262,9 @@ def test_a_label_blended_by_lazy_resampling(name):
         return mt.Compose([spacing, STEPS[name]()], lazy=True, **options)
 
     blending = chain()
-    with one_warning("overrides", "'label'", "case7.nii"):
-        blending(named_case()), blending(named_case())
+    for _ in range(6):  # more often than a chain that passes is checked
+        with refused("lazy-blending", "overrides", "'label'", "case7.nii"):
+            blending(named_case())
     with warnings_are("error"):
         chain(overrides={"label": {"mode": "nearest"}})(named_case())
 

@@ -22,7 +22,7 @@ from ...transforms.region_crop import RandCropByRegionsd
 from ...transforms.region_indices import RegionsToIndicesd
 from .copies import is_ours
 
-_POSTFIX = "_accelerated"
+ADDED_POSTFIX = "_accelerated"
 
 
 def serves(step: Step, crop: Crop) -> bool:
@@ -69,7 +69,7 @@ def indexer_step(indexer: Any, wrapper: Transform) -> Step:
 def indexer_for(cropper: Any, number: str = "") -> tuple[Any, Any, tuple[Hashable, ...]]:
     """An indexer that finds what `cropper` would scan for, a copy of that which takes its indices, and their keys."""
     cropper = copy.copy(cropper)
-    inner, label, postfix = cropper.cropper, cropper.label_key, _POSTFIX + number
+    inner, label, postfix = cropper.cropper, cropper.label_key, ADDED_POSTFIX + number
     options = {"label_channels": inner._rule.channels, "ignore_values": inner._rule.ignored or None}
     options |= {
         **vars(inner),
