@@ -40,7 +40,7 @@ def without_launches() -> Iterator[None]:
         stack.enter_context(patch.object(torch.Tensor, "data_ptr", address))
         stack.enter_context(patch.object(torch.cuda, "device", nullcontext))
         stack.enter_context(patch.object(queue, "is_validated", lambda *_: True))
-        stack.enter_context(patch("monai_fgbg.runtime.patch.DEVICES", ("cpu", "meta")))
+        stack.enter_context(patch("monai_fgbg.arrays.lazy_array.DEVICES", ("cpu", "meta")))
         yield
 
 

@@ -12,9 +12,9 @@ from .._core.arrays import Array, plain
 from .._core.steps import step_name
 from ..compiler.frontend.reader import read
 from ..compiler.frontend.rule import ReadContext
-from ..runtime.compose import leaves, runs_in_order
 from ..runtime.fused import Fused
 from ..runtime.program import leaves_of
+from ..transforms.compose import leaves, runs_in_order
 from ..transforms.cropper import LARGE_BYTES, Cropper, Cropperd
 from ..volumes.volume import Volume
 

@@ -25,8 +25,8 @@ from monai.transforms import Compose
 from .._core.names import root_cause
 from .._core.steps import step_name
 from .._core.warnings import warn
-from ..runtime.compose import leaves, with_steps
 from ..runtime.hidden_draws import watching_generators
+from ..transforms.compose import leaves, with_steps
 from .cases import CacheItem, contents
 from .comparison import as_entry, entries_agree
 from .entry_reader import Entry

@@ -16,8 +16,8 @@ from .._core.warnings import warn_once
 from ..compiler.fixed_steps import checked_front
 from ..compiler.front import Indexing, Unstored
 from ..compiler.lazy_modes import with_nearest_kept
-from ..runtime.compose import leaves, split, with_steps
 from ..runtime.per_thread import PerThread
+from ..transforms.compose import leaves, split, with_steps
 from .array_digest import digest_once
 from .cases import CacheItem
 from .entry_reader import Entry

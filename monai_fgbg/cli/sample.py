@@ -8,7 +8,7 @@ from typing import Any
 
 from .._core.checks import whole_number
 from .._core.permissions import readers_of
-from ..patches.padding import PAD_MODES
+from ..arrays.padding import PAD_MODES
 from ..transforms.content_indices import PatchContentToIndicesd
 from ..transforms.fgbg_indices import FgBgToIndicesd
 from ..transforms.pos_neg_crop import RandCropByPosNegLabeld

@@ -14,12 +14,12 @@ from .._core.steps import step_name
 from .._core.warnings import warn
 from ..kernels.backend import host_backend
 from ..rules.rule import Allow, allowing, checked_allow
-from ..runtime.compose import is_lazy, runs_in_order, with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import missing_worker_seed, note_worker_seed
 from ..runtime.hidden_draws import Uncached
 from ..runtime.program import has_patches
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
+from ..transforms.compose import is_lazy, runs_in_order, with_steps
 from .compile import compile, stages_of
 from .fixed_steps import POSTPROCESSING, Alone, FoldingCompose, StepLog, allowed_in, checked_front
 from .frontend.copies import as_eager, own_copy

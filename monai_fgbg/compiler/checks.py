@@ -15,18 +15,18 @@ from .._core.arrays import numpy_if_on_host, plain, torch_dtype
 from .._core.interop import edit_count
 from .._core.names import Naming
 from .._core.warnings import is_check_due
+from ..arrays.views import whole
 from ..geometry.plan import all_channels
-from ..patches.views import whole
 from ..postprocessing.scores import Scores, activated
 from ..preparation.scan import Scan
 from ..rules import labels, moves, predictions, values
 from ..rules.chain import Case, Change, Check, Link, Site, never, placed
 from ..rules.rule import allowing
 from ..rules.voxels import Voxels
-from ..runtime.compose import runs_in_order
 from ..runtime.fused import Fused
 from ..runtime.hidden_draws import Uncached
 from ..runtime.introspection import is_users_code
+from ..transforms.compose import runs_in_order
 from ..volumes.agreement import lie_apart, require_same_place
 from ..volumes.formats.calibration import assumed_axes
 from ..volumes.inspection import FEW_VOXELS, MOST_READ_VOXELS, voxels_of_source, window_of

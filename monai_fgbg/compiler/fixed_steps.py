@@ -27,7 +27,7 @@ from ..preparation import intensities, loading, scan, spatial
 from ..preparation.scan import Sample, Scan
 from ..rules.chain import Link
 from ..rules.rule import RefusedError, allowing, running_chain
-from ..runtime.compose import InOrder, is_cacheable, runs_in_order, split, with_steps
+from ..transforms.compose import InOrder, is_cacheable, runs_in_order, split, with_steps
 from .checks import ChainChecks, case_of, links_of, undone_by
 
 _MOVES = (

@@ -18,14 +18,15 @@ from .._core.copies import with_metadata_of, with_own_memory
 from .._core.names import Naming
 from .._core.steps import step_name
 from .._core.warnings import warn_once
+from ..arrays.actions import merged
+from ..arrays.deferred import Deferred, IntensityMap, deferred_on, has_deferred_steps, is_deferred
+from ..arrays.lazy_array import lazy_array_of, why_not_lazy
+from ..arrays.samples import loaded
 from ..ops.op import KeyedOp
-from ..patches.deferred import Deferred, IntensityMap, deferred_on, has_deferred_steps, is_deferred
 from ..rules.indices import unused_indices
 from ..rules.rule import allowing
 from ..runtime.inversion import inverse_of
-from ..runtime.patch import merged, patch_of, why_not_a_patch
 from ..runtime.random_crop import in_voxels_of, voxels_of
-from ..runtime.samples import loaded
 from ..transforms.options import Sample
 from ..volumes.narrow_dtypes import compacted
 from ..volumes.volume import Volume, volume_of_array
@@ -63,7 +64,7 @@ class Protected(MapTransform):
         return {**data, **{key: self._wrapped(key, data[key]) for key in self.key_iterator(data)}}
 
     def _wrapped(self, key: Hashable, value: Any) -> Any:
-        if isinstance(value, Volume) or why_not_a_patch(value):
+        if isinstance(value, Volume) or why_not_lazy(value):
             return value
         if key == self.weights_key and not isinstance(value, MetaTensor):
             return value  # the type of a weight map decides the type of the centers
@@ -87,11 +88,11 @@ class Deferring(MapTransform, InvertibleTransform):
         volumes = {key: source for key, source in sources.items() if isinstance(source, Volume)}
         if len(volumes) < len(sources) and not any(map(has_deferred_steps, volumes.values())):
             return self.step({**data, **{key: volume.load() for key, volume in volumes.items()}})
-        reason = next(filter(None, map(why_not_a_patch, sources.values())), None)
+        reason = next(filter(None, map(why_not_lazy, sources.values())), None)
         if reason is None:
             op = cast(KeyedOp, TABLE[type(self.step)].read(self.step, ReadContext({})))
             wrapped = {key: volumes.get(key) or volume_of_array(source) for key, source in sources.items()}
-            if (reason := op.obstacle({key: patch_of(volume) for key, volume in wrapped.items()})) is None:
+            if (reason := op.obstacle({key: lazy_array_of(volume) for key, volume in wrapped.items()})) is None:
                 return {**data, **{key: noted.noted() for key, noted in _deferring(op, wrapped).items()}}
         warn_once(self, "whole", f"{step_name(self.step)} loads whole volumes, because {reason}.")
         return self.step({**data, **{key: loaded(volume) for key, volume in volumes.items()}})
@@ -109,7 +110,7 @@ def _deferring(op: KeyedOp, volumes: Mapping[Hashable, Volume]) -> dict[Hashable
     if op.intensity_map is not None:
         return {key: earlier.with_intensity_map(op.intensity_map) for key, earlier in deferred.items()}
     op = cast(KeyedOp, op.merged() or op)
-    for key, effect in op.draw((), {key: patch_of(volume) for key, volume in volumes.items()}).items():
+    for key, effect in op.draw((), {key: lazy_array_of(volume) for key, volume in volumes.items()}).items():
         view, intensity_map, records = deferred[key]
         for action in effect.actions:
             view = merged(view, action, merging=True)
@@ -156,12 +157,14 @@ class Indexing(MapTransform):
                 continue
             view, intensity_map, _ = deferred_on(data[key])
             if not self.on_source and view.size != data[key].shape[1:]:
-                inputs[key] = voxels_of(patch_of(data[key]), keeps_dtype=False)  # smaller than the patch on some axis
+                inputs[key] = voxels_of(
+                    lazy_array_of(data[key]), keeps_dtype=False
+                )  # smaller than the patch on some axis
             elif intensity_map is not None and key == indexer.image_key:
                 indexer.converter = copy.copy(indexer.converter)
                 indexer.converter.image_threshold = _threshold_before(intensity_map, indexer.converter.image_threshold)
         image, label = inputs.get(indexer.image_key), inputs.get(indexer.keys[0])
-        if not (why_not_a_patch(image) or why_not_a_patch(label)) and image.shape[1:] != label.shape[1:]:  # type: ignore[union-attr]
+        if not (why_not_lazy(image) or why_not_lazy(label)) and image.shape[1:] != label.shape[1:]:  # type: ignore[union-attr]
             inputs[indexer.image_key] = in_voxels_of(image, label)  # type: ignore[arg-type]
         return {**indexer(inputs), **{key: data[key] for key in self.key_iterator(data)}}
 

@@ -9,7 +9,7 @@ from typing import Any
 from monai.transforms import Compose
 
 from ..rules.labels import is_nearest, stated_mode
-from ..runtime.compose import runs_in_order
+from ..transforms.compose import runs_in_order
 from .checks import links_of
 
 NEAREST_KEPT = "it keeps to mode='nearest', which MONAI's lazy mode would ignore"

@@ -12,7 +12,6 @@ import torch
 from .._core.compiled import is_numba_installed
 from ..ops.moves import Crop
 from ..ops.op import Kind
-from ..runtime.compose import is_cacheable
 from ..runtime.fused import Fused
 from ..runtime.program import (
     Group,
@@ -27,6 +26,7 @@ from ..runtime.program import (
     nodes_by_stage,
     steps_of,
 )
+from ..transforms.compose import is_cacheable
 from .checks import Checked
 from .fixed_steps import FoldingCompose
 from .front import Protected

@@ -7,9 +7,9 @@ from typing import Any
 
 from monai.transforms import Compose
 
-from ..runtime.compose import split
 from ..runtime.hidden_draws import Uncached
 from ..runtime.program import crops_in, has_patches, leaves_of
+from ..transforms.compose import split
 from .accelerate import Accelerated, Options
 from .report import Report
 

@@ -19,12 +19,12 @@ from monai.utils import TraceKeys, ensure_tuple
 from .._core.compiled import on_plain_torch
 from .._core.steps import step_name
 from .._core.warnings import warn_once
+from ..arrays.samples import samples_in
 from ..geometry.grid import Shape
 from ..ops.op import Kind
 from ..runtime.fused import Fused
 from ..runtime.introspection import reachable
 from ..runtime.program import Group, Step
-from ..runtime.samples import samples_in
 from .frontend.copies import parts, swapped
 from .frontend.reader import read
 from .frontend.rule import ReadContext

@@ -18,8 +18,13 @@ from .._core.warnings import warn_once
 from ..geometry.grid import Shape
 from .backend import Backend, backend_for, host_backend
 from .backends.torch import TORCH
+from .backends.torch.point_ops import apply_point_ops as apply_in_torch
 from .backends.triton import TRITON
-from .job import Job, Taps, plain_picture
+from .backends.triton.queue import DeferredCheck as DeferredCheck
+from .backends.triton.queue import batched as batched
+from .backends.triton.queue import check_when_ready as check_when_ready
+from .backends.triton.queue import deferred_checks as deferred_checks
+from .job import Job, PointOps, Taps, plain_picture
 from .tasks import COUNT, HIGH, LOW, MEAN, VARIANCE, Call, Combine, Derive, Formula, Numbers
 from .transfers import is_on_host
 
@@ -56,6 +61,17 @@ def as_volumes(block: Array) -> Any:
     """`block` with three spatial axes, as NumPy where it is on the host. A picture is a volume of one plane."""
     block = numpy_if_on_host(block)
     return block if block.ndim == 4 else block[:, None]
+
+
+def apply_point_ops(block: Array, point_ops: PointOps, out: torch.Tensor) -> None:
+    """Write the contiguous float32 `block`, after `point_ops`, to `out`, which may be `block` itself."""
+    backend_for(out, block).apply_point_ops(as_volumes(block), point_ops, out if out.ndim == 4 else out[:, None])
+
+
+def after_point_ops(rows: np.ndarray, point_ops: PointOps) -> np.ndarray:
+    """A few values, in a row for each channel, as float32 after `point_ops`. This needs no kernel."""
+    apply_in_torch(values := torch.tensor(rows, dtype=torch.float32, device="cpu"), point_ops)
+    return values.numpy()
 
 
 def combine(kind: int, out: Array, *numbers: Any, source: Array | None = None, tables: Sequence[Array] = ()) -> None:

@@ -1,4 +1,4 @@
-"""Patches into batches, at the cost of one copy."""
+"""LazyArrays into batches, at the cost of one copy."""
 
 from __future__ import annotations
 
@@ -24,9 +24,9 @@ from .._core.checks import whole_number
 from .._core.interop import empty_shared, meta_state, meta_tensor_like
 from .._core.names import digits, file_name
 from .._core.warnings import warn
+from ..arrays.lazy_array import LazyArray, batch_meta
 from ..patches.boxes import LISTED
 from ..rules.scans import collated_fractions
-from ..runtime.patch import Patch, batch_meta
 from ..volumes.sources import default_header
 
 _FORM = operator.attrgetter("dtype", "shape")
@@ -109,7 +109,7 @@ class PatchCollate:
         return entry.to(self._dtypes.get(key, entry.dtype))
 
     def _collate(self, values: list[Any], key: Hashable, filled: torch.Tensor | None) -> Any:
-        if filled is not None and type(values[0]) is Patch:
+        if filled is not None and type(values[0]) is LazyArray:
             return (
                 _with_metadata_of_patches(filled, values)
                 if values[0].metadata.has_metadata and get_track_meta()
@@ -197,7 +197,7 @@ def _with_batch_metadata(collated: torch.Tensor, values: list[Any]) -> MetaTenso
     return _as_batch(collated, meta, [value.applied_operations for value in values], rank)
 
 
-def _with_metadata_of_patches(collated: torch.Tensor, patches: list[Patch]) -> MetaTensor:
+def _with_metadata_of_patches(collated: torch.Tensor, patches: list[LazyArray]) -> MetaTensor:
     metas, affines, traces, rank = batch_meta(patches)
     meta = _collated_metas(metas, MetaKeys.AFFINE) | {MetaKeys.AFFINE: torch.from_numpy(affines)}
     if isinstance(pixdim := meta.get("pixdim"), torch.Tensor) and pixdim.ndim == 2:  # as `with_spacing_of` does for one

@@ -14,8 +14,8 @@ from torch.utils import data as torch_data
 from .._core.warnings import warn
 from ..cache.patch_cache import PatchCacheDataset
 from ..compiler.staged import joined, steps_in
-from ..runtime.compose import is_cacheable, leaves
 from ..runtime.introspection import is_users_code
+from ..transforms.compose import is_cacheable, leaves
 
 _KNOWN = CacheDataset, PersistentDataset, PatchCacheDataset, Dataset, torch_data.Subset
 # A subclass that overrides one of these may give anything.

@@ -17,8 +17,8 @@ import torch
 from .._core.interop import edit_count
 from ..cache.fingerprint import digest
 from ..compiler.staged import StagedChain
-from ..runtime.compose import is_cacheable, leaves
 from ..runtime.hidden_draws import GENERATORS
+from ..transforms.compose import is_cacheable, leaves
 
 _BY_VALUE = (type(None), Number, str, bytes, slice, range, np.generic, np.dtype, torch.dtype, torch.device)
 _SHARED_BY_COPIES = (type, types.ModuleType, types.FunctionType, logging.Logger)

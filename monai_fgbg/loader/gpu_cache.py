@@ -13,8 +13,8 @@ import torch
 
 from .._core.names import root_cause
 from .._core.warnings import log
+from ..arrays.views import whole
 from ..cache.slides import is_slide
-from ..patches.views import whole
 from ..runtime.fused import Fused
 from ..volumes.narrow_dtypes import for_a_gpu, with_storage
 from ..volumes.volume import Volume, volume_of_array

@@ -19,17 +19,17 @@ from .._core.checks import number, whole_number
 from .._core.interop import pinned
 from .._core.threads import thread_count
 from .._core.warnings import warn, warn_once
+from ..arrays.samples import samples_in
 from ..compiler.frontend.copies import own_copy
 from ..compiler.staged import StagedChain, as_written
-from ..kernels.backends.triton.queue import DeferredCheck
+from ..kernels.operations import DeferredCheck
 from ..rules.rule import Allow, checked_allow
-from ..runtime.compose import with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import warn_of_unseeded_steps
 from ..runtime.hidden_draws import keeping_global_generators
 from ..runtime.introspection import is_users_code
 from ..runtime.per_thread import PerThread, threads_for
-from ..runtime.samples import samples_in
+from ..transforms.compose import with_steps
 from .balance import Balance
 from .collate import PatchCollate
 from .datasets import Source, require_acceptable, source_of, warn_of_opaque

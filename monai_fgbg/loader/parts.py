@@ -9,7 +9,7 @@ from monai.data import Dataset
 from monai.transforms import Compose
 from torch.utils.data import SequentialSampler
 
-from ..runtime.compose import split
+from ..transforms.compose import split
 from .prepared import Prepared
 
 

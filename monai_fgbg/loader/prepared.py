@@ -20,10 +20,10 @@ from ..cache.preparation import prepare_all
 from ..compiler.front import Deferring, Protected
 from ..compiler.frontend.copies import is_ours
 from ..rules.rule import RefusedError
-from ..runtime.compose import leaves
 from ..runtime.introspection import is_users_code
 from ..runtime.per_thread import PerThread, threads_for
 from ..runtime.trace_ids import id_table, retrace, retraced, traceable_parts
+from ..transforms.compose import leaves
 from ..volumes.volume import Volume
 from .gpu import cuda_tensors
 from .memory import MemoryWatch, buffers_of

@@ -18,9 +18,9 @@ from ..cache.fingerprint import digest
 from ..cache.freshness import varies
 from ..compiler.frontend.copies import is_ours, own_copy
 from ..compiler.staged import StagedChain
-from ..runtime.compose import leaves, with_steps
 from ..runtime.hidden_draws import keeping_global_generators, watching_generators
 from ..runtime.introspection import is_users_code
+from ..transforms.compose import leaves, with_steps
 
 _TRIALS = 4  # a step in a container is not chosen each time
 _WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."

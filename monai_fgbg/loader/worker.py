@@ -23,22 +23,22 @@ from .._core.names import failed_step, file_name, root_cause
 from .._core.startup import charge, clocks
 from .._core.steps import keys_of, step_name
 from .._core.warnings import warn
+from ..arrays.lazy_array import LazyArray
+from ..arrays.renderer import device_of
+from ..arrays.samples import Data, map_samples, materialize, samples_in
+from ..arrays.views import origin_of
 from ..cache.patch_cache import ATTEMPTS
 from ..compiler.frontend.copies import own_copy
-from ..kernels.backends.triton.queue import DeferredCheck, deferred_checks
-from ..patches.renderer import device_of
-from ..patches.views import origin_of
+from ..kernels.operations import DeferredCheck, deferred_checks
 from ..preparation.loading import checked
 from ..rules.rule import RefusedError, running_chain
-from ..runtime.compose import with_steps
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator
 from ..runtime.history import HISTORY, Historian
-from ..runtime.patch import Patch
 from ..runtime.per_thread import PerThread
 from ..runtime.program import Transform
-from ..runtime.samples import Data, map_samples, materialize, samples_in
 from ..runtime.trace_ids import Retraced
+from ..transforms.compose import with_steps
 from ..transforms.cropper import Cropperd
 from ..volumes.volume import Volume
 from .balance import Balance
@@ -249,7 +249,7 @@ class BatchWorker:
             is_collated = stage is self._stages[-1] and self._setup.collate_fn is None
             unwrapped: set[Hashable] = set()
 
-            def memory(key: Hashable, patches: Sequence[Patch]) -> Sequence[torch.Tensor | None]:
+            def memory(key: Hashable, patches: Sequence[LazyArray]) -> Sequence[torch.Tensor | None]:
                 is_copied_later = self._last.get(key, stage) is not stage
                 if filled is None or is_copied_later or (batch := self._batch_for(stage, patches)) is None:
                     return self._memory_for_each(stage, patches)
@@ -260,7 +260,7 @@ class BatchWorker:
 
             materialize(samples, memory=memory, unwrapped=unwrapped)
 
-    def _batch_for(self, stage: Fused, patches: Sequence[Patch]) -> torch.Tensor | None:
+    def _batch_for(self, stage: Fused, patches: Sequence[LazyArray]) -> torch.Tensor | None:
         """The memory of a batch with a row for each of `patches`, if they are alike and may be made on its device."""
         specs, devices = set(map(_SPEC, patches)), set(self._devices_of(stage, patches))
         if len(specs) > 1 or len(devices) > 1 or self._stages.index(stage) + 1 in self._on_host:
@@ -269,12 +269,12 @@ class BatchWorker:
         require_loadable((channels, *size), "a patch")
         return self._setup.collate._empty((len(patches), channels, *size), dtype, device)
 
-    def _memory_for_each(self, stage: Fused, patches: Sequence[Patch]) -> Sequence[torch.Tensor | None]:
+    def _memory_for_each(self, stage: Fused, patches: Sequence[LazyArray]) -> Sequence[torch.Tensor | None]:
         if not (self._stages.index(stage) + 1 in self._on_host or (self._on_gpu and stage.crops)):
             return [None] * len(patches)
         return [new_patch(own.view.shape, own.dtype, at) for own, at in zip(patches, self._devices_of(stage, patches))]
 
-    def _devices_of(self, stage: Fused, patches: Sequence[Patch]) -> list[torch.device]:
+    def _devices_of(self, stage: Fused, patches: Sequence[LazyArray]) -> list[torch.device]:
         if self._stages.index(stage) + 1 in self._on_host:
             return [HOST] * len(patches)
         if self._on_gpu and self._setup.device is not None:

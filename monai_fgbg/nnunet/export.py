@@ -17,9 +17,9 @@ from monai.data import MetaTensor
 
 from .._core.checks import UnsupportedError, require
 from .._core.warnings import warn
+from ..arrays.actions import Warp
 from ..geometry.maps import resize_map
 from ..kernels.job import BORDER
-from ..ops.op import Warp
 from ..postprocessing.argmax import winners
 from ..postprocessing.scores import Scores
 

@@ -11,16 +11,15 @@ import numpy as np
 import torch
 
 from .._core.buffers import new_like
+from ..arrays.renderer import with_point_ops
+from ..arrays.views import whole
 from ..geometry.maps import shift_map
-from ..kernels.backends.triton.queue import batched
 from ..kernels.job import MIRROR, MULTIPLY, Job, PointOp
-from ..kernels.operations import as_volumes, combine, median, resize, run_jobs, smooth
+from ..kernels.operations import as_volumes, batched, combine, median, resize, run_jobs, smooth
 from ..kernels.tasks import NOISE, counted
 from ..ops.op import Mode
 from ..ops.resizing import resampling
 from ..ops.statistics import scaled_about_mean, with_gamma
-from ..patches.renderer import with_point_ops
-from ..patches.views import whole
 from .patches import Amount, Patches, Random
 
 # Of channels, each with a row of numbers: an amount for each of three axes, and then two that are uniform from 0 to 1.

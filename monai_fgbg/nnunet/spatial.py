@@ -13,9 +13,8 @@ from torch.nn.functional import pad
 from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_patch
 from ..kernels.backend import backend_for
-from ..kernels.backends.triton.queue import batched
 from ..kernels.job import CONSTANT, Displacement, Job
-from ..kernels.operations import run_jobs
+from ..kernels.operations import batched, run_jobs
 from ..kernels.transfers import uploaded
 from .cases import Case
 from .patches import Amount, Patches, Random

@@ -11,7 +11,7 @@ import torch
 
 from .._core.buffers import new_like
 from ..kernels.backend import backend_for
-from ..kernels.backends.triton.queue import batched
+from ..kernels.operations import batched
 from ..kernels.transfers import uploaded
 from ..ops.op import Mode
 from ..ops.resizing import resampling

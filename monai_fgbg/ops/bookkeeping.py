@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from monai.data import get_track_meta
 
-from ..patches.records import Record
-from .op import Action, ArraySpecs, Cast, Effect, Effects, Generators, KeyedOp, Kind, Op, Retype
+from ..arrays.actions import Action, Cast, Effect, Retype
+from ..arrays.metadata import Record
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Op
 
 
 @dataclass(frozen=True, kw_only=True)

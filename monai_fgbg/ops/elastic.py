@@ -10,14 +10,15 @@ import torch
 from torch.nn.functional import interpolate
 
 from .._core.limits import within_patch_limit
+from ..arrays.actions import TO_FLOAT, Effect, Warp
+from ..arrays.views import Turn, plain_view
 from ..geometry.grid import Shape
 from ..geometry.maps import about_centers, identity_map
 from ..kernels.job import Displacement
 from ..kernels.operations import normal, uniform
-from ..patches.views import Turn, plain_view
 from .filters import Blur, gaussian
 from .moves import middle
-from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, Range, Size, Warp, first_of
+from .op import ArraySpecs, Effects, Generators, Range, Size, first_of
 from .warps import Ranges, WarpOp, centered_scaling, draw_parameters, on_centered_grids, result_size
 
 _MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with a chance below 1e-15

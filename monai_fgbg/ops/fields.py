@@ -11,12 +11,13 @@ import torch
 
 from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
+from ..arrays.actions import Effect
+from ..arrays.views import Block, Input, Pass, Turn, whole
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Window, all_channels
 from ..kernels.operations import combine, measured, normal, uniform
 from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD, counted
-from ..patches.views import Block, Input, Pass, Turn, whole
-from .op import ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, Size, first_of, for_all
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, Size, first_of, for_all
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,16 @@ import torch
 
 from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
+from ..arrays.actions import TO_FLOAT, Effect, Move
+from ..arrays.padding import Padding
+from ..arrays.views import Block, Input, Pass, Turn, View
 from ..geometry.grid import Shape
 from ..geometry.maps import shift_map
 from ..geometry.plan import Window, all_channels
 from ..kernels.job import BORDER
 from ..kernels.operations import combine, median, smooth
 from ..kernels.tasks import SHARPEN
-from ..patches.padding import Padding
-from ..patches.views import Block, Input, Pass, Turn, View
-from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Move, Range
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range
 
 
 def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:

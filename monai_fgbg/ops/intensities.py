@@ -10,29 +10,15 @@ import numpy as np
 import torch
 
 from .._core.names import digits
+from ..arrays.actions import TO_FLOAT, Action, Effect, Pointwise
+from ..arrays.deferred import IntensityMap
+from ..arrays.views import Block, Input, Pass, Turn, View
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
-from ..kernels.backends.triton.queue import check_when_ready
 from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, PointOp
-from ..kernels.operations import measured
+from ..kernels.operations import check_when_ready, measured
 from ..kernels.tasks import LOW
-from ..patches.deferred import IntensityMap
-from ..patches.views import Block, Input, Pass, Turn, View
-from .op import (
-    TO_FLOAT,
-    Action,
-    ArraySpecs,
-    Effect,
-    Effects,
-    Generators,
-    KeyedOp,
-    Kind,
-    Pointwise,
-    Range,
-    TestInput,
-    first_of,
-    for_all,
-)
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,28 +14,15 @@ import torch
 from .._core.arrays import torch_dtype
 from .._core.buffers import new_like
 from .._core.limits import within_patch_limit
+from ..arrays.actions import DropAxis, Effect, Move
+from ..arrays.metadata import Record, TraceId, record_of
+from ..arrays.padding import PADDINGS, Padding
+from ..arrays.views import Block, Input, Pass, View, whole
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import flip_map, shift_map, turn_map
 from ..geometry.plan import Window
 from ..kernels.operations import call
-from ..patches.padding import PADDINGS, Padding
-from ..patches.records import Record
-from ..patches.views import Block, Input, Pass, View, whole
-from .op import (
-    ArraySpecs,
-    Effect,
-    Effects,
-    Generators,
-    KeyedOp,
-    Kind,
-    Move,
-    Op,
-    Size,
-    TestInput,
-    TraceId,
-    first_of,
-    record_of,
-)
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Op, Size, TestInput, first_of
 
 Widths = Sequence[tuple[int, int]]  # before and after each axis, that of the channels first
 
@@ -254,23 +241,6 @@ class PadByExtremes(Pass):
             extremes = reduction(out[(*earlier, inner[axis], *later)], axis=axis, keepdims=True)
             for side in (slice(None, inner[axis].start), slice(inner[axis].stop, None)):
                 out[(*earlier, side, *later)] = extremes
-
-
-@dataclass(frozen=True)
-class DropAxis(Pass):
-    """Leaves out a spatial `axis` of one voxel."""
-
-    axis: int
-    from_affine: bool
-
-    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
-        return given.channels, (*given.size[: self.axis], *given.size[self.axis + 1 :]), given.dtype
-
-    def needs(self, window: Window, size: Shape) -> Window:
-        return (*window[: self.axis], slice(0, 1), *window[self.axis :])
-
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
-        return Block(given.values(self.needs(window, given.size)).squeeze(1 + self.axis))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,19 +14,16 @@ import torch
 from monai.utils import TraceKeys
 
 from .._core.codec import dtype_name
+from ..arrays.actions import Action, Effect
+from ..arrays.deferred import IntensityMap
+from ..arrays.metadata import Record, TraceId, record_of
+from ..arrays.padding import PADDINGS
 from ..geometry.grid import Shape
-from ..kernels.job import MIRROR, Displacement, PointOps, SamplingGrid
-from ..patches.deferred import IntensityMap
-from ..patches.padding import PADDINGS, Padding
-from ..patches.records import Record
-from ..patches.views import Pass
+from ..kernels.job import MIRROR
 
 Generators = Sequence[np.random.RandomState]  # the generator of a step, and then those of the steps that it wraps
 Range = tuple[float, float]
 Size = int | Sequence[int | None] | None  # as MONAI takes a spatial size
-
-_CLASS, _ID, _TRACING, _FIRED = TraceKeys.CLASS_NAME, TraceKeys.ID, TraceKeys.TRACING, TraceKeys.DO_TRANSFORM
-_SIZE, _LAZY, _EXTRA = TraceKeys.ORIG_SIZE, TraceKeys.LAZY, TraceKeys.EXTRA_INFO
 
 
 class Kind(Enum):
@@ -71,70 +68,7 @@ class ArraySpec(Protocol):
 ArraySpecs = Mapping[Hashable, ArraySpec]
 
 
-class Move(NamedTuple):
-    """Crop, pad, flip or turn, with no interpolation.
-
-    Each `matrix` leads from a voxel of the result to one of the input.
-    """
-
-    matrix: np.ndarray
-    size: Shape
-    padding: Padding | None = None  # for a result that reaches beyond the input
-
-
-class Warp(NamedTuple):
-    """Resample to `size`.
-
-    `matrix` leads from a voxel of the result to a place in the input, and a `path` bends that.
-    """
-
-    matrix: np.ndarray | None  # None if it did not fire; its mode still tells a label from an image
-    size: Shape
-    linear: bool
-    padding: int
-    merges: bool = False  # it sees past the edges of a crop, and shares one resampling with the other warps
-    path: Displacement | SamplingGrid | None = None
-
-
-class Pointwise(NamedTuple):
-    """Apply `point_ops` to each voxel."""
-
-    point_ops: PointOps
-
-
-class Cast(NamedTuple):
-    """Convert the voxels to `dtype`."""
-
-    dtype: torch.dtype
-
-
-class Retype(NamedTuple):
-    """Change the type: the result has metadata, or it has none from here on. Either way it may lose its trace."""
-
-    has_metadata: bool
-    keeps_trace: bool
-
-
-Action = Move | Warp | Pointwise | Cast | Retype | Pass
-TO_FLOAT = Cast(torch.float32)
-
-
-class Effect(NamedTuple):
-    """What a draw does to one key: to its voxels, its trace and its affine."""
-
-    actions: tuple[Action, ...] = ()
-    record: Record | None = None
-    matrix: np.ndarray | None = None
-
-
 Effects = dict[Hashable, Effect]
-
-
-class TraceId(NamedTuple):
-    """How the trace names a step."""
-
-    name: str
-    id: int | str
 
 
 @dataclass(frozen=True)
@@ -296,19 +230,6 @@ class KeyedOp(Op):
                 actions, record_of(self.trace_ids[0], spec.size, {}, False) if self.trace_ids else None
             )
         return effects
-
-
-def record_of(trace_id: TraceId, size: Shape, extra_info: Record, fired: bool = True) -> Record:
-    """The record that MONAI's step would leave in the trace of an input of `size`."""
-    return {
-        _CLASS: trace_id.name,
-        _ID: trace_id.id,
-        _TRACING: True,
-        _FIRED: fired,
-        _SIZE: size,
-        _LAZY: False,
-        _EXTRA: extra_info,
-    }
 
 
 def for_all(specs: ArraySpecs, *actions: Action) -> Effects:

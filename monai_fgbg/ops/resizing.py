@@ -14,32 +14,17 @@ from monai.utils import TraceKeys, ensure_tuple_rep
 from .._core.arrays import torch_dtype
 from .._core.buffers import new_like
 from .._core.limits import within_patch_limit
+from ..arrays.actions import TO_FLOAT, Action, Effect, Warp
+from ..arrays.metadata import TraceId, record_of
+from ..arrays.views import Block, Input, Pass, Turn, View
 from ..geometry.grid import Shape
 from ..geometry.maps import resize_map
 from ..geometry.plan import Window
 from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
 from ..kernels.operations import resize
 from ..kernels.transfers import is_on_host
-from ..patches.views import Block, Input, Pass, Turn, View
 from .moves import cropping, fitting_info, middle, padding
-from .op import (
-    TO_FLOAT,
-    Action,
-    ArraySpec,
-    ArraySpecs,
-    Effect,
-    Effects,
-    Generators,
-    KeyedOp,
-    Kind,
-    Mode,
-    Range,
-    Size,
-    TraceId,
-    Warp,
-    first_of,
-    record_of,
-)
+from .op import ArraySpec, ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, Size, first_of
 from .warps import WarpOp, result_size
 
 _FITTING = tuple(TraceId(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))

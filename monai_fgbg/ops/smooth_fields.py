@@ -11,13 +11,14 @@ import numpy as np
 import torch
 
 from .._core.buffers import new_like
+from ..arrays.actions import Cast, Effect, Warp
+from ..arrays.views import Block, Input, Pass, View, plain_view, whole
 from ..geometry.grid import Shape
 from ..geometry.maps import identity_map
 from ..geometry.plan import Window
 from ..kernels.job import Displacement
 from ..kernels.operations import call, resize
-from ..patches.views import Block, Input, Pass, View, plain_view, whole
-from .op import ArraySpecs, Cast, Effect, Effects, Generators, KeyedOp, Kind, Mode, Range, TestInput, Warp
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, TestInput
 from .resizing import resampling
 
 

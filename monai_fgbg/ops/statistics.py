@@ -11,16 +11,17 @@ import numpy as np
 import torch
 
 from .._core.arrays import Array, numpy_if_on_host, to_numpy
+from ..arrays.actions import TO_FLOAT, Effect
+from ..arrays.metadata import Record
+from ..arrays.renderer import with_point_ops
+from ..arrays.views import Block, Input, Pass
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, PointOp, PointOps
 from ..kernels.operations import as_float32, combine, derived, holds, measured
 from ..kernels.tasks import COUNT, HIGH, LOW, MEAN, PIECEWISE, POWER, VARIANCE, Numbers
 from ..kernels.transfers import FetchedOnUse
-from ..patches.records import Record
-from ..patches.renderer import with_point_ops
-from ..patches.views import Block, Input, Pass
-from .op import TO_FLOAT, ArraySpecs, Effect, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
 
 
 @dataclass(frozen=True)

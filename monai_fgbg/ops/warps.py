@@ -17,24 +17,11 @@ from monai.utils import ensure_tuple, ensure_tuple_rep
 
 from .._core.limits import within_patch_limit
 from .._core.names import file_name
+from ..arrays.actions import TO_FLOAT, Effect, Move, Warp
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
 from ..kernels.job import SamplingGrid
-from .op import (
-    TO_FLOAT,
-    ArraySpecs,
-    Effect,
-    Effects,
-    Generators,
-    KeyedOp,
-    Kind,
-    Mode,
-    Move,
-    Range,
-    Size,
-    Warp,
-    first_of,
-)
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, Size, first_of
 
 
 def result_size(spatial_size: Size, before: Shape) -> Shape:

@@ -12,14 +12,14 @@ import torch
 from .._core.arrays import Array, plain, torch_can_view
 from .._core.interop import as_plain_tensors
 from .._core.names import describe
+from ..arrays.metadata import Record
+from ..arrays.padding import Padding, pad, source_box
 from ..geometry.plan import Box, Plan, all_channels, is_inside, window_of
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
 from .copies import copy_of, copy_when_applied
-from .metadata import annotate, annotate_pending
-from .padding import Padding, pad, source_box
-from .records import CropTrace, Record
+from .records import CropTrace, annotate, annotate_pending
 
 
 def cut(source: Source, plan: Plan, padding: Padding | None = None, copy: bool = False) -> list[torch.Tensor]:

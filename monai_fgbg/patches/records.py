@@ -10,12 +10,12 @@ import torch
 from monai.data import MetaTensor
 from monai.utils import LazyAttr, MetaKeys, TraceKeys
 
-from .._core.interop import meta_state, with_meta_state
+from .._core.copies import container_copier, replicate
+from .._core.interop import meta_state, meta_tensor_like, with_meta_state
+from ..arrays.metadata import Record, add_note, changeable_entries, template_of
 from ..geometry.grid import Shape
-from ..geometry.plan import Box, Plan, all_channels, translations, window_of
+from ..geometry.plan import Box, Note, Plan, all_channels, translations, window_of
 from ..volumes.sources import affine_of
-
-Record = dict[Any, Any]
 
 _EXTRA, _ORIG_SIZE, _LAZY = TraceKeys.EXTRA_INFO, TraceKeys.ORIG_SIZE, TraceKeys.LAZY
 
@@ -85,3 +85,29 @@ def put_back(patch: MetaTensor, record: Mapping[Any, Any]) -> torch.Tensor:
     back = translations([[pad - crop for pad, crop in zip(padded[::2], cropped[::2])]], len(affine) - 1)
     restored.meta[MetaKeys.AFFINE] = torch.from_numpy(affine @ back[0])
     return restored
+
+
+def annotate(
+    voxels: Sequence[torch.Tensor], header: MetaTensor, notes: Sequence[Note], trace: CropTrace
+) -> list[torch.Tensor]:
+    """`voxels` as patches that were cut from the volume of `header`."""
+    template = template_of(header)
+    affines = template.affine @ trace.moves(len(template.affine) - 1)
+    records = trace.records() if trace.enabled else [None] * len(voxels)
+    return [
+        template.patch(header, values, affine, note, () if record is None else (record,), has_same_spacing=True)
+        for values, affine, note, record in zip(voxels, affines, notes, records)
+    ]
+
+
+def annotate_pending(
+    whole: torch.Tensor, header: MetaTensor, notes: Sequence[Note], trace: CropTrace
+) -> list[torch.Tensor]:
+    """The `whole` volume once for each patch, with the crop left pending."""
+    new_meta = container_copier(header.meta, changeable_entries(header.meta).items())
+    traces, pending = (replicate(each, len(notes)) for each in (header.applied_operations, header.pending_operations))
+    records = trace.pending_records(max(whole.ndim - 1, header.peek_pending_rank()))
+    return [
+        meta_tensor_like(meta_state(header), whole[...], add_note(new_meta(), note), operations, [*waiting, record])
+        for note, operations, waiting, record in zip(notes, traces, pending, records)
+    ]

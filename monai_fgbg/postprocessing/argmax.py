@@ -9,13 +9,13 @@ import torch
 
 from .._core.compiled import flat_view, has_numba, import_kernels
 from .._core.threads import map_in_threads
+from ..arrays.actions import Action, Warp
+from ..arrays.renderer import source_window, values_of
+from ..arrays.views import FusionBarrier, whole
 from ..geometry.maps import shift_map
 from ..geometry.plan import Window
 from ..kernels.job import BORDER, NEAREST
-from ..ops.op import Action, Warp
 from ..ops.resizing import Resample
-from ..patches.renderer import source_window, values_of
-from ..patches.views import FusionBarrier, whole
 from .scores import Activation, Scores, slab_windows, slabs, view_of
 
 _SOFTMAX = Activation(True, torch.float32)

@@ -18,12 +18,12 @@ from monai.utils import MetaKeys, TraceKeys
 
 from .._core.arrays import plain
 from .._core.interop import meta_state, with_meta_state
-from ..patches.records import Record
+from ..arrays.metadata import Record
 from ..preparation.scan import Sample
 from ..preparation.spatial import Resamplings
 from ..rules.chain import Case, Change, Link, Site
 from ..rules.predictions import denormalized_scores, holds_scores, missing_trace
-from ..runtime.compose import with_steps
+from ..transforms.compose import with_steps
 from .inversion import NO_NORMALIZATION, for_one_key, header_of, require_fitting_trace
 from .scores import Scores, Unseen, as_tensor
 

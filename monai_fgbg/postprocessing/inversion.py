@@ -19,18 +19,19 @@ from .._core.checks import UnsupportedError, require
 from .._core.interop import lambda_of
 from .._core.names import file_name
 from .._core.steps import keys_of, step_name
+from ..arrays.actions import Action, Move, Warp
+from ..arrays.padding import Padding
 from ..geometry.grid import Shape
 from ..geometry.maps import about_centers, flip_map, resize_map, shift_map, turn_map, turned_map
 from ..kernels.job import BORDER, CONSTANT
-from ..ops.op import Action, Mode, Move, Warp
+from ..ops.op import Mode
 from ..ops.resizing import resampling
-from ..patches.padding import Padding
 from ..preparation.sampling_grid import Sampling, require_known
 from ..preparation.scan import Sample
 from ..preparation.spatial import Resamplings
-from ..runtime.compose import runs_in_order, with_steps
 from ..runtime.fused import Fused
 from ..runtime.inversion import inverse_of
+from ..transforms.compose import runs_in_order, with_steps
 from .scores import Nearest, Scores, as_tensor, scores_of
 
 # Their inverses change voxels only by the calls that `_Actions` knows.

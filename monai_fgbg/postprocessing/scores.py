@@ -15,14 +15,14 @@ from monai.data import MetaTensor, get_track_meta
 from .._core.arrays import numpy_dtype, plain
 from .._core.checks import require
 from .._core.interop import meta_state, with_meta_state
+from ..arrays.actions import Action, Cast, Move, Warp, merged
+from ..arrays.lazy_array import why_not_lazy
+from ..arrays.renderer import render
+from ..arrays.views import Block, Input, Pass, View, plain_view, whole
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
-from ..ops.op import Action, Cast, Move, Warp
-from ..patches.renderer import render
-from ..patches.views import Block, Input, Pass, View, plain_view, whole
 from ..preparation import scan as scans
 from ..preparation.sampling_grid import Sampling, sampled_window
-from ..runtime.patch import merged, why_not_a_patch
 
 SLAB_VALUES = {"cpu": 1 << 21, "cuda": 1 << 25}  # the first stays in the cache, and the second fills a GPU
 _LOWEST_LOGIT = -1e4  # its sigmoid is exactly 0, and float16 holds it
@@ -100,7 +100,7 @@ def scores_of(value: Any) -> Scores:
         return value
     require(type(value) in (torch.Tensor, MetaTensor), "its input is not a tensor")
     require(not getattr(value, "is_batch", False), "its input is a whole batch")
-    require(not (reason := why_not_a_patch(value)), str(reason))
+    require(not (reason := why_not_lazy(value)), str(reason))
     require(value.numel() >= scans.SMALLEST, "its input is small")
     empty = torch.empty(0, *value.shape[1:], dtype=value.dtype, device="cpu")
     header = with_meta_state(empty, dict(meta_state(value))) if type(value) is MetaTensor else MetaTensor(empty)

@@ -15,22 +15,32 @@ from monai.utils import LazyAttr, TraceKeys
 from .._core.copies import replicate, with_metadata_of, with_own_memory
 from .._core.interop import spatial_rank
 from .._core.warnings import warn_once
+from ..arrays.actions import TO_FLOAT, Effect, Retype
+from ..arrays.lazy_array import (
+    LazyArray,
+    after,
+    lazy_array_of,
+    remade,
+    restarted,
+    shared,
+    why_not_lazy,
+    with_one_record,
+)
+from ..arrays.metadata import Record
+from ..arrays.renderer import render
+from ..arrays.samples import Data, Sample, loaded, map_samples, materialize, samples_in
+from ..arrays.views import plain_view
 from ..geometry.maps import identity_map
 from ..ops.bookkeeping import Choice, Rearrange
 from ..ops.moves import Crop
-from ..ops.op import TO_FLOAT, Effect, KeyedOp, Kind, Retype
-from ..patches.records import Record
-from ..patches.renderer import render
-from ..patches.views import plain_view
+from ..ops.op import KeyedOp, Kind
 from ..rules.moves import boxes_left_behind
+from ..transforms.compose import runs_in_order
 from ..volumes.volume import Volume
-from .compose import runs_in_order
 from .generators import GeneratorSource
 from .history import Historian
-from .patch import Patch, after, patch_of, remade, restarted, shared, why_not_a_patch, with_one_record
 from .program import Group, Step, crops_in
 from .random_crop import crop_patches
-from .samples import Data, Sample, loaded, map_samples, materialize, samples_in
 from .trace_ids import id_table, retraced
 
 _WITH_METADATA = Effect((Retype(has_metadata=True, keeps_trace=True),))
@@ -109,12 +119,12 @@ class GroupRunner:
         patches = {}
         for key in step.keys:
             patch = patches[key] = sample.get(key)
-            if type(patch) is not Patch or not patch.metadata.has_metadata:
+            if type(patch) is not LazyArray or not patch.metadata.has_metadata:
                 if reason := _lift(step, sample):
                     return self._as_it_is(step, sample, reason)
                 patches = _with_metadata(step, sample)
                 break
-        given = cast(dict[Hashable, Patch], patches)
+        given = cast(dict[Hashable, LazyArray], patches)
         if may_refuse and (reason := op.obstacle(given) or _rank_obstacle(step, given)):
             return self._as_it_is(step, sample, reason)
         effects = op.draw(self._source.generators(step), given)
@@ -137,7 +147,7 @@ class GroupRunner:
     def _convert(self, step: Step, op: KeyedOp, sample: Sample) -> Data:
         """Values that are not patches, such as the class of an image, are left to the step itself."""
         _require_keys(step, sample)
-        if others := {key: sample[key] for key in step.keys if key in sample and type(sample[key]) is not Patch}:
+        if others := {key: sample[key] for key in step.keys if key in sample and type(sample[key]) is not LazyArray}:
             lenient: Any = copy.copy(step.transform)
             lenient.allow_missing_keys = True
             sample.update(retraced(lenient(others), id_table(lenient, step.user_ids)))
@@ -149,10 +159,14 @@ class GroupRunner:
         if not op.drops:
             _require_keys(step, sample)
         origins = op.origins(list(sample))
-        for origin in {origin for key, origin in origins.items() if key != origin and type(sample[origin]) is Patch}:
+        for origin in {
+            origin for key, origin in origins.items() if key != origin and type(sample[origin]) is LazyArray
+        }:
             sample[origin] = shared(sample[origin])
         return {
-            key: sample[origin] if key == origin or type(sample[origin]) is Patch else replicate(sample[origin], 1)[0]
+            key: sample[origin]
+            if key == origin or type(sample[origin]) is LazyArray
+            else replicate(sample[origin], 1)[0]
             for key, origin in origins.items()
         }
 
@@ -166,14 +180,16 @@ class GroupRunner:
 
     def _restarted(self, sample: Sample) -> Sample:
         for key in self._keys:
-            if type(sample.get(key)) is Patch:
+            if type(sample.get(key)) is LazyArray:
                 sample[key] = restarted(sample[key], self._is_barrier)
         return sample
 
     def _finished(self, sample: Sample) -> Sample:
         if not (self._is_barrier or self._group.boxes):
             return sample
-        patches: dict[Hashable, Patch] = {key: sample[key] for key in self._keys if type(sample.get(key)) is Patch}
+        patches: dict[Hashable, LazyArray] = {
+            key: sample[key] for key in self._keys if type(sample.get(key)) is LazyArray
+        }
         resampled = self._merges or (self._is_barrier and any(own.view.linear is not None for own in patches.values()))
         if (boxes := self._group.boxes) and (image := boxes.image_in(patches)) is not None:
             place = patches[image].matrix, patches[image].size
@@ -206,7 +222,7 @@ class GroupRunner:
 
 
 def _after_running_as_it_is(step: Step, sample: Sample) -> Sample:
-    sample = {key: restarted(value) if type(value) is Patch else value for key, value in sample.items()}
+    sample = {key: restarted(value) if type(value) is LazyArray else value for key, value in sample.items()}
     viewed = [key for key in step.keys if key in sample] if step.crop else []  # no later step may write into a cache
     return sample | {key: with_own_memory(sample[key]) for key in viewed}
 
@@ -219,7 +235,7 @@ def _without_indices(sample: Sample, steps: Sequence[Step]) -> Sample:
 def _will_run_as_it_is(step: Step, data: Data) -> bool:
     sample = data if type(data) is dict else next(iter(samples_in(data)), {})
     for key in step.keys:
-        if type(patch := sample.get(key)) is not Patch or patch.dtype is not torch.float32:
+        if type(patch := sample.get(key)) is not LazyArray or patch.dtype is not torch.float32:
             present = [key for key in step.keys if key in sample]
             return _as_patches(present, sample) is None and bool(
                 cast(KeyedOp, step.op).obstacle(_patches_at(step, sample))
@@ -227,8 +243,8 @@ def _will_run_as_it_is(step: Step, data: Data) -> bool:
     return False
 
 
-def _patches_at(step: Step, sample: Sample) -> dict[Hashable, Patch]:
-    return {key: sample[key] for key in step.keys if type(sample.get(key)) is Patch}
+def _patches_at(step: Step, sample: Sample) -> dict[Hashable, LazyArray]:
+    return {key: sample[key] for key in step.keys if type(sample.get(key)) is LazyArray}
 
 
 def _with_metadata(step: Step, sample: Sample) -> dict[Hashable, Any]:
@@ -236,7 +252,7 @@ def _with_metadata(step: Step, sample: Sample) -> dict[Hashable, Any]:
     return {
         key: patch if patch.metadata.has_metadata else after(patch, _WITH_METADATA)
         for key in step.keys
-        if type(patch := sample.get(key)) is Patch
+        if type(patch := sample.get(key)) is LazyArray
     }
 
 
@@ -247,20 +263,20 @@ def _require_keys(step: Step, sample: Sample) -> None:
 
 def _lift(step: Step, sample: Sample) -> str | None:
     """Make patches of the values at the keys of `step`, or say why not."""
-    if set(map(type, map(sample.get, step.keys))) == {Patch}:
+    if set(map(type, map(sample.get, step.keys))) == {LazyArray}:
         return None
     _require_keys(step, sample)
     return _as_patches([key for key in step.keys if key in sample], sample)
 
 
 def _as_patches(keys: Sequence[Hashable], sample: Sample) -> str | None:
-    arrays = [key for key in keys if type(sample[key]) is not Patch]
-    if not (reason := next(filter(None, (why_not_a_patch(sample[key]) for key in arrays)), None)):
-        sample.update({key: remade(patch_of(sample[key])) for key in arrays})
+    arrays = [key for key in keys if type(sample[key]) is not LazyArray]
+    if not (reason := next(filter(None, (why_not_lazy(sample[key]) for key in arrays)), None)):
+        sample.update({key: remade(lazy_array_of(sample[key])) for key in arrays})
     return reason
 
 
-def _rank_obstacle(step: Step, patches: dict[Hashable, Patch]) -> str | None:
+def _rank_obstacle(step: Step, patches: dict[Hashable, LazyArray]) -> str | None:
     if not step.traits.joins and step.op is not None and step.op.kind in _NEED_ALL_AXES:
         for patch in patches.values():
             if spatial_rank(patch.metadata.header, len(patch.size)) != len(patch.size):
@@ -271,7 +287,7 @@ def _rank_obstacle(step: Step, patches: dict[Hashable, Patch]) -> str | None:
 def _with_choice_noted(op: Choice, info: Record, sample: Sample) -> Sample:
     """A choice is noted on every value that has a trace."""
     for key, value in sample.items():
-        if type(value) is Patch and value.metadata.has_metadata:
+        if type(value) is LazyArray and value.metadata.has_metadata:
             sample[key] = after(value, Effect(record=op.record(value.size, replicate(info, 1)[0])))
         elif isinstance(value, MetaTensor):
             sample[key] = with_metadata_of(value, value.as_tensor())
@@ -279,7 +295,7 @@ def _with_choice_noted(op: Choice, info: Record, sample: Sample) -> Sample:
     return sample
 
 
-def _as_if_lazy(effect: Effect, patch: Patch) -> Effect:
+def _as_if_lazy(effect: Effect, patch: LazyArray) -> Effect:
     """What MONAI's lazy mode makes of a move: float32, and a record that still has the pending shape and matrix."""
     record = inner = effect.record
     while inner and TraceKeys.LAZY in inner:

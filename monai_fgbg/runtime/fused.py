@@ -11,6 +11,8 @@ import numpy as np
 from monai.utils import MAX_SEED
 
 from .._core.interop import TakesLists
+from ..arrays.lazy_array import lazy_array_of_volume
+from ..arrays.samples import Data, loaded, materialize, samples_in
 from ..ops.op import Kind
 from ..transforms.cropper import with_masks_enlarged
 from ..volumes.volume import Volume
@@ -18,9 +20,7 @@ from .executor import GroupRunner
 from .generators import GeneratorSource, StepGenerators
 from .history import Historian
 from .inversion import group_inverted
-from .patch import patch_of_volume
 from .program import Group, crops_in, leaves_of
-from .samples import Data, loaded, materialize, samples_in
 
 
 class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists):
@@ -77,7 +77,7 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
         sample = with_masks_enlarged(data, *self._masks)
         for key in self.array_keys:
             if type(volume := sample.get(key)) is Volume:
-                sample[key] = patch_of_volume(volume, key in self.groups[0].clipped_first) or volume
+                sample[key] = lazy_array_of_volume(volume, key in self.groups[0].clipped_first) or volume
         return sample
 
     def left(self, data: Data) -> Data:

@@ -14,7 +14,7 @@ from .._core.steps import step_name
 from .._core.warnings import warn
 from ..ops.op import Generators
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions
-from .compose import leaves
+from ..transforms.compose import leaves
 from .hidden_draws import generators_of
 from .introspection import is_users_code, reachable
 from .program import Step, Transform

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from monai.transforms import InvertibleTransform, Randomizable, RandomizableTrait
 
-from .compose import runs_in_order
+from ..transforms.compose import runs_in_order
 from .introspection import reachable
 
 GENERATORS = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator)

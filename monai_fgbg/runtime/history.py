@@ -9,9 +9,9 @@ import numpy as np
 from monai.transforms import RandomizableTransform
 
 from .._core.steps import step_name
-from .compose import leaves
+from ..arrays.samples import Data, samples_in
+from ..transforms.compose import leaves
 from .program import Step
-from .samples import Data, samples_in
 
 HISTORY = "monai_fgbg_history"  # the key of a sample that holds the name of its case, and then those of the steps
 

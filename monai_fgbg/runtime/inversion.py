@@ -14,14 +14,14 @@ from monai.utils import TraceKeys
 
 from .._core.arrays import to_numpy
 from .._core.copies import with_metadata_of
+from ..arrays.actions import Effect, Warp
+from ..arrays.lazy_array import RESAMPLED, after, finished, lazy_array_of
+from ..arrays.renderer import render
+from ..arrays.samples import Sample
 from ..geometry.maps import as_whole_steps
 from ..kernels.job import CONSTANT
-from ..ops.op import Effect, Warp
-from ..patches.renderer import render
-from .compose import leaves
-from .patch import RESAMPLED, after, finished, patch_of
+from ..transforms.compose import leaves
 from .program import Group
-from .samples import Sample
 
 
 def group_inverted(group: Group, patch: Sample, allow_missing_keys: bool) -> Sample:
@@ -70,7 +70,7 @@ def resampled_back(value: MetaTensor) -> torch.Tensor:
     noted = value.applied_operations.pop()
     info, size = noted[TraceKeys.EXTRA_INFO], tuple(map(int, noted[TraceKeys.ORIG_SIZE]))
     back = np.linalg.inv(to_numpy(torch.as_tensor(info["matrix"])))
-    patch = patch_of(value)
+    patch = lazy_array_of(value)
     if info["mode"] != "nearest" and as_whole_steps(back) is None:
         patch = after(patch, Effect((Warp(back, size, True, CONSTANT),), None, back))
     else:

@@ -14,7 +14,7 @@ from monai.transforms import Compose
 
 from .._core.steps import step_name
 from .._core.warnings import warn
-from .compose import leaves
+from ..transforms.compose import leaves
 from .generators import unseeded_generators
 from .introspection import is_users_code
 

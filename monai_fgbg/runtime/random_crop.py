@@ -16,16 +16,19 @@ from .._core.interop import meta_state, meta_tensor_like
 from .._core.limits import require_paddable
 from .._core.names import Naming, describe
 from .._core.warnings import warn_once
+from ..arrays.actions import TO_FLOAT, Effect, Move, Warp, source_dtype
+from ..arrays.deferred import deferred_on, has_deferred_steps
+from ..arrays.lazy_array import LazyArray, after, cut_each, lazy_array_of, shared
+from ..arrays.metadata import Record, record_of
+from ..arrays.renderer import device_of, render, values_of
+from ..arrays.samples import Data, Sample, materialize
+from ..arrays.views import PassOutput, Turn, View, origin_of
 from ..geometry.maps import shift_map, turn_of, turned_map, with_rank
 from ..geometry.plan import Box, is_inside
 from ..index.turned import turned_indices
 from ..kernels.job import BORDER, CONSTANT
 from ..ops.moves import Crop
-from ..ops.op import TO_FLOAT, Effect, Move, Warp, record_of
-from ..patches.deferred import deferred_on, has_deferred_steps
-from ..patches.records import CropTrace, Record
-from ..patches.renderer import device_of, render, values_of
-from ..patches.views import PassOutput, Turn, View, origin_of
+from ..patches.records import CropTrace
 from ..rules.indices import stale_indices
 from ..rules.rule import allowing
 from ..rules.voxels import Content
@@ -38,11 +41,9 @@ from ..volumes.header import no_voxels
 from ..volumes.inspection import voxels_of_source
 from ..volumes.sources import Source, grid_of
 from ..volumes.volume import Volume, volume_from_reader
-from .patch import Patch, after, cut_each, patch_of, shared, source_dtype
 from .program import Group, Step
-from .samples import Data, Sample, materialize
 
-Patches = dict[Hashable, Patch]
+LazyArrays = dict[Hashable, LazyArray]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +66,7 @@ class Planner(Protocol):
     def _plan_patches(self, sample: Sample, options: DrawOptions) -> CropPlan | None: ...
 
 
-def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: Patches, options: DrawOptions) -> Data:
+def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: LazyArrays, options: DrawOptions) -> Data:
     """The samples that the crop `step` makes of `sample`, which is used up. It has `patches` at the step's keys."""
     if len(patches) < len(sample):
         materialize([sample], sample.keys() - patches.keys())
@@ -106,7 +107,9 @@ def crop_patches(step: Step, op: Crop, group: Group, sample: Sample, patches: Pa
     return cast(Data, assemble(cropper, dict(zip(drawn_on, map(sample.get, drawn_on))), columns, len(plan.boxes)))
 
 
-def _ready_to_draw(step: Step, op: Crop, seen: Sample, patches: Patches, carried: Patch | None) -> tuple[Any, Sample]:
+def _ready_to_draw(
+    step: Step, op: Crop, seen: Sample, patches: LazyArrays, carried: LazyArray | None
+) -> tuple[Any, Sample]:
     """A cropper, and a sample with the indices that it needs, or else with the voxels that it scans.
 
     With a `carried` label, both are those of the group's input.
@@ -144,7 +147,7 @@ def _refuse_unplaced_indices(step: Step, op: Crop, seen: Sample) -> None:
             stale_indices(seen[op.label_key], lambda: f"it is moved after they were made, and before {step.name}")
 
 
-def _warn_of_casts(step: Step, op: Crop, scanned: Patches) -> None:
+def _warn_of_casts(step: Step, op: Crop, scanned: LazyArrays) -> None:
     """The report cannot say this, since only the data shows whether a cast changes anything."""
     for name, key, dtype in op.earlier_casts:
         if key not in scanned or (view := scanned[key].view).dtype is not dtype or isinstance(view.source, PassOutput):
@@ -165,7 +168,7 @@ def _has_harmless_dtype(view: View) -> bool:
     return view.dtype is kept or (view.dtype is torch.float32 and kept.itemsize < 4)
 
 
-def _turn_of(patch: Patch) -> Turn | None:
+def _turn_of(patch: LazyArray) -> Turn | None:
     """How the source was flipped and turned, if that is all that has happened to it."""
     view = patch.view
     if patch.metadata.is_remade or not _shows_source_values(view) or (turn := turn_of(view.matrix)) is None:
@@ -174,7 +177,7 @@ def _turn_of(patch: Patch) -> Turn | None:
     return Turn(*turn) if view.size == size and np.array_equal(view.matrix.round(), matrix) else None
 
 
-def _at_start(patch: Patch) -> Patch:
+def _at_start(patch: LazyArray) -> LazyArray:
     """The input of the group, with the intensities that were deferred on it."""
     view = patch.start
     if has_deferred_steps(view.source) and (intensity_map := deferred_on(view.source).intensity_map):  # type: ignore[arg-type]
@@ -182,7 +185,7 @@ def _at_start(patch: Patch) -> Patch:
     return patch._replace(view=view, matrix=np.eye(len(view.size) + 1), records=patch.records[: patch.start_records])
 
 
-def _with_grid_of(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
+def _with_grid_of(patch: LazyArray, voxels: torch.Tensor) -> torch.Tensor:
     header = patch.metadata.header
     names = (ImageMetaKey.FILENAME_OR_OBJ, MetaKeys.ORIGINAL_AFFINE)
     meta = {name: header.meta[name] for name in names if name in header.meta}
@@ -190,7 +193,7 @@ def _with_grid_of(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
     return meta_tensor_like(meta_state(header), voxels, meta, [*header.applied_operations, *patch.records], [])
 
 
-def stand_in(patch: Patch) -> Source:
+def stand_in(patch: LazyArray) -> Source:
     """What a cropper needs to know of `patch`: its grid, and its file for messages."""
     view = patch.view
     if not isinstance(view.source, PassOutput) and not view.is_moved and not view.point_ops:
@@ -199,7 +202,7 @@ def stand_in(patch: Patch) -> Source:
     return volume_from_reader(_NoVoxels(view.shape), view.dtype, torch.device("cpu"), header)
 
 
-def voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
+def voxels_of(patch: LazyArray, keeps_dtype: bool) -> Source:
     """The voxels of a patch, for a cropper to scan.
 
     The type of a weight map decides that of the centers. Anything else may come in a smaller dtype.
@@ -210,7 +213,7 @@ def voxels_of(patch: Patch, keeps_dtype: bool) -> Source:
     return _with_grid_of(patch, render([view])[0] if keeps_dtype else as_tensor_for_reading(values_of(view))[...])
 
 
-def on_grid_of(patch: Patch, reference: Patch) -> Patch:
+def on_grid_of(patch: LazyArray, reference: LazyArray) -> LazyArray:
     """`patch`, moved to the place of `reference` in the world if its source has another grid."""
     starts = (stand_in(_at_start(each)) for each in (patch, reference))
     if len(patch.size) != len(reference.size) or not lie_apart(*starts):
@@ -234,12 +237,13 @@ def _holds_a_label(source: Source) -> bool:
 def in_voxels_of(image: Source, label: Source) -> Source:
     """`image` on the grid of `label`, if the two lie apart. Their deferred steps are left out."""
     own, reference = (
-        patch._replace(view=patch.start, matrix=np.eye(len(patch.size) + 1)) for patch in map(patch_of, (image, label))
+        patch._replace(view=patch.start, matrix=np.eye(len(patch.size) + 1))
+        for patch in map(lazy_array_of, (image, label))
     )
     return voxels_of(on_grid_of(own, reference), keeps_dtype=False)
 
 
-def _on_one_grid(op: Crop, patches: Patches) -> Patches:
+def _on_one_grid(op: Crop, patches: LazyArrays) -> LazyArrays:
     reference = patches.get(op.label_key or op.weights_key) or next(iter(patches.values()), None)
     if reference is None:
         return patches
@@ -247,7 +251,7 @@ def _on_one_grid(op: Crop, patches: Patches) -> Patches:
 
 
 def _carried(
-    step: Step, group: Group, cropper: Planner, sample: Sample, reference: Patch, options: DrawOptions
+    step: Step, group: Group, cropper: Planner, sample: Sample, reference: LazyArray, options: DrawOptions
 ) -> tuple[CropPlan, list[np.ndarray]]:
     """A plan whose centers are drawn in the input of `group` and carried up to the crop, and a move for each box."""
     try:

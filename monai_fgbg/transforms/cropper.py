@@ -16,6 +16,8 @@ from .._core.arrays import plain
 from .._core.copies import replicate, with_metadata_of
 from .._core.names import Naming, file_name
 from .._core.warnings import warn_once
+from ..arrays.metadata import Record
+from ..arrays.padding import Padding
 from ..geometry.maps import shift_map
 from ..geometry.plan import Plan
 from ..index.blended_labels import require_unblended
@@ -23,8 +25,7 @@ from ..index.coarse import on_fine_grid
 from ..index.voxel_index import is_coarse
 from ..patches.boxes import BoxKeys
 from ..patches.cutter import Cutter
-from ..patches.padding import Padding
-from ..patches.records import Record, put_back
+from ..patches.records import put_back
 from ..rules.rule import allowing
 from ..sampling.controls import DEFAULT_DRAW, Controls, DrawOptions
 from ..sampling.placement import carried_plan

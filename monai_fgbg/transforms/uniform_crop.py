@@ -14,9 +14,9 @@ from monai.utils import MAX_SEED
 from .._core.checks import patch_size, whole_number
 from .._core.limits import MAX_SAMPLES
 from .._core.names import Naming
+from ..arrays.metadata import Record
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.plan import Box, Plan, numbered_plan
-from ..patches.records import Record
 from ..rules.rule import Allow, allowing
 from ..sampling.controls import DEFAULT_DRAW, DrawOptions, Request
 from ..sampling.uniform import sample_uniform

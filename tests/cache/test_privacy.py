@@ -6,8 +6,6 @@ import stat
 import numpy as np
 import pytest
 
-import monai_fgbg as ours
-from tests.helpers import entries
 from tests.helpers.commands import sample
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="it sets the modes of files")

@@ -14,7 +14,6 @@ from scipy import ndimage
 from monai_fgbg.kernels.backend import host_backend
 from monai_fgbg.kernels.backends.torch import TORCH
 from monai_fgbg.kernels.backends.triton import TRITON
-from monai_fgbg.kernels.backends.triton.queue import batched
 from monai_fgbg.kernels.job import (
     ADD,
     AT_LEAST,
@@ -31,7 +30,7 @@ from monai_fgbg.kernels.job import (
     Job,
     PointOp,
 )
-from monai_fgbg.kernels.operations import run_jobs, smooth
+from monai_fgbg.kernels.operations import batched, run_jobs, smooth
 from tests.helpers import dress, needs_cuda
 
 PADDINGS = {CONSTANT: "edge", BORDER: "edge", MIRROR: "reflect", SYMMETRIC: "symmetric", EDGED: "edge"}

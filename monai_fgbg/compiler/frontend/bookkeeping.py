@@ -9,8 +9,8 @@ import monai.transforms as mt
 
 from ..._core.arrays import torch_dtype
 from ..._core.checks import require
+from ...arrays.actions import Retype
 from ...ops import bookkeeping as ops
-from ...ops.op import Retype
 from .rule import ReadContext, Rule
 
 _DEVICE = "it has a device; leave that out, and give the device to PatchLoader"

@@ -15,11 +15,11 @@ from monai.transforms import Compose, Randomizable
 from torch.nn.functional import interpolate
 
 from ..._core.arrays import plain
-from ...runtime.compose import is_cacheable, with_steps
 from ...runtime.introspection import reachable
 from ...runtime.trace_ids import Retraced
 from ...transforms.class_crop import RandCropByLabelClasses, RandCropByLabelClassesd
 from ...transforms.class_indices import ClassesToIndices, ClassesToIndicesd
+from ...transforms.compose import is_cacheable, with_steps
 from ...transforms.cropper import Cropper, Cropperd
 from ...transforms.fgbg_indices import FgBgToIndices, FgBgToIndicesd
 from ...transforms.options import built_from

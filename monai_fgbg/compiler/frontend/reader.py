@@ -11,15 +11,16 @@ from monai.utils import TraceKeys
 
 from ..._core.checks import UnsupportedError, require
 from ..._core.steps import keys_of, step_name
+from ...arrays.metadata import TraceId
 from ...ops.moves import Crop
-from ...ops.op import Op, TraceId
-from ...runtime.compose import acts_as_flat, is_cacheable, is_lazy, runs_in_order
+from ...ops.op import Op
 from ...runtime.fused import Fused
 from ...runtime.hidden_draws import Uncached
 from ...runtime.introspection import is_users_code
 from ...runtime.program import Program, Step, Traits
 from ...runtime.trace_ids import traceable_parts
 from ...transforms.class_crop import RandCropByLabelClassesd
+from ...transforms.compose import acts_as_flat, is_cacheable, is_lazy, runs_in_order
 from ...transforms.cropper import Cropper, Cropperd
 from ...transforms.indexer import Indexer, Indexerd
 from ...transforms.pos_neg_crop import RandCropByPosNegLabeld

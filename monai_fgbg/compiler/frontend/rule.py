@@ -10,7 +10,8 @@ import torch
 from monai.utils import TraceKeys
 
 from ..._core.arrays import torch_dtype
-from ...ops.op import Op, TraceId
+from ...arrays.metadata import TraceId
+from ...ops.op import Op
 
 
 class ReadContext(NamedTuple):

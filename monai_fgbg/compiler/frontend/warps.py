@@ -17,11 +17,11 @@ from monai.utils import LazyAttr, MetaKeys, ensure_tuple, fall_back_tuple, isseq
 
 from ..._core.arrays import to_numpy, torch_dtype
 from ..._core.checks import require
+from ...arrays.padding import PADDINGS
 from ...geometry.grid import Shape
 from ...geometry.maps import with_rank
 from ...ops import elastic, resizing, warps
 from ...ops.op import ArraySpecs, Mode, Range
-from ...patches.padding import PADDINGS
 from .rule import ReadContext, Rule, numbers
 
 _MODES = {"bilinear", "trilinear", "linear", "nearest", "nearest-exact"}

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ...rules.moves import boxes_left_behind
-from ...runtime.compose import runs_in_order
 from ...runtime.fused import Fused
 from ...runtime.program import Group, Node, Program, Step, added_step, has_patches, is_in_front
+from ...transforms.compose import runs_in_order
 from ..checks import ChainChecks, Checked, links_of
 from ..fixed_steps import Alone
 

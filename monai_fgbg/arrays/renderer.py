@@ -19,11 +19,8 @@ from .._core.names import describe
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.maps import as_whole_steps, extent, identity_map, shifted_window, turn_of, turned_map
 from ..geometry.plan import Window, all_channels
-from ..kernels.backend import backend_for
-from ..kernels.backends.torch.point_ops import apply_point_ops
-from ..kernels.backends.triton.queue import batched
 from ..kernels.job import CONSTANT, EDGED, MIRROR, SYMMETRIC, Displacement, Job, PointOps, SamplingGrid
-from ..kernels.operations import as_volumes, run_jobs
+from ..kernels.operations import after_point_ops, apply_point_ops, as_volumes, batched, run_jobs
 from ..kernels.transfers import is_on_host
 from ..volumes.formats.memory import MemoryReader
 from ..volumes.sources import Source
@@ -136,7 +133,7 @@ def with_point_ops(block: Array, point_ops: PointOps, out: torch.Tensor | None =
     is_flat = isinstance(values, np.ndarray) and values.dtype == np.float32 and values.flags.carray
     if is_flat and thread_count() == 1:  # a job would take longer
         out = new_like(values, values.shape, torch.float32) if out is None else out
-        backend_for(out, values).apply_point_ops(as_volumes(values), point_ops, out if out.ndim == 4 else out[:, None])
+        apply_point_ops(values, point_ops, out)
         return out
     view = plain_view(block)._replace(dtype=torch.float32, point_ops=point_ops)
     return _Input(view, {}, device_of(block)).floats(whole(view.size), out)
@@ -364,6 +361,5 @@ def fill_of(view: View) -> np.ndarray:
     """The value of each channel of `view` beyond its source, after the point operations that follow the padding."""
     fill = np.full(view.channels, view.fill, np.float64)
     if view.padding in (CONSTANT, EDGED) and (point_ops := view.point_ops[view.ops_before_fill :]):
-        apply_point_ops(values := torch.from_numpy(fill[:, None]).float(), point_ops)
-        return values[:, 0].double().numpy()
+        return after_point_ops(fill[:, None], point_ops)[:, 0].astype(np.float64)
     return fill

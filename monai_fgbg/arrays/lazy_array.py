@@ -1,4 +1,4 @@
-"""A patch that has been drawn and not yet made, and merging what fired into as few passes as values allow."""
+"""`LazyArray`, which stands for a tensor between folded steps, and the way from an array to it and back."""
 
 from __future__ import annotations
 
@@ -10,27 +10,31 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta
 
-from .._core.arrays import plain, torch_dtype
+from .._core.arrays import plain
 from .._core.copies import replicate
 from .._core.interop import spatial_rank
-from ..geometry.maps import as_whole_steps, identity_map, with_rank
+from ..geometry.maps import identity_map, with_rank
 from ..geometry.plan import Note, Plan
-from ..kernels.job import ADD, CLIP, CONSTANT, DIVIDE, MULTIPLY, Displacement
-from ..ops.moves import DropAxis
-from ..ops.op import Action, Cast, Effect, Move, Pointwise, Retype, TraceId, Warp, record_of
-from ..patches.deferred import deferred_on, is_deferred
-from ..patches.metadata import Template, template_of
-from ..patches.records import Record
-from ..patches.renderer import fill_of
-from ..patches.views import FusionBarrier, PassOutput, View, origin_of, plain_view
 from ..volumes.pending import with_pending_applied
 from ..volumes.sources import Source, affine_of, default_header, header_of
 from ..volumes.volume import Volume
+from .actions import (
+    DropAxis,
+    Effect,
+    Move,
+    Retype,
+    merged,
+    source_dtype,
+    with_clip_first,
+)
+from .deferred import deferred_on, is_deferred
+from .metadata import Record, Template, TraceId, record_of, template_of
+from .views import FusionBarrier, View, plain_view
 
 DEVICES = ("cpu", "cuda")  # for which there are kernels
 
 
-class PatchMeta(NamedTuple):
+class Metadata(NamedTuple):
     """What a patch takes from the metadata of its source, and what it adds."""
 
     header: MetaTensor
@@ -47,7 +51,7 @@ def _of_the_view(method: Callable[..., None]) -> Any:
     return property(attrgetter(f"view.{method.__name__}"))
 
 
-class Patch(NamedTuple):
+class LazyArray(NamedTuple):
     """One key of a sample while folded steps draw: the `view` of its voxels, its `records`, and its metadata.
 
     `matrix` leads from its voxels to those of the `start`, which has `start_affine`.
@@ -56,7 +60,7 @@ class Patch(NamedTuple):
     view: View
     matrix: np.ndarray  # from a voxel of the patch to one of `start`
     records: tuple[Record, ...]
-    metadata: PatchMeta
+    metadata: Metadata
     start: View  # the input of the present group
     start_affine: np.ndarray
     start_records: int = 0
@@ -79,7 +83,7 @@ class Patch(NamedTuple):
         return meta
 
 
-def why_not_a_patch(value: object) -> str | None:
+def why_not_lazy(value: object) -> str | None:
     """Why the kernels cannot read `value`."""
     if not isinstance(value, (np.ndarray, torch.Tensor, Volume)):
         return f"its input is a {type(value).__name__}"
@@ -97,21 +101,21 @@ def why_not_a_patch(value: object) -> str | None:
     return None
 
 
-def patch_of(source: Source, clips_first: bool = False) -> Patch:
+def lazy_array_of(source: Source, clips_first: bool = False) -> LazyArray:
     """All of `source`, after the steps that were deferred on it."""
     deferred = deferred_on(source := with_pending_applied(source))
     header, view = header_of(source), deferred.with_point_ops()
     trace = header.applied_operations if isinstance(source, Volume) else ()
     markers = next((count for count, record in enumerate(reversed(trace)) if not is_deferred(record)), len(trace))
-    metadata, start = PatchMeta(header, markers, len(deferred.records)), plain_view(source) if markers else view
-    view = _with_clip_first(view) if clips_first else view
-    return Patch(view, view.matrix, deferred.records, metadata, start, affine_of(header))
+    metadata, start = Metadata(header, markers, len(deferred.records)), plain_view(source) if markers else view
+    view = with_clip_first(view) if clips_first else view
+    return LazyArray(view, view.matrix, deferred.records, metadata, start, affine_of(header))
 
 
-def patch_of_volume(volume: Volume, clips_first: bool) -> Patch | None:
-    """`patch_of`, or None if the kernels cannot read `volume`. Most of the work is done once for each Volume."""
+def lazy_array_of_volume(volume: Volume, clips_first: bool) -> LazyArray | None:
+    """`lazy_array_of`, or None if the kernels cannot read `volume`. Most of the work is done once for each Volume."""
     if (parts := volume._derived.get("patch")) is None or clips_first:
-        patch = None if why_not_a_patch(volume) else patch_of(volume, clips_first)
+        patch = None if why_not_lazy(volume) else lazy_array_of(volume, clips_first)
         if patch is not None and not clips_first:
             volume._derived["patch"] = (
                 patch.view[1:],
@@ -122,46 +126,50 @@ def patch_of_volume(volume: Volume, clips_first: bool) -> Patch | None:
             )
         return patch
     view = View(volume, *parts[0])
-    return Patch(view, view.matrix, parts[1], parts[2], View(volume, *parts[3]), parts[4])
+    return LazyArray(view, view.matrix, parts[1], parts[2], View(volume, *parts[3]), parts[4])
 
 
-def restarted(patch: Patch, is_barrier: bool = False) -> Patch:
+def restarted(patch: LazyArray, is_barrier: bool = False) -> LazyArray:
     """`patch` as the input of a new group. If it `is_barrier`, no warp of that group sees past its edges."""
     view = patch.view
     if is_barrier and (view.is_moved or view.point_ops or view.dtype is not source_dtype(view)):
         view = view.then(FusionBarrier())
     elif is_barrier:
         view = View(*view[:5])
-    return Patch(
+    return LazyArray(
         view, identity_map(len(view.size)), patch.records, patch.metadata, view, patch.affine, len(patch.records)
     )
 
 
-def shared(patch: Patch, note: Note = ()) -> Patch:
+def shared(patch: LazyArray, note: Note = ()) -> LazyArray:
     """`patch` as one of several that go on from here."""
     metadata = patch.metadata._replace(shared=len(patch.records), note=(*patch.metadata.note, *note), needs_memory=True)
     return patch._replace(metadata=metadata)
 
 
-def cut_each(patch: Patch, plan: Plan, moves: Sequence[np.ndarray], records: Sequence[Record | None]) -> list[Patch]:
+def cut_each(
+    patch: LazyArray, plan: Plan, moves: Sequence[np.ndarray], records: Sequence[Record | None]
+) -> list[LazyArray]:
     """A patch for each box of `plan`, none of which is padded. Each has one of the `moves` and of the `records`."""
     view, matrix, earlier, (header, dropped, _, note, has_metadata, _, is_remade) = patch[:4]
     patches, of_views = [], moves if view.matrix is identity_map(len(view.size)) else list(map(view.matrix.dot, moves))
     for box, own_note, record, of_view, of_patch in zip(
         plan.boxes, plan.notes, records, of_views, of_views if matrix is view.matrix else map(matrix.dot, moves)
     ):
-        metadata = PatchMeta(header, dropped, len(earlier), note + own_note, has_metadata, True, is_remade)
+        metadata = Metadata(header, dropped, len(earlier), note + own_note, has_metadata, True, is_remade)
         trace = earlier if record is None else (*earlier, record)
-        patches.append(Patch(View(view.source, of_view, box.size, *view[3:]), of_patch, trace, metadata, *patch[4:]))
+        patches.append(
+            LazyArray(View(view.source, of_view, box.size, *view[3:]), of_patch, trace, metadata, *patch[4:])
+        )
     return patches
 
 
-def remade(patch: Patch) -> Patch:
+def remade(patch: LazyArray) -> LazyArray:
     """`patch` after a step for which MONAI makes a new MetaTensor."""
     return patch._replace(metadata=patch.metadata._replace(is_remade=True))
 
 
-def after(patch: Patch, effect: Effect, merging: bool = False) -> Patch:
+def after(patch: LazyArray, effect: Effect, merging: bool = False) -> LazyArray:
     """`patch` after the `effect` of a step. With `merging`, pads and point ops stay in the pass of the warps."""
     (actions, record, step_matrix), view = effect, patch.view
     for action in actions:
@@ -177,10 +185,10 @@ def after(patch: Patch, effect: Effect, merging: bool = False) -> Patch:
         matrix = (
             view.matrix if is_shared and type(action) is Move and action.matrix is step_matrix else matrix @ step_matrix
         )
-    return Patch(view, matrix, patch.records if record is None else (*patch.records, record), *patch[3:])
+    return LazyArray(view, matrix, patch.records if record is None else (*patch.records, record), *patch[3:])
 
 
-def _with_other_metadata(patch: Patch, action: Retype | DropAxis) -> Patch:
+def _with_other_metadata(patch: LazyArray, action: Retype | DropAxis) -> LazyArray:
     metadata, rank = patch.metadata, len(patch.size)
     if isinstance(action, DropAxis):
         affine = patch.affine
@@ -189,88 +197,14 @@ def _with_other_metadata(patch: Patch, action: Retype | DropAxis) -> Patch:
         return patch._replace(matrix=identity_map(rank - 1), start_affine=affine)
     if not action.has_metadata:
         metadata = metadata._replace(header=default_header(rank + 1), dropped=0, shared=0, note=(), has_metadata=False)
-        return Patch(patch.view, identity_map(rank), (), metadata, patch.view, affine_of(metadata.header))
+        return LazyArray(patch.view, identity_map(rank), (), metadata, patch.view, affine_of(metadata.header))
     if action.keeps_trace:
         return patch._replace(metadata=metadata._replace(has_metadata=True))
     metadata = metadata._replace(has_metadata=True, dropped=len(metadata.header.applied_operations), shared=0)
     return patch._replace(records=(), metadata=metadata, start_records=0)
 
 
-def merged(view: View, action: Action, merging: bool = False) -> View:
-    """`view` after `action`: in the same pass, or in a new one where that would change a value."""
-    if isinstance(action, Move):
-        if action.padding is not None:
-            action.padding.require_fit(view.dtype, origin_of(view))
-            view = view.then(FusionBarrier()) if view.is_moved and not merging else view
-            view = _padded(view, action.padding.mode, action.padding.value)._replace(is_padded=True)
-        return view.moved(action.matrix, action.size)
-    if isinstance(action, Pointwise):
-        has_blended_edges = view.linear and view.padding == CONSTANT and not merging
-        if has_blended_edges and any(own.code not in (ADD, MULTIPLY, DIVIDE) for own in action.point_ops):
-            view = view.then(FusionBarrier())
-        view = view if view.dtype is torch.float32 else _cast(view, torch.float32)
-        return View(*view[:9], view.point_ops + action.point_ops, *view[10:])
-    if isinstance(action, Warp):
-        return _with_warp_merged(view, action) if action.merges else _warped(view, action)
-    if isinstance(action, Cast):
-        return _cast(view, action.dtype)
-    return view if isinstance(action, Retype) else view.then(action)
-
-
-def source_dtype(view: View) -> torch.dtype:
-    """The dtype of what `view` reads."""
-    source = view.source
-    return source.dtype if isinstance(source, (PassOutput, Volume)) else torch_dtype(plain(source).dtype)
-
-
-def _cast(view: View, dtype: torch.dtype) -> View:
-    """A pass converts its source as it reads, so only one that does nothing else can take a further dtype."""
-    if view.dtype is dtype:
-        return view
-    narrows_fill = dtype is not torch.float32 and np.any(view.fill)
-    if view.point_ops or view.linear or narrows_fill or view.dtype is not source_dtype(view):
-        view = view.then(FusionBarrier())
-    return view._replace(dtype=dtype)
-
-
-def _padded(view: View, mode: int, value: float) -> View:
-    return view._replace(padding=mode, fill=value, ops_before_fill=len(view.point_ops))
-
-
-def _warped(view: View, warp: Warp) -> View:
-    assert warp.matrix is not None
-    view = _cast(
-        view.then(FusionBarrier()) if view.is_moved or (view.point_ops and warp.linear) else view, torch.float32
-    )
-    how = warp.linear, warp.padding, 0.0, view.is_padded, view.point_ops, len(view.point_ops), warp.path
-    return View(view.source, view.matrix @ warp.matrix, warp.size, view.channels, view.dtype, *how)
-
-
-def _with_warp_merged(view: View, warp: Warp) -> View:
-    """Nearest neighbor wins over linear, so that a label gains no new value."""
-    view = _cast(view.then(FusionBarrier()) if view.path and warp.path else view, torch.float32)
-    view = view._replace(linear=warp.linear and view.linear is not False)
-    if warp.matrix is None:
-        return view
-    if view.linear and view.point_ops and view.path is None and as_whole_steps(view.matrix) is not None:
-        view = _with_clip_first(view)
-    moved = (view if view.is_padded else _padded(view, warp.padding, 0.0)).moved(warp.matrix, warp.size)
-    if isinstance(warp.path, Displacement):
-        return moved._replace(path=warp.path._replace(pull=view.matrix[:-1, :-1] @ warp.path.pull))
-    return moved
-
-
-def _with_clip_first(view: View) -> View:
-    """A view that interpolates what its points make of its source. Without a clip, the order makes no difference."""
-    if all(point.code != CLIP for point in view.point_ops):
-        return view
-    source = View(view.source, identity_map(len(view.size)), view.source_size, *view[3:5], point_ops=view.point_ops)
-    return view._replace(
-        source=source.then(FusionBarrier()).source, fill=fill_of(view), point_ops=(), ops_before_fill=0
-    )
-
-
-def untouched_voxels(patch: Patch) -> torch.Tensor | None:
+def untouched_voxels(patch: LazyArray) -> torch.Tensor | None:
     """Without a crop, what no step has changed stays the tensor that it was, as in MONAI."""
     view = patch.view
     if patch.metadata.needs_memory or not isinstance(view.source, torch.Tensor) or view.point_ops or view.is_moved:
@@ -279,7 +213,7 @@ def untouched_voxels(patch: Patch) -> torch.Tensor | None:
     return voxels if voxels.dtype is view.dtype else None
 
 
-def finished(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
+def finished(patch: LazyArray, voxels: torch.Tensor) -> torch.Tensor:
     """The rendered `voxels` of `patch`, with its metadata."""
     metadata, records = patch.metadata, list(patch.records)
     if not (metadata.has_metadata and get_track_meta()):
@@ -298,7 +232,7 @@ def finished(patch: Patch, voxels: torch.Tensor) -> torch.Tensor:
 RESAMPLED = TraceId("Resampled", 0)  # no step of the user's chain has that id, and so none takes the record for its own
 
 
-def with_one_record(patch: Patch, keeps_markers: bool) -> Patch:
+def with_one_record(patch: LazyArray, keeps_markers: bool) -> LazyArray:
     """`patch` with the records of a group replaced by one.
 
     The markers of deferred steps tell those, in an inversion, that this record has undone them.
@@ -318,7 +252,7 @@ class BatchMeta(NamedTuple):
     spatial_ndim: int
 
 
-def batch_meta(patches: Sequence[Patch]) -> BatchMeta:
+def batch_meta(patches: Sequence[LazyArray]) -> BatchMeta:
     """What `finished` would give each of `patches`, at a fraction of the cost. All must have metadata."""
     metas, traces, ranks = [], [], []
     templates: dict[int, Template] = {}

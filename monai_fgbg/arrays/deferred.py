@@ -13,7 +13,7 @@ from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, PointOp, PointOps
 from ..volumes.header import no_voxels
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
-from .records import Record
+from .metadata import Record
 from .views import View, plain_view
 
 DEFERRED = "Deferred"  # the class in the record

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..patches.renderer import render
 from ..volumes.volume import Volume
-from .patch import Patch, finished, patch_of, untouched_voxels, with_one_record
+from .lazy_array import LazyArray, finished, lazy_array_of, untouched_voxels, with_one_record
+from .renderer import render
 
 Sample = dict[Hashable, Any]
 Data = Sample | list["Data"]  # a cropper makes a list of each sample
-Memory = Callable[[Hashable, Sequence[Patch]], Sequence[torch.Tensor | None]]  # where the patches of a key go
+Memory = Callable[[Hashable, Sequence[LazyArray]], Sequence[torch.Tensor | None]]  # where the patches of a key go
 
 
 def map_samples(change: Callable[[Sample], Data], data: Data) -> Data:
@@ -44,7 +44,7 @@ def materialize(
     columns: dict[Hashable, list[Sample]] = {}
     for sample in samples:
         for key, value in sample.items():
-            if type(value) is Patch and (keys is None or key in keys):
+            if type(value) is LazyArray and (keys is None or key in keys):
                 columns.setdefault(key, []).append(sample)
     places, views, outs = [], [], []
     for key, column in columns.items():
@@ -65,7 +65,7 @@ def loaded(volume: Volume) -> torch.Tensor:
     """All of `volume` in memory, with its deferred steps carried out."""
     if volume.ndim not in (3, 4):
         return volume.load()
-    patch = patch_of(volume)
+    patch = lazy_array_of(volume)
     if patch.view.linear is not None or (patch.view.is_moved and not patch.records):
         patch = with_one_record(patch, keeps_markers=True)
     return finished(patch, render([patch.view])[0])

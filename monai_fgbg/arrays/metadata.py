@@ -1,54 +1,53 @@
-"""Turns the voxels of patches into MetaTensors, each with metadata and a trace of its own."""
+"""Turns rendered voxels into MetaTensors, each with metadata and a trace of its own."""
 
 from __future__ import annotations
 
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from monai.data import MetaTensor
-from monai.utils import MetaKeys
+from monai.utils import MetaKeys, TraceKeys
 
 from .._core.arrays import to_numpy
 from .._core.copies import container_copier, outline, replicate
 from .._core.interop import meta_state, meta_tensor_like
+from ..geometry.grid import Shape
 from ..geometry.plan import Note
 from ..volumes.sources import affine_of
-from .records import CropTrace, Record
+
+Record = dict[Any, Any]  # of a trace
 
 _AFFINE = MetaKeys.AFFINE
+_CLASS, _ID, _TRACING, _FIRED = TraceKeys.CLASS_NAME, TraceKeys.ID, TraceKeys.TRACING, TraceKeys.DO_TRANSFORM
+_SIZE, _LAZY, _EXTRA = TraceKeys.ORIG_SIZE, TraceKeys.LAZY, TraceKeys.EXTRA_INFO
 
 
-def annotate(
-    voxels: Sequence[torch.Tensor], header: MetaTensor, notes: Sequence[Note], trace: CropTrace
-) -> list[torch.Tensor]:
-    """`voxels` as patches that were cut from the volume of `header`."""
-    template = template_of(header)
-    affines = template.affine @ trace.moves(len(template.affine) - 1)
-    records = trace.records() if trace.enabled else [None] * len(voxels)
-    return [
-        template.patch(header, values, affine, note, () if record is None else (record,), has_same_spacing=True)
-        for values, affine, note, record in zip(voxels, affines, notes, records)
-    ]
+class TraceId(NamedTuple):
+    """How the trace names a step."""
+
+    name: str
+    id: int | str
 
 
-def annotate_pending(
-    whole: torch.Tensor, header: MetaTensor, notes: Sequence[Note], trace: CropTrace
-) -> list[torch.Tensor]:
-    """The `whole` volume once for each patch, with the crop left pending."""
-    new_meta = container_copier(header.meta, _changeable(header.meta).items())
-    traces, pending = (replicate(each, len(notes)) for each in (header.applied_operations, header.pending_operations))
-    records = trace.pending_records(max(whole.ndim - 1, header.peek_pending_rank()))
-    return [
-        meta_tensor_like(meta_state(header), whole[...], add_note(new_meta(), note), operations, [*waiting, record])
-        for note, operations, waiting, record in zip(notes, traces, pending, records)
-    ]
+def record_of(trace_id: TraceId, size: Shape, extra_info: Record, fired: bool = True) -> Record:
+    """The record that MONAI's step would leave in the trace of an input of `size`."""
+    return {
+        _CLASS: trace_id.name,
+        _ID: trace_id.id,
+        _TRACING: True,
+        _FIRED: fired,
+        _SIZE: size,
+        _LAZY: False,
+        _EXTRA: extra_info,
+    }
 
 
 def add_note(meta: dict[Any, Any], note: Note) -> dict[Any, Any]:
+    """`meta`, which this changes, with its own copy of each entry of `note`."""
     for name, value in note:
         meta[name] = value if type(value) is int or type(value) is tuple else replicate(value, 1)[0]
     return meta
@@ -61,7 +60,7 @@ class Template:
         meta, trace = header.meta, header.applied_operations
         self.affine = affine_of(header)
         self._outline = outline([meta, trace])
-        changeable = _changeable(meta)
+        changeable = changeable_entries(meta)
         changeable.pop(_AFFINE, None)  # each patch has another
         self._watched = [self.affine]
         if getattr(meta.get("pixdim"), "ndim", None) == 1:
@@ -110,7 +109,7 @@ def template_of(header: MetaTensor) -> Template:
     return template
 
 
-def _changeable(meta: dict[Any, Any]) -> dict[Any, Any]:
+def changeable_entries(meta: dict[Any, Any]) -> dict[Any, Any]:
     """The 0-d arrays, which are the scalars of a file header, stay shared: they are most of its entries."""
     return {key: value for key, value in meta.items() if type(value) is not np.ndarray or value.ndim}
 

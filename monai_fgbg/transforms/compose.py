@@ -8,7 +8,7 @@ from typing import Any
 
 from monai.transforms import Compose, RandomizableTrait, Transform
 
-from ..transforms.cropper import Cropper, Cropperd
+from .cropper import Cropper, Cropperd
 
 
 class InOrder(Compose):
