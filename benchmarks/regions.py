@@ -7,10 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import cc3d
 import monai.transforms as mt
 import numpy as np
-from scipy import ndimage
 from skimage import measure, segmentation
 
 import monai_fgbg as ours
@@ -70,8 +68,6 @@ def run() -> Iterator[Row]:
     if (path := real_file("ms_lesions/patient19_label.nii.gz")) is not None:
         label = mt.LoadImage(ensure_channel_first=True)(path)
         mask = label[0].numpy() > 0
-        splitters = partial(cc3d.connected_components, mask), partial(ndimage.label, mask, np.ones((3, 3, 3)))
-        yield from race("connected components of 98 lesions", splitters[0], ("SciPy", splitters[1]))
         lesions = measure.label(mask)
         reached = []
         for cropper in (ours.RandCropByRegions, mt.RandCropByPosNegLabel):

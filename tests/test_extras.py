@@ -1,7 +1,6 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 
 import monai_fgbg as ours
@@ -18,7 +17,6 @@ def volume_of(name, folder_itself=False):
 @pytest.mark.parametrize(
     ("module", "extra", "use"),
     [
-        ("cc3d", "regions", lambda _: ours.region_table(np.ones((1, 2, 2)), connected=True)),
         ("zarr", "zarr", volume_of("zarr.json", folder_itself=True)),
         ("tifffile", "tiff", volume_of("a.tif")),
         ("h5py", "hdf5", volume_of("a.h5")),
@@ -38,10 +36,10 @@ def test_the_package_imports_without_any_extra():
     extras = [
         "aiohttp",
         "blosc2",
-        "cc3d",
         "h5py",
         "imagecodecs",
         "indexed_gzip",
+        "isal",
         "matplotlib",
         "tifffile",
         "tqdm",

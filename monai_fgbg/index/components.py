@@ -11,8 +11,8 @@ from .._core.arrays import to_numpy, torch_dtype
 from .._core.checks import whole_number
 from .._core.limits import require_loadable
 from .._core.names import describe, digits
-from .._core.optional import import_extra
 from ..geometry.grid import Shape
+from ..kernels.runs import components, decode, encode
 from ..rules.scans import merged_ids
 from ..volumes.exactness import EXACT_UP_TO
 from ..volumes.sources import Source
@@ -21,8 +21,6 @@ from .blocks import flatten, map_blocks
 from .masks import PLAIN_RULE, LabelRule, is_float
 from .reductions import converted
 from .runs import find_runs
-
-_NEIGHBORS = {2: (4, 8), 3: (6, 18, 26)}
 
 
 def check_connectivity(connected: bool, connectivity: int | None) -> None:
@@ -71,22 +69,24 @@ def connected_components(
     label: Source, shape: Shape, channel: int, connectivity: int | None, rule: LabelRule = PLAIN_RULE
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each value of one channel split into components, numbered in raster order; and the flat values themselves."""
-    if len(shape) not in _NEIGHBORS or (connectivity or 1) > len(shape):
+    if len(shape) not in (2, 3) or (connectivity or 1) > len(shape):
         raise ValueError(
             f"Connected components need a 2D or 3D label and a connectivity up to that number, but the "
             f"{describe('label', label)} has spatial shape {shape} and connectivity is {connectivity}. "
             "If it lacks its channel axis, apply EnsureChannelFirstd."
         )
     require_loadable(shape, f"the {describe('label', label)}")
-    cc3d = import_extra("cc3d", "regions", "Finding connected components")
 
     def narrow_ids(_: int, block: Any) -> np.ndarray:
         lengths, ids = map(to_numpy, id_runs(block[channel], label, rule)[1:])
         return np.repeat(ids.astype(np.min_scalar_type(ids.max(initial=0))), lengths)
 
     values = np.concatenate(map_blocks(narrow_ids, (label,)))
-    neighbors = _NEIGHBORS[len(shape)][(connectivity or len(shape)) - 1]
-    return cc3d.connected_components(values.reshape(shape), connectivity=neighbors), values
+    if not values.size:
+        return values.reshape(shape), values
+    runs = encode(values.reshape(shape))
+    ids, sizes, _ = components(runs, runs.values, connectivity or len(shape))
+    return decode(runs._replace(values=ids.astype(np.uint8 if len(sizes) <= 256 else np.uint32))), values
 
 
 def with_exact_ids(label: Source) -> Source:
