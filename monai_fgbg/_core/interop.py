@@ -100,6 +100,11 @@ class NiftiHeaderReader(NibabelReader):
         return apply_read_scaling(voxel, np.float64(img.dataobj.slope), np.float64(img.dataobj.inter))
 
 
+def count_saved_image(step: monai.transforms.SaveImage) -> None:
+    """Move on the number by which `step` names an image that has no file name."""
+    step._data_index += 1
+
+
 def lambda_of(step: Lambdad) -> Lambda:
     """The array transform inside `step`."""
     return step._lambd
