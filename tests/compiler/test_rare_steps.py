@@ -63,12 +63,11 @@ def test_a_deformation_before_a_label_cropper_stays_monais():
 
 @pytest.mark.filterwarnings("ignore::monai_fgbg.FgBgWarning")
 @pytest.mark.parametrize("name", [name for name in STEPS if name != "deformation to a size"])
-def test_a_loader_draws_as_when_they_run_as_they_are(name):
-    def batches(step):
-        steps = [mt.RandSpatialCropSamplesd(KEYS, SIZE, 2), step, mt.RandShiftIntensityd("image", 1, prob=0.5)]
-        loader = ours.PatchLoader([two_channel_case((14, 15, 13))] * 2, steps, 2, seed=0, progress=False)
+def test_a_loaders_batches_do_not_depend_on_its_threads(name):
+    def batches(threads):
+        steps = [mt.RandSpatialCropSamplesd(KEYS, SIZE, 2), STEPS[name](), mt.RandShiftIntensityd("image", 1, prob=0.5)]
+        cases = [two_channel_case((14, 15, 13))] * 4
+        loader = ours.PatchLoader(cases, steps, 2, seed=0, progress=False, num_threads=threads)
         return [batch["image"].as_tensor() for batch in loader]
 
-    unfolded = STEPS[name]()
-    unfolded.__class__ = type("Subclass", (type(unfolded),), {})
-    torch.testing.assert_close(batches(STEPS[name]()), batches(unfolded), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(batches(1), batches(3), atol=0, rtol=0)

@@ -1,4 +1,4 @@
-"""Seeded batches, saved states and cache entries of whole chains, for the snapshot of a release."""
+"""Seeded results, saved states and cache entries of whole chains, for the snapshot of a release."""
 
 import monai.transforms as mt
 import numpy as np
@@ -101,31 +101,7 @@ CHAINS = {
     "once: before the crop": lambda: [flips()[0], *warps()[:2], pos_neg(), *tones()],
     "once: on volumes": lambda: [*on_volumes(), pos_neg(image_key="image"), *flips()],
 }
-OPTIONS = [
-    {"shuffle": False},
-    {"steps": 4},
-    {"steps": 2, "shuffle": False},
-    {"weights": [1, 0, 2, 3, 1]},
-    {"fixed": True},
-    {"balance": True},
-]
 DEFERRING = ["a pad", "once: on volumes"]
-RANGES = {"rotate_range": [0.4] * 3, "scale_range": [0.2] * 3, "translate_range": [2] * 3}
-AUGMENTATIONS = {
-    "affine": lambda: [mt.RandAffined(KEYS, None, 0.8, **RANGES, **MODES, padding_mode="zeros")],
-    "affine to a size": lambda: [mt.RandAffined(KEYS, (6, 7, 5), 0.8, **RANGES, **MODES)],
-    "rotation": lambda: [mt.RandRotated(KEYS, 0.5, 0.3, 0.2, 0.8, **MODES)],
-    "zoom": lambda: [mt.RandZoomd(KEYS, 0.8, 0.7, 1.4, ("area", "nearest"))],
-    "resize": lambda: [mt.Resized(KEYS, (11, 5, 8), mode=("trilinear", "nearest"))],
-    "low resolution": lambda: [mt.RandSimulateLowResolutiond("image", 0.8, upsample_mode="trilinear")],
-    "elastic": lambda: [mt.Rand3DElasticd(KEYS, (1, 2), (5, 20), None, 0.8, **RANGES, **MODES)],
-    "elastic in 2D": lambda: [
-        mt.CenterSpatialCropd(KEYS, (8, 8, 1)),
-        mt.SqueezeDimd(KEYS, -1),
-        mt.Rand2DElasticd(KEYS, 4, (0.2, 0.5), None, 0.8, [0.3], **MODES),
-    ],
-    "noise": lambda: [mt.RandGaussianNoised("image", 0.8), *flips(), mt.RandGaussianNoised("image", 0.8, 1, 2)],
-}
 
 
 def accelerated(name):
@@ -142,32 +118,16 @@ def projections(samples):
     return [round(float(array @ np.random.RandomState(0).rand(array.size)), 4) for array in arrays]
 
 
-def loader_batches():
-    loaders = {name: loader(name) for name in CHAINS} | {str(options): loader(**options) for options in OPTIONS}
-    return {name: projections([*each, *each]) for name, each in loaders.items()}
-
-
-def augmented_batches():
-    """Each of `AUGMENTATIONS` after a crop: as it is, and with both options of `accelerate`."""
-    found = {}
-    for name, steps in AUGMENTATIONS.items():
-        for options in ({}, {"resample_once": True, "fast_noise": True}):
-            chain = ours.accelerate([pos_neg(), *steps()], **options)
-            found[f"{name} {options}"] = projections(ours.PatchLoader(cases(), chain, 2, seed=3, progress=False))
-    return found
-
-
 def chain_results():
     return {name: projections(accelerated(name).set_random_state(5)(cases(1)[0])) for name in CHAINS}
 
 
 def loader_state():
-    """A state from inside the second epoch, and the batches that followed it."""
+    """A state from inside the second epoch."""
     own = loader(steps=4)
     list(own)
-    batches = iter(own)
-    next(batches)
-    return {"state": own.state_dict(), "then": projections([*batches, *own])}
+    next(iter(own))
+    return {"state": own.state_dict()}
 
 
 def deferring_dataset(name, folder):

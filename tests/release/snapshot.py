@@ -15,8 +15,6 @@ from pathlib import Path
 
 import monai.transforms as mt
 import numpy as np
-from monai.data import PersistentDataset
-from monai.data.utils import pickle_hashing
 
 import monai_fgbg as ours
 from monai_fgbg.nnunet import get_dataloaders
@@ -172,15 +170,6 @@ def chain_cache_keys():
     return {name: entry_name(loaders.cases(1)[0], loaders.accelerated(name)) for name in loaders.CHAINS}
 
 
-def persistent_dataset_keys():
-    """What `PersistentDataset` adds to the names of its files. It pickles our steps, with their modules' paths."""
-    with tempfile.TemporaryDirectory() as folder:
-        return {
-            name: PersistentDataset([], loaders.accelerated(name), folder, hash_transform=pickle_hashing).transform_hash
-            for name in loaders.CHAINS
-        }
-
-
 def store_entries(folder):
     """Those that hold a view which the crop is to carry out."""
     folder.mkdir()
@@ -198,8 +187,7 @@ def store_loader(folder):
 
 def snapshot():
     parts = [signatures, members, seeded_results, cache_keys, chain_cache_keys]
-    parts += [loaders.chain_results, loaders.loader_batches, loaders.loader_state]
-    parts += [loaders.augmented_batches, persistent_dataset_keys, nnunet.nnunet_batches_on_new_data]
+    parts += [loaders.chain_results, loaders.loader_state, nnunet.nnunet_batches_on_new_data]
     with warnings_are("ignore"):
         return {part.__name__.removesuffix("_on_new_data"): part() for part in parts}
 

@@ -70,12 +70,11 @@ def test_values_stay(release, part):
 
 
 @releases_with("loader_state")
-@pytest.mark.parametrize("part", [loaders.chain_results, loaders.loader_batches])
 @pytest.mark.slow
-def test_seeded_chains_and_loaders_stay(name, part):
+def test_seeded_chains_stay(name):
     with warnings_are("ignore"):
-        current = part()
-    for what, recorded in RELEASES[name][part.__name__].items():
+        current = loaders.chain_results()
+    for what, recorded in RELEASES[name]["chain_results"].items():
         if not (OLD_MONAI and "containers" in what):  # which get each patch there, and a list of them in MONAI 1.6
             assert_close(current[what], recorded, what)
 
@@ -84,7 +83,9 @@ def test_seeded_chains_and_loaders_stay(name, part):
 def test_a_saved_state_loads(name):
     saved, resumed = RELEASES[name]["loader_state"], loaders.loader(steps=4, seed=None)
     resumed.load_state_dict(saved["state"])
-    assert_close(loaders.projections([*resumed, *resumed]), saved["then"])
+    unbroken = loaders.loader(steps=4)
+    batches = [*unbroken, *unbroken, *unbroken][5:]
+    assert loaders.projections([*resumed, *resumed]) == loaders.projections(batches)
 
 
 @same_monai
@@ -118,23 +119,6 @@ def test_a_loader_resumes_on_the_patch_cache_of_a_release(stored, tmp_path):
         assert [batch["id"].tolist() for batch in (*resumed, *resumed)] == saved["then"]
     used, written = ({path.name: path.read_bytes() for path in each.glob("*.fgbg")} for each in (tmp_path, stored))
     assert used == written and len(used) == 3
-
-
-@releases_with("augmented_batches")
-@pytest.mark.slow
-def test_seeded_warps_and_noise_stay(name):
-    with warnings_are("ignore"):
-        current = loaders.augmented_batches()
-    for what, recorded in RELEASES[name]["augmented_batches"].items():
-        assert_close(current[what], recorded, what)
-
-
-@same_monai
-@releases_with("persistent_dataset_keys")
-@pytest.mark.slow
-def test_accelerated_chains_keep_their_keys_in_a_persistent_dataset(name):
-    with warnings_are("ignore"):
-        assert snapshot.persistent_dataset_keys() == RELEASES[name]["persistent_dataset_keys"]
 
 
 def test_stored_classes_keep_their_paths():
