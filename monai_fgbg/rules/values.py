@@ -83,6 +83,7 @@ def not_finite(link: Link, voxels: Voxels) -> str | None:
 
 @rule("not-finite-weights")
 def not_finite_weights(voxels: Voxels) -> str | None:
+    """The weight map of a cropper must be finite."""
     if voxels.is_finite:
         return None
     return (

@@ -93,7 +93,7 @@ def test_the_front_is_cached(kind, tmp_path, monkeypatch):
     if kind == "CacheDataset":
         dataset = md.CacheDataset(cases, fast, progress=False)
     else:
-        dataset = getattr(ours if "LazyArray" in kind else md, kind)(cases, fast, tmp_path / "cache")
+        dataset = getattr(ours if "Patch" in kind else md, kind)(cases, fast, tmp_path / "cache")
     expected = augmented(*preprocessing()).set_random_state(4)(cases[1])
     with warnings_are("error"):
         dataset[1]
