@@ -11,7 +11,7 @@ from monai.transforms import Compose, RandomizableTrait
 from .._core.arrays import Array, plain
 from .._core.steps import step_name
 from ..compiler.frontend.reader import read
-from ..compiler.frontend.rule import ReadContext
+from ..ops.registry import ReadContext
 from ..runtime.fused import Fused
 from ..runtime.program import leaves_of
 from ..transforms.compose import leaves, runs_in_order

@@ -26,7 +26,7 @@ from ..nnunet.cases import Case
 from ..nnunet.patches import Amount
 from ..nnunet.spatial import Elastic, Spatial
 from ..nnunet.targets import Mirror
-from .every_step import KEYS, each_op
+from ..ops.registry import KEYS, examples
 from .phantom import ct_phantom
 from .scans import one_line
 
@@ -46,7 +46,7 @@ def _case(shape: tuple[int, ...]) -> dict[str, MetaTensor]:
 def step_differences(device: torch.device) -> Iterator[Outcome]:
     """For each op, in 2D and 3D: its name, and how it differs from MONAI's step on `device`, if it does."""
     for shape in SHAPES:
-        for name, step in each_op(len(shape)).items():
+        for name, step in examples(len(shape)).items():
             yield f"{name}, {len(shape)}D", _guarded(partial(_step_difference, step, _case(shape), device))
 
 

@@ -13,6 +13,7 @@ from monai.transforms import AsDiscreted, Compose
 from .._core.steps import step_name
 from .._core.warnings import warn
 from ..kernels.backend import host_backend
+from ..ops.registry import ReadContext
 from ..rules.rule import Allow, allowing, checked_allow
 from ..runtime.fused import Fused
 from ..runtime.generators import missing_worker_seed, note_worker_seed
@@ -23,7 +24,6 @@ from ..transforms.compose import is_lazy, runs_in_order, with_steps
 from .compile import compile, stages_of
 from .fixed_steps import POSTPROCESSING, Alone, FoldingCompose, StepLog, allowed_in, checked_front
 from .frontend.copies import as_eager, own_copy
-from .frontend.rule import ReadContext
 from .lazy_modes import NEAREST_KEPT, with_nearest_kept
 from .report import Report, corrected, lines_of, noted
 from .verify import why_cropper_differs

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from monai.transforms import Compose
 
+from ..ops.registry import ReadContext
 from ..runtime.fused import Fused, FusedSamples
 from ..runtime.program import Group, Program, Step, Transform, crops_in, nodes_by_stage, steps_of
 from .frontend.reader import read_chain
-from .frontend.rule import ReadContext
 from .passes.boxes import follow_boxes
 from .passes.groups import check_foldable, form_groups
 from .passes.lazy import fold_lazy_moves

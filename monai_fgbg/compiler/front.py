@@ -23,6 +23,7 @@ from ..arrays.deferred import Deferred, IntensityMap, deferred_on, has_deferred_
 from ..arrays.lazy_array import lazy_array_of, why_not_lazy
 from ..arrays.samples import loaded
 from ..ops.op import KeyedOp
+from ..ops.registry import REGISTRY, ReadContext
 from ..rules.indices import unused_indices
 from ..rules.rule import allowing
 from ..runtime.inversion import inverse_of
@@ -30,9 +31,7 @@ from ..runtime.random_crop import in_voxels_of, voxels_of
 from ..transforms.options import Sample
 from ..volumes.narrow_dtypes import compacted
 from ..volumes.volume import Volume, volume_of_array
-from .frontend import TABLE
 from .frontend.indexers import ADDED_POSTFIX
-from .frontend.rule import ReadContext
 
 
 class Unstored(Transform):
@@ -90,7 +89,7 @@ class Deferring(MapTransform, InvertibleTransform):
             return self.step({**data, **{key: volume.load() for key, volume in volumes.items()}})
         reason = next(filter(None, map(why_not_lazy, sources.values())), None)
         if reason is None:
-            op = cast(KeyedOp, TABLE[type(self.step)].read(self.step, ReadContext({})))
+            op = cast(KeyedOp, REGISTRY[type(self.step)].read(self.step, ReadContext({})))
             wrapped = {key: volumes.get(key) or volume_of_array(source) for key, source in sources.items()}
             if (reason := op.obstacle({key: lazy_array_of(volume) for key, volume in wrapped.items()})) is None:
                 return {**data, **{key: noted.noted() for key, noted in _deferring(op, wrapped).items()}}

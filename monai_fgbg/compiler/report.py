@@ -212,7 +212,7 @@ def _where(step: Step, before_the_crop: bool) -> str:
         return "what it chooses is folded"
     if step.op.kind.is_bookkeeping:
         return "it copies nothing"
-    if step.op.is_merged if step.kind is Kind.WARP else step.traits.joins or step.moves_voxels:
+    if step.op.is_merged if step.kind is Kind.WARP else step.can_merge or step.moves_voxels:
         return "into the crop" if before_the_crop else "into the copy of the patch"
     where = "the box that a patch needs" if before_the_crop else "the patch"
     return f"one pass over {where}, " + (
@@ -238,7 +238,7 @@ def _of_first_crop(step: Step, group: Group, earlier: Sequence[Step]) -> Line:
             return _line(step, FOLDED, reason, whole_volume=True)
         if changing := [leaf for leaf in leaves_of(earlier) if crop.late_index_keys and _changes(leaf, crop)]:
             once = ", or pass resample_once=True" * (
-                not group.resample_once and all(leaf.traits.joins for leaf in changing)
+                not group.resample_once and all(leaf.can_merge for leaf in changing)
             )
             names = " or ".join(dict.fromkeys(leaf.name for leaf in changing))
             reason += f". It scans a whole volume again whenever {names} fires; {_AFTER_THE_CROP}{once}"

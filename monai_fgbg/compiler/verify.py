@@ -22,12 +22,12 @@ from .._core.warnings import warn_once
 from ..arrays.samples import samples_in
 from ..geometry.grid import Shape
 from ..ops.op import Kind
+from ..ops.registry import ReadContext
 from ..runtime.fused import Fused
 from ..runtime.introspection import reachable
 from ..runtime.program import Group, Step
 from .frontend.copies import parts, swapped
 from .frontend.reader import read
-from .frontend.rule import ReadContext
 
 _SHAPES = (23, 6, 5), (21, 4)  # on the first axis, a zoom by a twentieth shows
 _LONGEST = 8  # so that a crop cuts one axis of the phantom, and a pad widens the others

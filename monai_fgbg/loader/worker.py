@@ -229,14 +229,10 @@ class BatchWorker:
                     piece.data = stage.entered(
                         self._without_pending(piece.data) if self._is_case_by_case else piece.data
                     )
-                runner.has_suspended = False
                 for piece in pieces:
                     at_work[0], source.aim, piece.aim = piece.case, piece.aim, None
                     piece.data = runner.run(piece.data)
                 source.aim = None
-                for piece in pieces if runner.has_suspended else ():
-                    at_work[0] = piece.case
-                    piece.data = runner.resume(piece.data)
 
     def _make_patches(
         self, stage: Fused, pieces: Sequence[_Piece], filled: dict[Hashable, torch.Tensor] | None

@@ -1,16 +1,21 @@
-"""Steps that convert, copy, drop or choose, and compute nothing."""
+"""Steps that convert, copy or drop keys, and compute nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import monai.transforms as mt
+import numpy as np
 import torch
 from monai.data import get_track_meta
 
+from .._core.arrays import torch_dtype
+from .._core.checks import require
 from ..arrays.actions import Action, Cast, Effect, Retype
-from ..arrays.metadata import Record
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Op
+from .registry import HAS_DEVICE, KEYS, ReadContext, folds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,47 +73,55 @@ class Rearrange(Op):
         return origins
 
 
-@dataclass(frozen=True, kw_only=True)
-class Choice(Op):
-    """Runs some of `count` steps: by default all of them, in order."""
-
-    count: int
-    takes_lists: bool  # one choice serves all the patches of a case, and leaves no record
-    kind = Kind.CHOICE
-
-    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
-        return range(self.count), {}
+def _dtypes(step: Any, dtypes: Any) -> dict[Any, Any]:
+    return {key: None if dtype is None else torch_dtype(dtype) for key, dtype in zip(step.keys, dtypes)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChooseOne(Choice):
-    """The op of `OneOf`: it runs one of its steps, chosen by their `weights`."""
-
-    weights: tuple[float, ...]
-
-    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
-        chosen = generators[0].multinomial(1, self.weights).argmax()
-        return [int(chosen)], {"index": chosen}
+@folds(mt.Identityd, examples={"identity": lambda _: mt.Identityd(KEYS)})
+def _read_identity(step: mt.Identityd, context: ReadContext) -> Convert:
+    return Convert(**context.basics(step), dtypes=dict.fromkeys(step.keys))
 
 
-@dataclass(frozen=True, kw_only=True)
-class ChooseSome(Choice):
-    """The op of `SomeOf`: it runs a random number of its steps."""
-
-    bounds: tuple[int, int]
-    repeats: bool
-    weights: tuple[float, ...] | None
-
-    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
-        size = generators[0].randint(self.bounds[0], self.bounds[1] + 1)
-        chosen = generators[0].choice(self.count, size, self.repeats, self.weights).tolist()
-        return chosen, {"applied_order": chosen}
+@folds(mt.CastToTyped, examples={"cast": lambda _: mt.CastToTyped("label", np.uint8)})
+def _read_cast(step: Any, context: ReadContext) -> Convert:
+    return Convert(**context.basics(step), dtypes=_dtypes(step, [own or step.converter.dtype for own in step.dtype]))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shuffle(Choice):
-    """The op of `RandomOrder`: it runs all its steps in a random order."""
+@folds(mt.EnsureTyped, examples={"type": lambda _: mt.EnsureTyped(KEYS, dtype=torch.float32)})
+def _read_ensure_type(step: mt.EnsureTyped, context: ReadContext) -> Convert:
+    inner = step.converter
+    require(inner.data_type == "tensor", "it makes NumPy arrays")
+    require(inner.device is None, HAS_DEVICE)
+    retype = Retype(inner.track_meta, keeps_trace=True)
+    return Convert(**context.basics(step), dtypes=_dtypes(step, step.dtype), retype=retype)
 
-    def choose(self, generators: Generators) -> tuple[Sequence[int], Record]:
-        order = generators[0].permutation(self.count)
-        return order.tolist(), {"applied_order": order}
+
+@folds(mt.ToTensord, examples={"tensor": lambda _: mt.ToTensord(KEYS)})
+def _read_to_tensor(step: mt.ToTensord, context: ReadContext) -> Convert:
+    inner = step.converter
+    require(inner.track_meta, "it has track_meta=False; EnsureTyped does the same")
+    require(inner.device is None, HAS_DEVICE)
+    dtypes = _dtypes(step, [inner.dtype] * len(step.keys))
+    return Convert(**context.basics(step, step), dtypes=dtypes, retype=Retype(True, keeps_trace=False))
+
+
+@folds(
+    mt.CopyItemsd,
+    examples={
+        "copied and deleted": lambda _: mt.Compose([mt.CopyItemsd("image", names="copy"), mt.DeleteItemsd("copy")])
+    },
+)
+def _read_copy(step: mt.CopyItemsd, context: ReadContext) -> Rearrange:
+    return Rearrange(**context.basics(step), copies=tuple(zip(step.keys * step.times, step.names)))
+
+
+@folds(mt.SelectItemsd, examples={"selected": lambda _: mt.SelectItemsd(KEYS)})
+def _read_select(step: mt.SelectItemsd, context: ReadContext) -> Rearrange:
+    return Rearrange(**context.basics(step))
+
+
+@folds(mt.DeleteItemsd, examples={})
+def _read_delete(step: mt.DeleteItemsd, context: ReadContext) -> Rearrange:
+    is_plain = not any(step.use_re) and all(isinstance(key, str) and step.sep not in key for key in step.keys)
+    require(is_plain, "its keys are patterns, or lie inside other values")
+    return Rearrange(**context.basics(step), drops=True)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
+from monai.utils import fall_back_tuple
 from torch.nn.functional import interpolate
 
 from .._core.limits import within_patch_limit
@@ -19,7 +22,9 @@ from ..kernels.operations import normal, uniform
 from .filters import Blur, gaussian
 from .moves import middle
 from .op import ArraySpecs, Effects, Generators, Range, Size, first_of
-from .warps import Ranges, WarpOp, centered_scaling, draw_parameters, on_centered_grids, result_size
+from .registry import KEYS, MODES, ReadContext, folds
+from .warp_options import Ranges, example_ranges, grid_sample_fields, modes_of, ranges_of
+from .warps import WarpOp, centered_scaling, draw_parameters, on_centered_grids, result_size
 
 _MOST_DEVIATIONS = 8.5  # a weighted sum of uniform noise lies beyond these with a chance below 1e-15
 
@@ -134,3 +139,45 @@ class SplineElastic(Elastic):
 
 def _centered(size: Shape | list[int]) -> np.ndarray:
     return np.asarray(np.indices(size) - (np.reshape(size, (-1, 1, 1)) - 1) / 2, np.float32)
+
+
+def _elastic(step: Any, inner: Any, context: ReadContext) -> dict[str, Any]:
+    # The step notes the device of its first input there, so only another one than the CPU can have been asked for.
+    fields = grid_sample_fields(modes_of(step, dtype=inner.resampler.dtype), inner.device)
+    return context.basics(step) | fields | {"size": inner.spatial_size, "ranges": ranges_of(inner.rand_affine_grid)}
+
+
+def _example(rank: int, **options: Any) -> Any:
+    if rank == 2:
+        return mt.Rand2DElasticd(KEYS, 4, (0.2, 0.5), mode=MODES, **options)
+    return mt.Rand3DElasticd(KEYS, (1, 2), (5, 20), mode=MODES, **options)
+
+
+@folds(
+    mt.Rand3DElasticd,
+    examples={
+        "elastic": lambda rank: _example(rank, prob=0.8, **example_ranges(rank)),
+        "elastic alone": lambda rank: _example(rank, prob=1),
+    },
+    generators=("rand_3d_elastic", "rand_3d_elastic.rand_affine_grid"),
+)
+def _read_elastic_3d(step: mt.Rand3DElasticd, context: ReadContext) -> SmoothedElastic:
+    inner = step.rand_3d_elastic
+    fields = _elastic(step, inner, context)
+    return SmoothedElastic(**fields, rank=3, magnitudes=inner.magnitude_range, sigmas=inner.sigma_range)
+
+
+@folds(
+    mt.Rand2DElasticd,
+    examples={
+        "elastic to a size": lambda rank: _example(
+            rank, spatial_size=(7,) * rank, prob=1 if rank == 2 else 0.6, padding_mode="zeros"
+        )
+    },
+    generators=("rand_2d_elastic", "rand_2d_elastic.rand_affine_grid", "rand_2d_elastic.deform_grid"),
+)
+def _read_elastic_2d(step: mt.Rand2DElasticd, context: ReadContext) -> SplineElastic:
+    inner = step.rand_2d_elastic
+    grid, fields = inner.deform_grid, _elastic(step, inner, context)
+    spacing = fall_back_tuple(grid.spacing, (1.0, 1.0))
+    return SplineElastic(**fields, rank=2, magnitudes=grid.magnitude, spacing=spacing)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
 
 from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
+from .._core.checks import require
 from ..arrays.actions import Effect
 from ..arrays.views import Block, Input, Pass, Turn, whole
 from ..geometry.grid import Shape, resolve_size
@@ -18,6 +21,7 @@ from ..geometry.plan import Window, all_channels
 from ..kernels.operations import combine, measured, normal, uniform
 from ..kernels.tasks import BIAS, FILL, LOW, NOISE, PLUS, SPREAD, counted
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, Size, first_of, for_all
+from .registry import KEYS, NOT_FLOAT32, ReadContext, folds, is_float32, numbers
 
 
 @dataclass(frozen=True)
@@ -187,3 +191,47 @@ class Dropout(KeyedOp):
         return (
             "its keys differ in shape" if len({spec.size for spec in specs.values()}) > 1 else super().obstacle(specs)
         )
+
+
+@folds(
+    mt.RandGaussianNoised,
+    examples={"noise": lambda _: mt.RandGaussianNoised("image", 0.7)},
+    generators=("rand_gaussian_noise",),
+)
+def _read_noise(step: mt.RandGaussianNoised, context: ReadContext) -> Noise:
+    inner = step.rand_gaussian_noise
+    require(numbers(inner.mean, inner.std) and inner.std >= 0, "its mean or std is not a plain number")
+    require(is_float32(inner.dtype), NOT_FLOAT32)
+    given: Any = {"mean": inner.mean, "deviation": inner.std, "draws_deviation": inner.sample_std}
+    return Noise(**context.basics(step), **given, is_counted=context.fast_noise)
+
+
+@folds(
+    mt.RandBiasFieldd,
+    examples={"bias": lambda _: mt.RandBiasFieldd("image", prob=0.7)},
+    generators=("rand_bias_field",),
+)
+def _read_bias_field(step: mt.RandBiasFieldd, context: ReadContext) -> BiasField:
+    inner = step.rand_bias_field
+    require(is_float32(inner.dtype), NOT_FLOAT32)
+    return BiasField(**context.basics(step), degree=inner.degree, coefficients=inner.coeff_range)
+
+
+@folds(
+    mt.RandCoarseDropoutd,
+    examples={
+        "dropout": lambda _: mt.RandCoarseDropoutd("image", 2, 3, max_holes=4, max_spatial_size=4, prob=0.8),
+        "kept holes": lambda _: mt.RandCoarseDropoutd(KEYS, 3, 4, False, 0.0, prob=0.8),
+    },
+    generators=("dropper",),
+)
+def _read_dropout(step: mt.RandCoarseDropoutd, context: ReadContext) -> Dropout:
+    inner: Any = step.dropper
+    value = inner.fill_value
+    return Dropout(
+        **context.basics(step),
+        counts=(inner.holes, inner.max_holes),
+        sizes=(inner.spatial_size, inner.max_spatial_size),
+        keeps_holes=not inner.dropout_holes,
+        value=float(value) if numbers(value) else value and tuple(value),
+    )

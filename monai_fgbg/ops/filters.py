@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
 
 from .._core.arrays import numpy_if_on_host
 from .._core.buffers import new_like
+from .._core.checks import require
 from ..arrays.actions import TO_FLOAT, Effect, Move
 from ..arrays.padding import Padding
 from ..arrays.views import Block, Input, Pass, Turn, View
@@ -21,6 +24,7 @@ from ..kernels.job import BORDER
 from ..kernels.operations import combine, median, smooth
 from ..kernels.tasks import SHARPEN
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range
+from .registry import ReadContext, folds
 
 
 def gaussian(sigma: float, truncated: float, approximation: str) -> np.ndarray:
@@ -132,3 +136,44 @@ class Median(KeyedOp):
             padded = Move(shift_map([-own for own in radii]), larger, Padding(BORDER))
             effects[key] = Effect((TO_FLOAT, padded, WindowMedian(radii)))
         return effects
+
+
+def _approximation(inner: Any) -> str:
+    require(inner.approx.lower() in ("erf", "sampled"), "the kernels lack its approx; pass 'erf' or 'sampled'")
+    return str(inner.approx.lower())
+
+
+@folds(
+    mt.RandGaussianSmoothd,
+    examples={"smooth": lambda _: mt.RandGaussianSmoothd("image", prob=0.7)},
+    generators=("rand_smooth",),
+)
+def _read_smooth(step: mt.RandGaussianSmoothd, context: ReadContext) -> Smooth:
+    inner = step.rand_smooth
+    sigmas = inner.sigma_x, inner.sigma_y, inner.sigma_z
+    return Smooth(**context.basics(step), sigmas=sigmas, approximation=_approximation(inner))
+
+
+@folds(
+    mt.RandGaussianSharpend,
+    examples={"sharpen": lambda _: mt.RandGaussianSharpend("image", alpha=(1, 3), prob=0.7)},
+    generators=("rand_sharpen",),
+)
+def _read_sharpen(step: mt.RandGaussianSharpend, context: ReadContext) -> Smooth:
+    inner = step.rand_sharpen
+    second: Any = inner.sigma2_x, inner.sigma2_y, inner.sigma2_z
+    return Smooth(
+        **context.basics(step),
+        sigmas=(inner.sigma1_x, inner.sigma1_y, inner.sigma1_z),
+        second_sigmas=tuple(tuple(own) if isinstance(own, Iterable) else (own, None) for own in second),
+        sharpenings=inner.alpha,
+        approximation=_approximation(inner),
+    )
+
+
+@folds(mt.MedianSmoothd, examples={"median": lambda rank: mt.MedianSmoothd("image", (1, 2, 0)[:rank])})
+def _read_median(step: mt.MedianSmoothd, context: ReadContext) -> Median:
+    radius = step.converter.radius
+    radii = tuple(radius) if isinstance(radius, Iterable) else (radius,)
+    require(all(type(own) is int and own >= 0 for own in radii), "its radius is not whole numbers")
+    return Median(**context.basics(step), radii=radius if isinstance(radius, int) else radii)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
 
+from .._core.checks import require
 from .._core.names import digits
 from ..arrays.actions import TO_FLOAT, Action, Effect, Pointwise
 from ..arrays.deferred import IntensityMap
@@ -19,6 +22,7 @@ from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, Point
 from ..kernels.operations import check_when_ready, measured
 from ..kernels.tasks import LOW
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
+from .registry import NOT_FLOAT32, ReadContext, folds, is_float32, numbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,3 +164,47 @@ class Discretize(KeyedOp):
             if self.thresholds[key] is not None and spec.dtype.is_floating_point and spec.dtype is not torch.float32:
                 return "its input is not float32; cast it first"
         return None
+
+
+@folds(
+    mt.ShiftIntensityd,
+    mt.RandShiftIntensityd,
+    examples={
+        "shift": lambda _: mt.RandShiftIntensityd("image", 0.3, prob=0.6, channel_wise=True),
+        "fixed shift": lambda _: mt.ShiftIntensityd("image", 1),
+    },
+    generators=("shifter",),
+)
+def _read_shift(step: Any, context: ReadContext) -> Shift:
+    inner = step.shifter
+    shifter = getattr(inner, "_shifter", inner)
+    require(
+        numbers(shifter.offset) and not shifter.safe and set(step.factor_key) == {None},
+        "it has safe, factor_key or an array as offset",
+    )
+    offsets = getattr(inner, "offsets", (shifter.offset,) * 2)
+    return Shift(**context.basics(step), offsets=offsets, by_channel=getattr(inner, "channel_wise", False))
+
+
+@folds(
+    mt.ScaleIntensityRanged, examples={"window": lambda _: mt.ScaleIntensityRanged("image", -1, 1.5, 0, 2, clip=True)}
+)
+def _read_window(step: Any, context: ReadContext) -> IntensityWindow:
+    inner = step.scaler
+    low, high = wanted = inner.b_min, inner.b_max
+    require(numbers(inner.a_min, inner.a_max, *[end for end in wanted if end is not None]), "its bounds are arrays")
+    require(inner.a_min != inner.a_max and not (inner.clip and low is high is None), "its range is empty or missing")
+    require(inner.dtype is None or is_float32(inner.dtype), NOT_FLOAT32)
+    bounds = low if inner.clip and low is not None else -math.inf, high if inner.clip and high is not None else math.inf
+    wanted = (0, 1) if None in wanted else wanted
+    return IntensityWindow(**context.basics(step), given=(inner.a_min, inner.a_max), wanted=wanted, bounds=bounds)
+
+
+@folds(mt.AsDiscreted, examples={"threshold": lambda _: mt.AsDiscreted("label", threshold=1.5)})
+def _read_discretize(step: mt.AsDiscreted, context: ReadContext) -> Discretize:
+    require(
+        not (any(step.argmax) or any(step.rounding) or step.converter.kwargs),
+        "it has argmax, rounding or further arguments",
+    )
+    classes, thresholds = (dict(zip(step.keys, own)) for own in (step.to_onehot, step.threshold))
+    return Discretize(**context.basics(step), classes=classes, thresholds=thresholds)

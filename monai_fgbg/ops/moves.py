@@ -1,4 +1,4 @@
-"""Flips, quarter turns, pads and crops. They only move voxels, so folding them is exact."""
+"""Flips, quarter turns and crops. They only move voxels, so folding them is exact."""
 
 from __future__ import annotations
 
@@ -8,23 +8,17 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
 
-from .._core.arrays import torch_dtype
-from .._core.buffers import new_like
-from .._core.limits import within_patch_limit
+from .._core.checks import require
 from ..arrays.actions import DropAxis, Effect, Move
-from ..arrays.metadata import Record, TraceId, record_of
-from ..arrays.padding import PADDINGS, Padding
-from ..arrays.views import Block, Input, Pass, View, whole
+from ..arrays.metadata import Record
 from ..geometry.grid import Shape, resolve_size
 from ..geometry.maps import flip_map, shift_map, turn_map
-from ..geometry.plan import Window
-from ..kernels.operations import call
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Op, Size, TestInput, first_of
-
-Widths = Sequence[tuple[int, int]]  # before and after each axis, that of the channels first
+from .registry import KEYS, ReadContext, folds
 
 
 @lru_cache(maxsize=256)
@@ -112,27 +106,10 @@ def cropping(size: Shape, slices: Sequence[slice]) -> tuple[Move, Record]:
     return Move(shift_map([own.start for own in ranges]), tuple(map(len, ranges))), {"cropped": margins}
 
 
-def padding(size: Shape, widths: Widths, mode: str, value: float, owner: str) -> tuple[Move, Record]:
-    """The move that pads an input of `size` by `widths`, with what a pad notes in the trace."""
-    padded = tuple(length + before + after for length, (before, after) in zip(size, widths[1:]))
-    beyond = Padding(PADDINGS[mode], value, owner) if padded != size else None
-    return Move(shift_map([-before for before, _ in widths[1:]]), padded, beyond), {"padded": widths, "mode": mode}
-
-
 def middle(target: Shape, size: Shape) -> list[slice]:
     """The slices of a box of the size `target` in the middle of `size`, as MONAI's center crop has them."""
     starts = [max(length // 2 - wanted // 2, 0) for length, wanted in zip(size, target)]
     return [slice(start, start + wanted) for start, wanted in zip(starts, target)]
-
-
-def fitting_info(
-    trace_ids: Sequence[TraceId], size: Shape, crop: tuple[Move, Record], pad: tuple[Move, Record]
-) -> Record:
-    """What a crop and then a pad note, which have these two `trace_ids`."""
-    return {
-        "pad_info": record_of(trace_ids[1], crop[0].size, pad[1]),
-        "crop_info": record_of(trace_ids[0], size, crop[1]),
-    }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +121,7 @@ class FixedCrop(KeyedOp):
     kind = Kind.MOVE
 
     def _crop(self, size: Shape) -> tuple[Move, Record]:
-        return cropping(size, _middle_of(self.size, size) if self.slices is None else self.slices)
+        return cropping(size, middle_of(self.size, size) if self.slices is None else self.slices)
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return {key: _moving(self, spec.size, *self._crop(spec.size)) for key, spec in specs.items()}
@@ -157,90 +134,9 @@ class FixedCrop(KeyedOp):
         )
 
 
-def _middle_of(wanted: Size, size: Shape) -> list[slice]:
+def middle_of(wanted: Size, size: Shape) -> list[slice]:
+    """`middle`, for a size as MONAI takes it."""
     return middle(resolve_size(wanted, size, "input", "roi_size"), size)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pad(KeyedOp):
-    """Pads up to a `size`, to a multiple of `divisor`, or by a `border`. If it `crops_too`, it gives that size."""
-
-    size: Size = None
-    divisor: Size = None
-    border: tuple[int, ...] | None = None  # one width for all sides, or one for each axis, or one for each side
-    at_end: bool = False  # and not evenly on both sides
-    crops_too: bool = False
-    modes: tuple[str, ...]
-    value: float
-    name: str = field(repr=False)
-    part_trace_ids: tuple[TraceId, ...] = field(default=(), repr=False)  # of that crop and of the pad
-    kind = Kind.PAD
-
-    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        return {key: self._effect(specs[key].size, mode) for key, mode in zip(self.keys, self.modes) if key in specs}
-
-    def _widths(self, size: Shape) -> Widths:
-        if self.border is not None:
-            if len(self.border) not in (1, len(size), 2 * len(size)):
-                raise ValueError(f"spatial_border {self.border} must have 1, {len(size)} or {2 * len(size)} widths.")
-            sides = np.repeat(self.border, 2 * len(size) // len(self.border)).tolist()
-            return ((0, 0), *zip(sides[::2], sides[1::2]))
-        if self.divisor is not None:
-            divisors = resolve_size(self.divisor, (1,) * len(size), "input", "k")
-            lacking = [-length % divisor for length, divisor in zip(size, divisors)]
-        else:
-            lacking = [max(wanted - length, 0) for wanted, length in zip(resolve_size(self.size, size, "input"), size)]
-        return ((0, 0), *[(0, width) if self.at_end else (width // 2, width - width // 2) for width in lacking])
-
-    def _effect(self, size: Shape, mode: str) -> Effect:
-        crop = cropping(size, _middle_of(self.size, size)) if self.crops_too else None
-        cropped = size if crop is None else crop[0].size
-        widths, by_extremes = self._widths(cropped), mode in EXTREMES
-        move, info = padding(cropped, widths, "constant" if by_extremes else mode, self.value, self.name)
-        pad = move, info = move, info | {"mode": mode}
-        pads = () if not move.padding else (PadByExtremes(widths[1:], EXTREMES[mode]),) if by_extremes else (move,)
-        within_patch_limit(move.size, f"The spatial_size, spatial_border or k of {self.name}")
-        if crop is None:
-            return Effect(pads, self.record(size, info), move.matrix)
-        record = self.record(size, fitting_info(self.part_trace_ids, size, crop, pad)) if self.trace_ids else None
-        return Effect((crop[0], *pads), record, crop[0].matrix @ move.matrix)
-
-    def whole_volume_work(self) -> str | None:
-        return "where it pads, it measures all of its input" if EXTREMES.keys() & self.modes else None
-
-
-EXTREMES = {"minimum": "amin", "maximum": "amax"}
-
-
-@dataclass(frozen=True)
-class PadByExtremes(Pass):
-    """As in NumPy, each line is padded with its own extreme, one axis after the other. `reduction` names that."""
-
-    widths: Widths
-    reduction: str
-    needs_whole_input = True
-
-    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
-        return given.channels, self._padded(given.size), given.dtype
-
-    def _padded(self, size: Shape) -> Shape:
-        return tuple(length + sum(own) for length, own in zip(size, self.widths))
-
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
-        block = given.values(whole(given.size))
-        padded = new_like(block, (len(block), *self._padded(given.size)), torch_dtype(block.dtype))
-        call(self._fill, padded, block)
-        return Block(padded)
-
-    def _fill(self, out: Any, block: Any) -> None:
-        inner = [slice(None), *(slice(before, before + n) for (before, _), n in zip(self.widths, block.shape[1:]))]
-        out[tuple(inner)] = block
-        reduction = getattr(np if isinstance(out, np.ndarray) else torch, self.reduction)
-        for axis in (axis for axis, own in enumerate(self.widths, 1) if any(own)):
-            earlier, later = [slice(None)] * axis, inner[axis + 1 :]
-            extremes = reduction(out[(*earlier, inner[axis], *later)], axis=axis, keepdims=True)
-            for side in (slice(None, inner[axis].start), slice(inner[axis].stop, None)):
-                out[(*earlier, side, *later)] = extremes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -297,3 +193,50 @@ class Crop(Op):
     @property
     def scans_label(self) -> bool:
         return self.label_key is not None and not self.index_keys
+
+
+@folds(
+    mt.Flipd,
+    mt.RandFlipd,
+    examples={"flip": lambda _: mt.Flipd(KEYS, (0, -1)), "random flip": lambda _: mt.RandFlipd(KEYS, 0.7, 0)},
+)
+def _read_flip(step: Any, context: ReadContext) -> Flip:
+    traced = (step, step.flipper) if isinstance(step, mt.RandFlipd) else (step.flipper,)
+    return Flip(**context.basics(step, *traced), axes=step.flipper.spatial_axis)
+
+
+@folds(mt.RandAxisFlipd, examples={"axis flip": lambda _: mt.RandAxisFlipd(KEYS, 0.7)}, generators=("flipper",))
+def _read_flip_any_axis(step: mt.RandAxisFlipd, context: ReadContext) -> FlipAnyAxis:
+    return FlipAnyAxis(**context.basics(step, step, step.flipper, step.flipper.flipper))
+
+
+@folds(mt.Rotate90d, examples={"fixed turns": lambda _: mt.Rotate90d(KEYS, -1)})
+def _read_turns(step: mt.Rotate90d, context: ReadContext) -> QuarterTurns:
+    turner = step.rotator
+    return QuarterTurns(**context.basics(step, turner), plane=tuple(turner.spatial_axes), turns=int(turner.k))
+
+
+@folds(mt.RandRotate90d, examples={"turns": lambda rank: mt.RandRotate90d(KEYS, 0.7, 4, (rank - 1, 0))})
+def _read_random_turns(step: mt.RandRotate90d, context: ReadContext) -> QuarterTurns:
+    return QuarterTurns(**context.basics(step, step, "Rotate90"), plane=tuple(step.spatial_axes), turns=step.max_k)
+
+
+@folds(mt.CenterSpatialCropd, examples={"center crop": lambda rank: mt.CenterSpatialCropd(KEYS, (5, -1, 4)[:rank])})
+def _read_center_crop(step: Any, context: ReadContext) -> FixedCrop:
+    return FixedCrop(**context.basics(step, step.cropper), size=step.cropper.roi_size)
+
+
+@folds(
+    mt.SpatialCropd,
+    examples={"fixed crop": lambda rank: mt.SpatialCropd(KEYS, roi_start=(1,) * rank, roi_end=(6,) * rank)},
+)
+def _read_crop(step: Any, context: ReadContext) -> FixedCrop:
+    require(not step.requires_current_data, "it takes its box from the sample")
+    return FixedCrop(**context.basics(step, step.cropper), slices=tuple(step.cropper.slices))
+
+
+@folds(mt.SqueezeDimd, examples={})
+def _read_squeeze(step: mt.SqueezeDimd, context: ReadContext) -> Squeeze:
+    dimension = step.converter.dim
+    require(dimension in (1, 2, 3, -1, -2, -3), "its dim is not a spatial axis")
+    return Squeeze(**context.basics(step), dimension=dimension or 0, updates_affine=step.converter.update_meta)

@@ -126,6 +126,11 @@ class Op:
         return {}
 
     @property
+    def can_merge(self) -> bool:
+        """Whether it can share one resampling with warps. If it is fixed, it can then be deferred on a Volume."""
+        return self.only_reorients or self.intensity_map is not None
+
+    @property
     def is_merged(self) -> bool:
         """Whether it shares one resampling with the other warps of its group."""
         return False

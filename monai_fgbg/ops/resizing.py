@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
-from monai.utils import TraceKeys, ensure_tuple_rep
+from monai.transforms.utils import scale_affine
+from monai.utils import TraceKeys, ensure_tuple, ensure_tuple_rep
 
 from .._core.arrays import torch_dtype
 from .._core.buffers import new_like
+from .._core.checks import require
 from .._core.limits import within_patch_limit
 from ..arrays.actions import TO_FLOAT, Action, Effect, Warp
 from ..arrays.metadata import TraceId, record_of
@@ -23,10 +28,15 @@ from ..geometry.plan import Window
 from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
 from ..kernels.operations import resize
 from ..kernels.transfers import is_on_host
-from .moves import cropping, fitting_info, middle, padding
+from .moves import cropping, middle
 from .op import ArraySpec, ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, Size, first_of
+from .pads import fitting_info, padding
+from .registry import KEYS, ReadContext, folds, linear_mode, numbers
+from .warp_options import KERNEL_MODES, modes_of, with_defaults
 from .warps import WarpOp, result_size
 
+_ZOOM_PADDINGS = {"constant", "edge", "replicate", "reflect", "symmetric"}
+_AFFINE_ALIGNS_CORNERS = "align_corners" in inspect.signature(scale_affine).parameters
 _FITTING = tuple(TraceId(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
 
 
@@ -108,6 +118,7 @@ class Resize(ResizingOp):
 
     size: Size
     longest: int | None  # the length that the longest axis gets, in place of `size`
+    can_merge = False  # only after a crop
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         effects = {}
@@ -195,3 +206,67 @@ class LowResolution(KeyedOp):
             coarse = within_patch_limit(tuple(max(round(n * factor), 1) for n in spec.size), "zoom_range")
             effects[key] = Effect((resampling(spec.size, coarse, self.down), resampling(coarse, spec.size, self.up)))
         return effects
+
+
+def _resizing(step: Any, inner: Any) -> dict[str, Any]:
+    modes, inexact = with_defaults(modes_of(step, ["area"]), inner), None
+    if any(mode.align_corners is not None and not mode.linear for mode in modes.values()):
+        inexact = "torch takes align_corners only with a linear mode"
+    if any(str(mode.padding) not in _ZOOM_PADDINGS for mode in modes.values()) and not isinstance(step, mt.Resized):
+        inexact = "its padding_mode is not one of np.pad's"
+    return {"modes": modes, "inexact": inexact, "affine_aligns_corners": _AFFINE_ALIGNS_CORNERS}
+
+
+@folds(
+    mt.Zoomd,
+    mt.RandZoomd,
+    examples={
+        "area zoom": lambda _: mt.RandZoomd(KEYS, 0.8, 0.7, 1.4, ("area", "nearest")),
+        "linear zoom": lambda rank: mt.RandZoomd(
+            KEYS, 0.8, 0.7, 1.4, (linear_mode(rank), "nearest"), "constant", (True, None)
+        ),
+        "fixed zoom": lambda rank: mt.Zoomd(KEYS, 1.3, (linear_mode(rank), "nearest-exact"), keep_size=False),
+    },
+    generators=("rand_zoom",),
+)
+def _read_zoom(step: Any, context: ReadContext) -> Zoom:
+    is_random = isinstance(step, mt.RandZoomd)
+    inner = step.rand_zoom if is_random else step.zoomer
+    require(not inner.kwargs, "the kernels lack further padding arguments; leave them out")
+    given: Any = {"ranges": tuple(zip(inner.min_zoom, inner.max_zoom))} if is_random else {"factors": inner.zoom}
+    basics = context.basics(step, step, inner, "Zoom") if is_random else context.basics(step, inner)
+    return Zoom(**basics, **_resizing(step, inner), **given, keeps_size=inner.keep_size)
+
+
+@folds(
+    mt.Resized,
+    examples={
+        "resize": lambda rank: mt.Resized(KEYS, (13, 5, 8)[:rank], mode=(linear_mode(rank), "nearest")),
+        "longest resize": lambda _: mt.Resized(KEYS, 11, "longest", ("area", "nearest-exact")),
+    },
+)
+def _read_resize(step: mt.Resized, context: ReadContext) -> Resize:
+    inner: Any = step.resizer
+    require(not any(step.anti_aliasing), "the kernels lack anti_aliasing")
+    longest = inner.spatial_size if inner.size_mode == "longest" else None
+    require(longest is None or numbers(longest), "its spatial_size is not one number")
+    size = ensure_tuple(inner.spatial_size) if longest is None else None
+    return Resize(**context.basics(step, inner), **_resizing(step, inner), size=size, longest=longest)
+
+
+@folds(
+    mt.RandSimulateLowResolutiond,
+    examples={
+        "low resolution": lambda rank: mt.RandSimulateLowResolutiond("image", 0.7, upsample_mode=linear_mode(rank))
+    },
+    generators=("sim_lowres_tfm",),
+)
+def _read_low_resolution(step: mt.RandSimulateLowResolutiond, context: ReadContext) -> LowResolution:
+    inner: Any = step.sim_lowres_tfm
+    modes = [Mode(str(name)) for name in (inner.downsample_mode, inner.upsample_mode)]
+    require(
+        {mode.name for mode in modes} <= {*KERNEL_MODES, "area"},
+        "the kernels lack its downsample_mode or upsample_mode",
+    )
+    down, up = (replace(mode, align_corners=mode.linear and inner.align_corners) for mode in modes)
+    return LowResolution(**context.basics(step), factors=inner.zoom_range, down=down, up=up)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
 
 from .._core.buffers import new_like
+from .._core.checks import require
 from ..arrays.actions import Cast, Effect, Warp
 from ..arrays.views import Block, Input, Pass, View, plain_view, whole
 from ..geometry.grid import Shape
@@ -19,6 +22,7 @@ from ..geometry.plan import Window
 from ..kernels.job import Displacement
 from ..kernels.operations import call, resize
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, TestInput
+from .registry import HAS_DEVICE, KEYS, MODES, ReadContext, folds, linear_mode
 from .resizing import resampling
 
 
@@ -164,3 +168,65 @@ class _Enlarged(Pass):
     def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
         out = new_like(given.floats(whole(given.size)), (len(self.coarse), *self.size), torch.float32)
         return Block(_enlarge(self.coarse, self.mode, out))
+
+
+def _field(step: Any, context: ReadContext, modes: Sequence[Any]) -> dict[str, Any]:
+    inner = step.trans.sfield
+    require(inner.spatial_size is not None and len(inner.spatial_size) in (2, 3), "it has no spatial_size in 2D or 3D")
+    require(inner.field.is_cpu, HAS_DEVICE)
+    linear = "bilinear" if len(inner.spatial_size) == 2 else "trilinear"
+    known = (linear,) if inner.align_corners is not None else (linear, "area", "nearest", "nearest-exact")
+    require(all(str(mode) in known for mode in modes), "the kernels lack the mode of its field")
+    for old, new, zoom in zip(inner.total_rand_size, inner.spatial_size, inner.spatial_zoom):
+        # MONAI gives torch a factor and not a size.
+        is_same = math.floor(old * zoom) == new and np.float32(1 / zoom) == np.float32(old) / np.float32(new)
+        require(is_same, "its spatial_size over its rand_size rounds badly; change one of them")
+    return context.basics(step) | {
+        "size": tuple(inner.spatial_size),
+        "coarse_size": tuple(inner.rand_size),
+        "pad": inner.pad,
+        "pad_value": inner.field.ravel()[0].item(),
+        "values": (inner.low, inner.high),
+        "field_modes": {key: Mode(mode, align_corners=inner.align_corners) for key, mode in zip(step.keys, modes)},
+    }
+
+
+def _example(kind: Any, keys: Any, rank: int, **options: Any) -> mt.Compose:
+    """A smooth field is made for one size, so a step before it gives that."""
+    size = (9, 12, 7)[:rank]
+    return mt.Compose([mt.ResizeWithPadOrCropd(KEYS, size), kind(keys, size, (3, 2, 4)[:rank], prob=0.8, **options)])
+
+
+@folds(
+    mt.RandSmoothFieldAdjustContrastd,
+    mt.RandSmoothFieldAdjustIntensityd,
+    examples={
+        "field of exponents": lambda rank: _example(
+            mt.RandSmoothFieldAdjustContrastd, "image", rank, gamma=(1, 3), pad=1
+        ),
+        "field of factors": lambda rank: _example(
+            mt.RandSmoothFieldAdjustIntensityd, "image", rank, mode=linear_mode(rank)
+        ),
+    },
+    generators=("trans", "trans.sfield"),
+)
+def _read_adjust(step: Any, context: ReadContext) -> AdjustByField:
+    is_exponent = isinstance(step, mt.RandSmoothFieldAdjustContrastd)
+    return AdjustByField(**_field(step, context, step.mode), is_exponent=is_exponent)
+
+
+@folds(
+    mt.RandSmoothDeformd,
+    examples={
+        "smooth deformation": lambda rank: _example(
+            mt.RandSmoothDeformd, KEYS, rank, field_mode=linear_mode(rank), def_range=0.3, grid_mode=MODES
+        )
+    },
+    generators=("trans", "trans.sfield"),
+)
+def _read_deform(step: mt.RandSmoothDeformd, context: ReadContext) -> DeformByField:
+    inner = step.trans
+    require({*map(str, step.grid_mode)} <= {"bilinear", "nearest"}, "its grid_mode is neither bilinear nor nearest")
+    require(inner.grid_dtype is torch.float32, "its grid_dtype is not float32")
+    modes = (Mode(own, inner.grid_padding_mode, inner.grid_align_corners) for own in step.grid_mode)
+    return DeformByField(**_field(step, context, step.field_mode), modes=dict(zip(step.keys, modes)))

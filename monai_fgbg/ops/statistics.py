@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import monai.transforms as mt
 import numpy as np
 import torch
 
-from .._core.arrays import Array, numpy_if_on_host, to_numpy
-from ..arrays.actions import TO_FLOAT, Effect
-from ..arrays.metadata import Record
+from .._core.arrays import Array, numpy_if_on_host
+from .._core.checks import require
+from ..arrays.actions import TO_FLOAT
 from ..arrays.renderer import with_point_ops
 from ..arrays.views import Block, Input, Pass
-from ..geometry.grid import Shape
 from ..geometry.plan import Window
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, PointOp, PointOps
-from ..kernels.operations import as_float32, combine, derived, holds, measured
+from ..kernels.operations import as_float32, combine, derived, measured
 from ..kernels.tasks import COUNT, HIGH, LOW, MEAN, PIECEWISE, POWER, VARIANCE, Numbers
-from ..kernels.transfers import FetchedOnUse
-from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
+from .intensities import Scale
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, first_of, for_all
+from .registry import KEYS, NOT_FLOAT32, ReadContext, folds, is_float32, numbers
 
 
 @dataclass(frozen=True)
@@ -35,75 +36,14 @@ class Measured(Pass):
         return self.work(given.values(window))
 
 
-def _groups(block: Array, by_channel: bool) -> list[Array]:
+def channel_groups(block: Array, by_channel: bool) -> list[Array]:
+    """Each channel of `block`, or all of it."""
     return [block[at : at + 1] for at in range(len(block))] if by_channel else [block]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Normalize(KeyedOp):
-    """The op of `NormalizeIntensityd`. Without given `means` and `deviations`, it uses those of the input."""
-
-    means: Sequence[float] | None
-    deviations: Sequence[float] | None
-    nonzero: bool
-    by_channel: bool
-    kind = Kind.STATISTIC
-
-    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        effects = {}
-        for key, spec in specs.items():
-            info: Record = {"channel_wise": self.by_channel, "nonzero": self.nonzero}
-            effects[key] = Effect((TO_FLOAT, Measured(partial(self._measure, info))), self.record(spec.size, info))
-        return effects
-
-    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
-        return TestInput(shape, len(self.means or self.deviations or (0, 0)) if self.by_channel else 2)
-
-    def _measure(self, info: Record, block: Array) -> Block:
-        """The record learns what was measured, since inversion needs that."""
-        given = np.full((len(block) if self.by_channel else 1, 2), np.nan)
-        for column, own in zip(given.T, (self.means, self.deviations)):
-            column[:] = own[: len(given)] if own else np.nan
-        needs_none = not (self.nonzero or np.isnan(given).any())
-        found = (
-            np.ones((len(given), 5)) if needs_none else measured(block, self.by_channel, self.nonzero, extremes=False)
-        )
-        means, negated, deviations = derived(_standardizing, 3, found, given)
-
-        def vanished() -> list[torch.Tensor]:
-            groups = zip(_groups(block, self.by_channel), means.tolist()) if self.trace_ids else ()
-            return [torch.from_numpy(_places_of(*each)) for each in groups]
-
-        noted = {"sub": means.tolist, "div": deviations.tolist} | ({"zeroed_idx": vanished} if self.nonzero else {})
-        for name, fetch in noted.items():
-            info[name] = (
-                FetchedOnUse(block.device, fetch) if isinstance(block, torch.Tensor) and block.is_cuda else fetch()
-            )
-        if self.nonzero:
-            return Block(block, (PointOp(STANDARDIZE_NONZERO, means, deviations),))
-        return Block(block, (PointOp(ADD, negated), PointOp(DIVIDE, deviations)))
-
-    def obstacle(self, specs: ArraySpecs) -> str | None:
-        counts = {len(own) for own in (self.means, self.deviations) if own is not None}
-        fits = not self.by_channel or all(counts <= {spec.channels} for spec in specs.values())
-        return None if fits else "its subtrahend or divisor does not have one number for each channel"
-
-
-def _standardizing(xp: Any, found: Numbers, given: Numbers) -> Sequence[Numbers]:
-    measures = (found[COUNT] == 0) | xp.isnan(given)
-    mean = xp.where(measures[0], as_float32(found[MEAN]), given[0])
-    deviation = xp.where(measures[1], as_float32(found[VARIANCE] ** 0.5), given[1])
-    return mean, -mean, deviation + (deviation == 0)
-
-
-def _places_of(values: Array, value: float) -> np.ndarray:
-    """The flat positions of a `value` that is not zero. Nearly always there are none."""
-    may_occur = value and (
-        float(value).is_integer() or not (isinstance(values, np.ndarray) and values.dtype.kind != "f")
-    )
-    if not may_occur or not holds(values, value):
-        return np.empty(0, np.int64)
-    return np.flatnonzero(to_numpy(values) == np.float32(value))
+def on_a_copy(step: Any) -> mt.Compose:
+    """For the example of a `step` that MONAI does in place, on patches that may overlap."""
+    return mt.Compose([mt.Flipd(KEYS), step])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -211,7 +151,7 @@ def with_gamma(gammas: np.ndarray, signs: np.ndarray, keeps_moments: bool, block
     before = measured(block, by_channel := len(gammas) > 1, moments=keeps_moments)
     start, negated, span, divisor = derived(_unit_range, 4, before, signs)
     values = with_point_ops(block, (PointOp(ADD, negated), PointOp(DIVIDE, divisor)))
-    for group, gamma in zip(_groups(numpy_if_on_host(values), by_channel), gammas.tolist()):
+    for group, gamma in zip(channel_groups(numpy_if_on_host(values), by_channel), gammas.tolist()):
         combine(POWER, group, gamma)
     if not keeps_moments:
         return Block(values, (PointOp(MULTIPLY, span), PointOp(ADD, start)))
@@ -252,3 +192,74 @@ def _shift_histogram(heights: np.ndarray, block: Array) -> Block:
     values = with_point_ops(block, ())
     combine(PIECEWISE, values, *measured(block, moments=False).T[LOW:], tables=[heights])
     return Block(values)
+
+
+@folds(
+    mt.ScaleIntensityd,
+    mt.RandScaleIntensityd,
+    examples={
+        "scale": lambda _: mt.RandScaleIntensityd("image", (-2, 1), prob=0.6),
+        "fixed scale": lambda _: mt.ScaleIntensityd("image", None, None, -3),
+        "to a range": lambda _: mt.ScaleIntensityd("image", -1, 2, channel_wise=True),
+    },
+    generators=("scaler",),
+)
+def _read_scale(step: Any, context: ReadContext) -> Scale | ScaleToRange:
+    inner = step.scaler
+    require(inner.dtype is None or is_float32(inner.dtype), NOT_FLOAT32)
+    if isinstance(step, mt.RandScaleIntensityd):
+        return Scale(**context.basics(step), factors=inner.factors, by_channel=inner.channel_wise)
+    if inner.minv is None and inner.maxv is None:
+        return Scale(**context.basics(step), factors=(inner.factor or 0,) * 2)
+    require(is_float32(inner.dtype), NOT_FLOAT32)
+    wanted = (0, 1) if None in (inner.minv, inner.maxv) else (inner.minv, inner.maxv)
+    require(numbers(*wanted), "its bounds are arrays")
+    given: Any = {"wanted": wanted, "if_constant": 1 if inner.minv is None else inner.minv}
+    return ScaleToRange(**context.basics(step), **given, by_channel=inner.channel_wise)
+
+
+@folds(
+    mt.RandStdShiftIntensityd,
+    examples={"deviation shift": lambda _: on_a_copy(mt.RandStdShiftIntensityd("image", 0.5, 0.7, channel_wise=True))},
+    generators=("shifter",),
+)
+def _read_shift_by_deviation(step: mt.RandStdShiftIntensityd, context: ReadContext) -> ShiftByDeviation:
+    inner = step.shifter
+    require(is_float32(inner.dtype), NOT_FLOAT32)
+    given: Any = {"factors": inner.factors, "nonzero": inner.nonzero, "by_channel": inner.channel_wise}
+    return ShiftByDeviation(**context.basics(step), **given)
+
+
+@folds(
+    mt.RandScaleIntensityFixedMeand,
+    examples={"fixed mean": lambda _: mt.RandScaleIntensityFixedMeand("image", 0.3, preserve_range=True, prob=0.7)},
+    generators=("scaler",),
+)
+def _read_scale_about_mean(step: mt.RandScaleIntensityFixedMeand, context: ReadContext) -> ScaleAboutMean:
+    inner = step.scaler
+    require(inner.dtype is None or is_float32(inner.dtype), NOT_FLOAT32)
+    given: Any = {"factors": inner.factors, "keeps_mean": inner.fixed_mean, "keeps_range": inner.preserve_range}
+    return ScaleAboutMean(**context.basics(step), **given, by_channel=getattr(inner, "channel_wise", False))
+
+
+@folds(
+    mt.RandAdjustContrastd,
+    examples={
+        "contrast": lambda _: mt.RandAdjustContrastd("image", 0.7, (0.9, 2.5)),
+        "retained contrast": lambda _: mt.RandAdjustContrastd("image", 1, (0.9, 1.5), True, True),
+    },
+    generators=("adjuster",),
+)
+def _read_gamma(step: mt.RandAdjustContrastd, context: ReadContext) -> Gamma:
+    gammas, inner = step.adjuster.gamma, step.adjuster.adjust_contrast
+    require(min(gammas) > 0, "its gamma can be zero or less")
+    return Gamma(**context.basics(step), gammas=gammas, inverts=inner.invert_image, keeps_moments=inner.retain_stats)
+
+
+@folds(
+    mt.RandHistogramShiftd,
+    examples={"histogram": lambda _: mt.RandHistogramShiftd("image", (4, 9), 0.7)},
+    generators=("shifter",),
+)
+def _read_histogram_shift(step: mt.RandHistogramShiftd, context: ReadContext) -> HistogramShift:
+    return HistogramShift(**context.basics(step), knot_counts=step.shifter.num_control_points)

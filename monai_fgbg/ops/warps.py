@@ -8,20 +8,22 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial, reduce
 from typing import Any, NamedTuple
 
+import monai.transforms as mt
 import numpy as np
 import torch
-from monai.data import get_track_meta
-from monai.networks.utils import to_norm_affine
 from monai.transforms.utils import create_rotate, create_scale, create_shear, create_translate
-from monai.utils import ensure_tuple, ensure_tuple_rep
+from monai.utils import ensure_tuple
 
+from .._core.arrays import to_numpy
+from .._core.checks import require
 from .._core.limits import within_patch_limit
-from .._core.names import file_name
-from ..arrays.actions import TO_FLOAT, Effect, Move, Warp
+from ..arrays.actions import TO_FLOAT, Effect, Warp
 from ..geometry.grid import Shape, resolve_size
-from ..geometry.maps import about_centers, identity_map, shift_map, with_rank
+from ..geometry.maps import about_centers, identity_map, with_rank
 from ..kernels.job import SamplingGrid
-from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, Size, first_of
+from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Size, first_of
+from .registry import KEYS, MODES, ReadContext, folds
+from .warp_options import Ranges, example_ranges, grid_sample_fields, modes_of, ranges_of
 
 
 def result_size(spatial_size: Size, before: Shape) -> Shape:
@@ -42,6 +44,10 @@ class WarpOp(KeyedOp):
     @property
     def key_modes(self) -> Mapping[Hashable, Mode]:
         return self.modes
+
+    @property
+    def can_merge(self) -> bool:
+        return self.is_affine
 
     @property
     def is_merged(self) -> bool:
@@ -117,9 +123,6 @@ def _rotation(rank: int, angles: Sequence[float] | float) -> np.ndarray:
 def _scaling(rank: int, factors: Sequence[float] | float) -> np.ndarray:
     given = (factors if isinstance(factors, list) else ensure_tuple(factors))[:rank]
     return np.diag([*given, *[1.0] * (rank + 1 - len(given))])
-
-
-Ranges = tuple[tuple[Range, ...], ...]  # of the first four Parameters
 
 
 def draw_parameters(random: np.random.RandomState, ranges: Ranges) -> Parameters:
@@ -202,76 +205,41 @@ class Affine(WarpOp):
         generators[2].random_sample(times * sum(map(len, self.ranges)))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Rotate(WarpOp):
-    """The op of `Rotated` and `RandRotated`."""
-
-    keeps_size: bool
-    ranges: tuple[Range, ...] = ()
-    angles: Sequence[float] | float = ()
-    rotate_order: str = "XYZ"
-
-    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        fires, drawn = self.fires(generators), None
-        if self.prob is not None:
-            generators[1].random_sample()
-            drawn = [generators[1].uniform(*own) for own in self.ranges]
-        if not fires:
-            return self.unfired(specs)
-        effects = {}
-        for key, spec in specs.items():
-            rank, mode = len(spec.size), self.modes[key]
-            count = 1 if rank == 2 else 3
-            angles = ensure_tuple_rep(self.angles, count) if drawn is None else drawn[:count]
-            turn = Parameters(angles, rotate_order=self.rotate_order).matrix(rank)
-            spans = np.abs(turn[:-1, :-1]) @ spec.size
-            size = spec.size if self.keeps_size else tuple((spans + 0.5).astype(int).tolist())
-            matrix = about_centers(turn, spec.size, size)
-            if self.merges:
-                effects[key] = self.merging(key, matrix, size)
-                continue
-            sampled = _on_aligned_corners(matrix, spec.size, size) if mode.align_corners else matrix
-            is_rough = (mode.dtype or spec.dtype) is torch.float32 and self.needs_sampling_grid(key, sampled, size)
-            grid = _sampling_grid_of(matrix, spec.size, size, bool(mode.align_corners)) if is_rough else None
-            info = {"rot_mat": matrix.copy(), "padding_mode": mode.padding, **mode.noted(spec)}
-            warp = Warp(sampled, size, mode.linear, mode.beyond, path=grid)
-            effects[key] = Effect((warp,), self.record(spec.size, info), matrix)
-        return effects
+@folds(
+    mt.RandAffined,
+    examples={
+        "affine": lambda rank: mt.RandAffined(KEYS, prob=0.7, mode=MODES, shear_range=(0.1,), **example_ranges(rank)),
+        "affine to a size": lambda rank: mt.RandAffined(
+            KEYS, (7,) * rank, 1, mode=MODES, padding_mode="zeros", **example_ranges(rank)
+        ),
+        "cached affine": lambda rank: mt.RandAffined(
+            KEYS, (6,) * rank, 1, mode=MODES, padding_mode="border", cache_grid=True, **example_ranges(rank)
+        ),
+    },
+    generators=("rand_affine", "rand_affine.rand_affine_grid"),
+)
+def _read_random_affine(step: mt.RandAffined, context: ReadContext) -> Affine:
+    inner = step.rand_affine
+    fields = grid_sample_fields(modes_of(step, dtype=inner.resampler.dtype), inner.resampler.device)
+    ranges = ranges_of(inner.rand_affine_grid)
+    return Affine(**context.basics(step, step, inner), **fields, size=inner.spatial_size, ranges=ranges)
 
 
-def _on_aligned_corners(matrix: np.ndarray, before: Shape, size: Shape) -> np.ndarray:
-    """As MONAI samples an axis of one voxel: in the result that lies at one half, and in the input it is never left."""
-    within = np.diag([*(float(length > 1) for length in before), 1])
-    sampled: np.ndarray = within @ matrix @ shift_map([0.5 * (length == 1) for length in size])
-    return sampled
-
-
-def _sampling_grid_of(matrix: np.ndarray, before: Shape, size: Shape, align_corners: bool) -> SamplingGrid:
-    """That of torch's `affine_grid`, which begins with the last axis."""
-    weights = to_norm_affine(torch.from_numpy(matrix).float()[None], before, size, align_corners)[0, :-1].numpy()
-    ends = [torch.linspace(-1, 1, length) if length > 1 else torch.zeros(1) for length in size]
-    ticks = tuple((own if align_corners else own * (len(own) - 1) / len(own)).numpy() for own in ends)
-    order = tuple(reversed(range(len(size))))
-    return SamplingGrid(identity_map(len(size)), ticks, order, weights, np.ones(len(size)), True, align_corners)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Regrid(WarpOp):
-    """A new spacing or orientation, whose `grids` follow from the affines. Without `modes`, it only moves voxels."""
-
-    grids: Callable[[ArraySpecs], Mapping[Hashable, tuple[np.ndarray, Shape]]]  # a pure function
-
-    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        for key, spec in specs.items():
-            if not np.isfinite(spec.affine).all() or np.linalg.matrix_rank(spec.affine) < len(spec.affine):
-                raise ValueError(
-                    f"The affine of {key!r} of {file_name(spec.meta) or 'the sample'} is singular or not finite, so it "
-                    f"has no spacing or orientation: {spec.affine[:-1].tolist()}. Mend the header of that file."
-                )
-        return {
-            key: self.merging(key, matrix, size) if self.modes else Effect((Move(matrix, size),), None, matrix)
-            for key, (matrix, size) in self.grids(specs).items()
-        }
-
-    def obstacle(self, specs: ArraySpecs) -> str | None:
-        return None if get_track_meta() else "it needs the metadata that set_track_meta(False) drops"
+@folds(
+    mt.Affined,
+    examples={
+        "fixed affine": lambda rank: mt.Affined(KEYS, 0.3, scale_params=(1.13,) * rank, mode=MODES),
+        "whole steps": lambda _: mt.Affined(KEYS, translate_params=(2, -1), mode=MODES, padding_mode="zeros"),
+    },
+)
+def _read_affine(step: Any, context: ReadContext) -> Affine:
+    inner, grid = step.affine, step.affine.affine_grid
+    require(not grid.align_corners, "the kernels lack its align_corners; leave that out")
+    fields = grid_sample_fields(modes_of(step, dtype=inner.resampler.dtype), inner.resampler.device)
+    if grid.dtype is not torch.float32:
+        fields["inexact"] = "its dtype is not float32"
+    parameters = grid.rotate_params, grid.shear_params, grid.translate_params, grid.scale_params
+    fixed: Any = Parameters(*parameters, getattr(grid, "rotate_order", "XYZ"))
+    if grid.affine is not None:
+        fixed = np.asarray(to_numpy(torch.as_tensor(grid.affine)), float)
+    return Affine(**context.basics(step, inner), **fields, size=inner.spatial_size, fixed=fixed)

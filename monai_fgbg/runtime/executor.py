@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from monai.data import MetaTensor, get_track_meta
@@ -28,10 +28,11 @@ from ..arrays.lazy_array import (
 )
 from ..arrays.metadata import Record
 from ..arrays.renderer import render
-from ..arrays.samples import Data, Sample, loaded, map_samples, materialize, samples_in
+from ..arrays.samples import Data, Sample, loaded, map_samples, materialize
 from ..arrays.views import plain_view
 from ..geometry.maps import identity_map
-from ..ops.bookkeeping import Choice, Rearrange
+from ..ops.bookkeeping import Rearrange
+from ..ops.containers import Choice
 from ..ops.moves import Crop
 from ..ops.op import KeyedOp, Kind
 from ..rules.moves import boxes_left_behind
@@ -49,13 +50,6 @@ _NEED_ALL_AXES = Kind.WARP, Kind.FILTER
 Runner = Callable[[Any], Data]  # runs one step on a sample, which it may change
 
 
-class Suspended(NamedTuple):
-    """A sample whose steps from `at` on draw only after all other samples of the batch have had their turn."""
-
-    data: Data
-    at: int
-
-
 class GroupRunner:
     """Runs a `group` of folded steps on samples, with the generators that it gets from `generator_source`.
 
@@ -71,33 +65,12 @@ class GroupRunner:
         self._merges = group.resample_once and self._has_warps
         self._is_barrier = group.resample_once and (self._has_warps or crop_at is not None)
         self._restarts = (self._is_barrier or bool(group.boxes)) and not is_first
-        self._is_a_choice = group.steps[0].kind is Kind.CHOICE
         self._runners = [self._runner(step) for step in group.steps]
-        # An intensity map that must run as it is draws after the other samples of its batch, as it does unfolded.
-        self._may_suspend = [
-            step.op is not None and step.op.intensity_map is not None and (crop_at is None or at > crop_at)
-            for at, step in enumerate(group.steps)
-        ]
-        self.has_suspended = False  # since this was last reset; only then does `resume` have work to do
 
     def run(self, data: Data) -> Data:
-        """Run the steps on a sample or a list of samples. What this returns must go through `resume`."""
-        if not (type(data) is dict or self._is_a_choice):
-            return list(map(self.run, cast(list[Data], data)))
-        return self._run_from(0, map_samples(self._restarted, data) if self._restarts else data, may_suspend=True)
-
-    def resume(self, data: Data | Suspended) -> Data:
-        """Finish the samples that `run` has suspended."""
-        if isinstance(data, Suspended):
-            return self._run_from(data.at, data.data, may_suspend=False)
-        return list(map(self.resume, data)) if isinstance(data, list) else data
-
-    def _run_from(self, first: int, data: Data, may_suspend: bool) -> Data:
-        for at in range(first, len(self._runners)):
-            if may_suspend and self._may_suspend[at] and _will_run_as_it_is(self._group.steps[at], data):
-                self.has_suspended = True
-                return cast(Data, Suspended(data, at))
-            run, takes_lists = self._runners[at]
+        """Run the steps on a sample or a list of samples."""
+        data = map_samples(self._restarted, data) if self._restarts else data
+        for run, takes_lists in self._runners:
             data = run(data) if takes_lists or type(data) is dict else map_samples(run, data)
         return map_samples(self._finished, data) if self._is_barrier or self._group.boxes else data
 
@@ -111,8 +84,7 @@ class GroupRunner:
         if run is not None:
             run = partial(run, step, op)
         else:
-            checks_rank = op.kind in _NEED_ALL_AXES and not step.traits.joins
-            run = partial(self._draw, step, op, checks_rank or op.has_obstacles)
+            run = partial(self._draw, step, op, op.kind in _NEED_ALL_AXES or op.has_obstacles)
         return run if self._historian is None else partial(self._historian.folded, step, is_chosen, run), False
 
     def _draw(self, step: Step, op: KeyedOp, may_refuse: bool, sample: Sample) -> Data:
@@ -203,7 +175,7 @@ class GroupRunner:
         step.fallbacks[reason] += 1
         if self._group.boxes and step.moves_voxels and step.crop is None:
             boxes_left_behind(step.name, self._group.boxes.key, reason)
-        if step.crop is None or len(self._group.steps) > 1:
+        if step.crop is None or self._group.on_source or any(each.can_merge for each in self._group.steps):
             warn_once(step, reason, f"{step.name} runs as it is, and is not folded, because {reason}.")
         live, patches = self._source.transform(step), _patches_at(step, sample)
         if step.op.intensity_map is not None and all(key in patches for key in step.keys if key in sample):
@@ -230,17 +202,6 @@ def _after_running_as_it_is(step: Step, sample: Sample) -> Sample:
 def _without_indices(sample: Sample, steps: Sequence[Step]) -> Sample:
     stale = {key for crop in crops_in(steps) for key in crop.index_keys}
     return {key: value for key, value in sample.items() if key not in stale}
-
-
-def _will_run_as_it_is(step: Step, data: Data) -> bool:
-    sample = data if type(data) is dict else next(iter(samples_in(data)), {})
-    for key in step.keys:
-        if type(patch := sample.get(key)) is not LazyArray or patch.dtype is not torch.float32:
-            present = [key for key in step.keys if key in sample]
-            return _as_patches(present, sample) is None and bool(
-                cast(KeyedOp, step.op).obstacle(_patches_at(step, sample))
-            )
-    return False
 
 
 def _patches_at(step: Step, sample: Sample) -> dict[Hashable, LazyArray]:
@@ -277,7 +238,7 @@ def _as_patches(keys: Sequence[Hashable], sample: Sample) -> str | None:
 
 
 def _rank_obstacle(step: Step, patches: dict[Hashable, LazyArray]) -> str | None:
-    if not step.traits.joins and step.op is not None and step.op.kind in _NEED_ALL_AXES:
+    if step.op is not None and step.op.kind in _NEED_ALL_AXES and not step.op.is_merged:
         for patch in patches.values():
             if spatial_rank(patch.metadata.header, len(patch.size)) != len(patch.size):
                 return "the metadata of its input has fewer spatial axes than its shape"

@@ -55,7 +55,7 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
     def __call__(self, data: Any) -> Any:
         data = self.entered(data)
         for runner in self._runners:
-            data = runner.resume(runner.run(data))
+            data = runner.run(data)
         materialize(samples_in(data := self.left(data)))
         return data
 

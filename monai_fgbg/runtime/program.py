@@ -38,7 +38,6 @@ class Traits(NamedTuple):
     crops: bool = False  # the steps after it get patches
     crops_boxes: bool = False  # it is MONAI's cropper for detection, which does not say that it crops
     scans: bool = False  # a whole volume, in order to crop
-    joins: bool = False  # it draws along with the crop before it; see `Group`
     loads: Literal["arrays", "Volumes", None] = None  # what it makes of files
 
 
@@ -92,6 +91,10 @@ class Step:
         return None if self.op is None else self.op.kind
 
     @property
+    def can_merge(self) -> bool:
+        return self.op is not None and self.op.can_merge
+
+    @property
     def moves_voxels(self) -> bool:
         return self.op is not None and self.op.kind.moves_voxels
 
@@ -126,10 +129,9 @@ def crops_in(steps: Iterable[Step]) -> list[Crop]:
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Folded steps that draw for one sample before any of them draws for the next.
+    """Folded steps that follow each other, with at most one random crop among them.
 
-    In a loader all steps share one generator, so the groups decide the seeded batches, and must stay as they are. They
-    do not decide what is merged. Only under `resample_once` are they also the reach of one resampling.
+    Under `resample_once` a group is the reach of one resampling, and detection `boxes` are moved once for each group.
     """
 
     steps: tuple[Step, ...]

@@ -9,8 +9,8 @@ from tests.helpers import IS_SIMULATED, needs_cuda
 
 @pytest.fixture
 def brief(monkeypatch):
-    steps = trials.each_op
-    monkeypatch.setattr(trials, "each_op", lambda rank: {name: steps(rank)[name] for name in ("rotation", "smooth")})
+    steps = trials.examples
+    monkeypatch.setattr(trials, "examples", lambda rank: {name: steps(rank)[name] for name in ("rotation", "smooth")})
     for name, value in {"TIMED_SHAPE": (24, 24, 16), "TIMED_PATCH": 4, "SECONDS": 0, "DRAWS": 2}.items():
         monkeypatch.setattr(trials, name, value)
 

@@ -20,7 +20,7 @@ from tests.helpers import (
     assert_same_state,
     blobs,
     dress,
-    each_op,
+    examples,
     two_channel_case,
     warnings_are,
 )
@@ -94,11 +94,13 @@ def test_fast_noise_depends_on_the_voxel_alone(monkeypatch):
         np.testing.assert_allclose(counted_noise(0), whole, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in each_op(3) if name not in ("affine to a size", "elastic to a size")])
+@pytest.mark.parametrize(
+    "name", [name for name in examples(3) if name not in ("affine to a size", "elastic to a size")]
+)
 @pytest.mark.slow
 def test_patches_of_a_real_size(name):
     """Large arrays go through other kernels than small ones, and are made slab by slab."""
-    chain = mt.Compose([mt.RandSpatialCropd(KEYS, (70, 66, 45)), each_op(3)[name](), mt.RandAxisFlipd(KEYS, 1)])
+    chain = mt.Compose([mt.RandSpatialCropd(KEYS, (70, 66, 45)), examples(3)[name](), mt.RandAxisFlipd(KEYS, 1)])
     fast, case = ours.accelerate(chain.set_random_state(0)), two_channel_case((72, 70, 50))
     for _ in range(2):
         assert_close(fast(case), chain(copy.deepcopy(case)), 2e-4, ties=1e-4)

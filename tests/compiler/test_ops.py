@@ -15,14 +15,14 @@ from tests.helpers import (
     KEYS,
     assert_close,
     assert_same,
-    each_op,
+    examples,
     two_channel_case,
     unfolded,
     unless_old_monai,
 )
 
 SHAPES = {2: (19, 16), 3: (13, 11, 10)}
-NAMES = list(each_op(3))
+NAMES = list(examples(3))
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +63,7 @@ def compare(chain, case, fetches=3, rounding=1e-4, ties=0.005, inverts=False):
     ],
 )
 def test_beside_a_crop(name, rank, place, kernels):
-    step, flip = each_op(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)
+    step, flip = examples(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)
     crop = mt.RandSpatialCropd(KEYS, (9, 8, 7)[:rank] if place == "after" else 4)
     steps = [crop, step, flip] if place == "after" else [flip, step, crop]
     compare(mt.Compose(steps).set_random_state(rank), two_channel_case(SHAPES[rank]))
@@ -78,7 +78,7 @@ def test_beside_a_crop(name, rank, place, kernels):
 )
 @pytest.mark.parametrize("size", [(9, 8, 1), pytest.param((1, 9), marks=pytest.mark.slow)])
 def test_patches_of_one_plane(name, size, kernels):
-    chain = mt.Compose([mt.RandSpatialCropd(KEYS, size), each_op(len(size))[name]()]).set_random_state(1)
+    chain = mt.Compose([mt.RandSpatialCropd(KEYS, size), examples(len(size))[name]()]).set_random_state(1)
     compare(chain, two_channel_case(SHAPES[len(size)]), fetches=2)
 
 
@@ -88,14 +88,14 @@ def test_patches_of_one_plane(name, size, kernels):
 def test_without_metadata(name, backend):
     case = two_channel_case(SHAPES[3], backend=backend)
     md.set_track_meta(False)
-    compare(mt.Compose([mt.RandSpatialCropd(KEYS, 8), each_op(3)[name]()]).set_random_state(0), case)
+    compare(mt.Compose([mt.RandSpatialCropd(KEYS, 8), examples(3)[name]()]).set_random_state(0), case)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in ("tensor", "elastic to a size")])
 @pytest.mark.parametrize("rank", SHAPES)
 def test_inversion(name, rank):
-    steps = [mt.RandSpatialCropd(KEYS, (9, 8, 7)[:rank]), each_op(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
+    steps = [mt.RandSpatialCropd(KEYS, (9, 8, 7)[:rank]), examples(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
     compare(mt.Compose(steps).set_random_state(1), two_channel_case(SHAPES[rank]), inverts=True, ties=0.02)
 
 
@@ -108,7 +108,7 @@ def test_before_a_label_crop(name, by):
     crop = mt.RandCropByPosNegLabeld(KEYS, "label", 5, num_samples=4, image_key="image")
     if by == "class":
         crop = mt.RandCropByLabelClassesd(KEYS, "label", 5, [1, 2, 3], 3, 4)
-    compare(mt.Compose([each_op(3)[name](), crop]).set_random_state(0), two_channel_case(SHAPES[3]), fetches=5)
+    compare(mt.Compose([examples(3)[name](), crop]).set_random_state(0), two_channel_case(SHAPES[3]), fetches=5)
 
 
 def test_an_elastic_step_that_does_not_fire_lifts_the_same_zeros_over_the_threshold():
@@ -146,7 +146,7 @@ def test_steps_that_change_keys_or_axes(steps):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "?"])
 def test_moves_keep_any_dtype_exactly(dtype):
-    moves = [each_op(3)[name]() for name in ("turns", "center crop", "divisible", "axis flip")]
+    moves = [examples(3)[name]() for name in ("turns", "center crop", "divisible", "axis flip")]
     chain = mt.Compose([mt.RandSpatialCropd(KEYS, 8), *moves]).set_random_state(0)
     fast, case = ours.accelerate(chain), two_channel_case(SHAPES[3], label_dtype=dtype)
     assert not unfolded(fast)
@@ -176,7 +176,7 @@ def random_steps(random, rank):
     pad = mt.SpatialPadd(
         KEYS, pick(size, 12), pick("symmetric", "end"), pick("constant", "reflect", ["edge", "constant"])
     )
-    early = each_op(rank)[pick("axis flip", "turns", "shift", "smooth", "rotation", "area zoom")]()
+    early = examples(rank)[pick("axis flip", "turns", "shift", "smooth", "rotation", "area zoom")]()
     before = pick([], [pad], [pad], [early, pad], [mt.ScaleIntensityd("image"), pad])
     return before, crop, pick
 
@@ -197,7 +197,7 @@ def test_random_chains(first, kernels):
         md.set_track_meta(seed % 7 > 0)
         before, crop, pick = random_steps(random, rank)
         names = [name for name in NAMES if dtype == "f4" or name != "kept holes"]  # which needs a label of floats
-        after = [each_op(rank)[pick(*names)]() for _ in range(random.integers(6))]
+        after = [examples(rank)[pick(*names)]() for _ in range(random.integers(6))]
         if len(after) > 2 and seed % 4 == 0:
             after[1:3] = [pick(mt.OneOf, mt.SomeOf, mt.RandomOrder, mt.Compose)(after[1:3])]
         chain = mt.Compose([*before, *crop, *after]).set_random_state(seed)
@@ -212,7 +212,7 @@ def test_random_lazy_chains(seed):
     """Moves alone are folded. A run of pending steps with a warp in it is left to MONAI, which resamples it once."""
     random = np.random.default_rng(seed)
     names = ["axis flip", "turns", "flip", "shift", "contrast", *["affine", "rotation"] * (seed % 2)]
-    steps = [each_op(3)[names[at]]() for at in random.integers(len(names), size=4)]
+    steps = [examples(3)[names[at]]() for at in random.integers(len(names), size=4)]
     overrides = {"label": {"mode": "nearest"}} if seed % 2 else None
     chain = mt.Compose([mt.RandSpatialCropd(KEYS, 8), *steps], lazy=True, overrides=overrides).set_random_state(seed)
     fast, case = ours.accelerate(chain), two_channel_case(SHAPES[3], seed)

@@ -12,8 +12,8 @@ from monai_fgbg.cache.fingerprint import digest
 from monai_fgbg.compiler.compile import PASSES
 from monai_fgbg.compiler.frontend.copies import own_copy
 from monai_fgbg.compiler.frontend.reader import read, read_chain
-from monai_fgbg.compiler.frontend.rule import ReadContext
-from tests.helpers import KEYS, each_op
+from monai_fgbg.ops.registry import ReadContext
+from tests.helpers import KEYS, examples
 from tests.release.loaders import CHAINS
 
 
@@ -40,7 +40,7 @@ def parts_of(value):
 
 
 def test_no_op_holds_a_transform_or_one_of_its_methods():
-    steps = [make() for make in each_op(3).values()]
+    steps = [make() for make in examples(3).values()]
     steps += [mt.Spacingd(KEYS, 2), mt.Orientationd(KEYS, "RAS"), ours.RandCropByPosNegLabeld(KEYS, "label", 4)]
     for step in steps:
         op = read(step, ReadContext({})).op

@@ -8,12 +8,12 @@ import pytest
 import monai_fgbg as ours
 from benchmarks.recipe_steps import MODES, RECIPES
 from monai_fgbg.arrays.actions import Cast, Effect, Pointwise, Retype
-from monai_fgbg.compiler.frontend import TABLE
 from monai_fgbg.compiler.frontend.reader import read
-from monai_fgbg.compiler.frontend.rule import ReadContext
 from monai_fgbg.compiler.verify import why_op_differs
 from monai_fgbg.kernels.job import CLIP, MULTIPLY, PointOp
-from monai_fgbg.ops.bookkeeping import Choice, Rearrange
+from monai_fgbg.ops.bookkeeping import Rearrange
+from monai_fgbg.ops.containers import Choice
+from monai_fgbg.ops.registry import REGISTRY, ReadContext
 from monai_fgbg.transforms.compose import leaves
 from tests.helpers import KEYS, assert_close, one_warning, two_channel_case, unfolded, warnings_are
 
@@ -67,7 +67,7 @@ def test_a_changed_cropper_is_not_replaced(monkeypatch):
     assert_close(fast(case), chain(case))
 
 
-CHECKED = set(TABLE) - {mt.Spacingd, mt.Orientationd}  # these two are folded only on request
+CHECKED = set(REGISTRY) - {mt.Spacingd, mt.Orientationd}  # these two are folded only on request
 
 
 def public_steps():

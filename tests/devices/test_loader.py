@@ -15,7 +15,7 @@ from tests.helpers import (
     KEYS,
     assert_close,
     assert_same,
-    each_op,
+    examples,
     heavy_chain,
     loader,
     needs_cuda,
@@ -41,10 +41,10 @@ def crop(count=2, size=7):
 
 
 @pytest.mark.parametrize("rank", [2, 3])
-@pytest.mark.parametrize("name", each_op(3))
+@pytest.mark.parametrize("name", examples(3))
 def test_each_op_gives_the_batch_of_the_cpu_without_synchronizing(name, rank):
     case, options = two_channel_case((13, 11, 10)[:rank]), {"steps": 2, "batch_size": 1, "fixed": True}
-    steps = [mt.RandSpatialCropd(KEYS, 8), each_op(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
+    steps = [mt.RandSpatialCropd(KEYS, 8), examples(rank)[name](), mt.RandFlipd(KEYS, 0.5, 1)]
     on_gpu = loader([case], steps, device="cuda", gpu_memory=None if rank == 3 else 0, **options)
     assert "run as it is" not in on_gpu.summary()
     with no_synchronization():
@@ -54,7 +54,7 @@ def test_each_op_gives_the_batch_of_the_cpu_without_synchronizing(name, rank):
 
 @pytest.mark.parametrize("name", ["normalize", "elastic", "retained contrast", "any order", "area zoom"])
 def test_an_accelerated_chain_keeps_tensors_on_their_device(name):
-    steps = [mt.RandSpatialCropd(KEYS, 8), each_op(3)[name]()]
+    steps = [mt.RandSpatialCropd(KEYS, 8), examples(3)[name]()]
     here, there = (ours.accelerate(steps).set_random_state(0) for _ in range(2))
     case = two_channel_case((13, 11, 10))
     found = there({key: value.cuda() for key, value in case.items()})
@@ -177,7 +177,7 @@ def test_torch_stands_in_for_a_kernel_that_fails_and_only_for_that(unvalidated, 
 
 def test_without_triton_all_runs_in_torch_and_does_not_synchronize(unvalidated, monkeypatch):
     monkeypatch.setattr(unvalidated, "launch", None)
-    chain = ours.accelerate([*heavy_chain(1), each_op(3)["histogram"](), each_op(3)["elastic"]()], fast_noise=True)
+    chain = ours.accelerate([*heavy_chain(1), examples(3)["histogram"](), examples(3)["elastic"]()], fast_noise=True)
     with one_warning("with plain torch"):
         on_gpu = loader(CASES[:2], chain, device="cuda", gpu_memory=0)
     with no_synchronization():

@@ -22,8 +22,8 @@ from scipy import stats
 
 import monai_fgbg as ours
 from monai_fgbg._core.names import root_cause
-from monai_fgbg.cli.every_step import each_op  # noqa: F401
 from monai_fgbg.kernels.transfers import FetchedOnUse
+from monai_fgbg.ops.registry import examples  # noqa: F401
 from monai_fgbg.rules.rule import RefusedError
 
 ROOT = Path(__file__).parents[2]

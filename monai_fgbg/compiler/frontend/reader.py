@@ -14,6 +14,7 @@ from ..._core.steps import keys_of, step_name
 from ...arrays.metadata import TraceId
 from ...ops.moves import Crop
 from ...ops.op import Op
+from ...ops.registry import REGISTRY, ReadContext
 from ...runtime.fused import Fused
 from ...runtime.hidden_draws import Uncached
 from ...runtime.introspection import is_users_code
@@ -26,10 +27,8 @@ from ...transforms.indexer import Indexer, Indexerd
 from ...transforms.pos_neg_crop import RandCropByPosNegLabeld
 from ...transforms.random_state import has_own_randomize
 from ...transforms.to_volume import ToVolumed
-from . import TABLE
 from .copies import OURS, is_ours, parts
 from .limits import require_within_limits
-from .rule import ReadContext
 
 _CROPPERS = Cropper, Cropperd, mt.Crop, mt.Cropd, mt.MultiSampleTrait
 # These have MONAI's trait of a cropper too, and yet give whole volumes.
@@ -71,15 +70,15 @@ def _flat(chain: mt.Compose, outer: mt.Compose) -> Iterator[Any]:
 
 def read(transform: Any, context: ReadContext) -> Step:
     """The step for one `transform`: with its op, or with the `reason` that it has none."""
-    is_container = isinstance(transform, mt.Compose)
+    is_container, is_random = isinstance(transform, mt.Compose), isinstance(transform, mt.Randomizable)
     children = tuple(read(each, context) for each in transform.transforms) if is_container else ()
     require_within_limits(transform)
-    rule, op, reason = TABLE.get(type(transform)), None, ""
+    entry, op, reason = REGISTRY.get(type(transform)), None, ""
     try:
         op = _op_of(transform, context)
     except UnsupportedError as error:
         reason = str(error)
-    inner = [attrgetter(path)(transform) for path in rule.generators] if rule and op else []
+    inner = [attrgetter(path)(transform) for path in entry.generators] if entry and op and is_random else []
     if any(getattr(part, "prob", 1) != 1 for part in inner):
         op, reason = None, "a step inside it has a prob of its own"
     crops, scans, boxes = _cropping(transform, children)
@@ -94,7 +93,6 @@ def read(transform: Any, context: ReadContext) -> Step:
         crops=crops,
         crops_boxes=any(kind.__name__ == "RandCropBoxByPosNegLabeld" for kind in type(transform).__mro__),
         scans=scans,
-        joins=bool(rule and rule.joins) and not (op and op.whole_volume_work()),
         loads="arrays"
         if isinstance(transform, mt.LoadImaged)
         else "Volumes"
@@ -108,7 +106,7 @@ def read(transform: Any, context: ReadContext) -> Step:
         op,
         traits,
         children,
-        (transform, *inner) if isinstance(transform, mt.Randomizable) else (),
+        (transform, *inner) if is_random else (),
         tuple(context.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
         boxes,
         reason,
@@ -118,16 +116,16 @@ def read(transform: Any, context: ReadContext) -> Step:
 def _op_of(transform: Any, context: ReadContext) -> Op:
     if isinstance(transform, Uncached):
         raise UnsupportedError(f"it draws from {transform.generator}, so it is not cached")
-    if isinstance(transform, _CROPPERS) and not isinstance(transform, _NO_CROPPERS) and type(transform) not in TABLE:
+    if isinstance(transform, _CROPPERS) and not isinstance(transform, _NO_CROPPERS) and type(transform) not in REGISTRY:
         require(is_ours(transform), "it is not a cropper of monai_fgbg")
         return _crop(transform, context)
-    bases = [known.__name__ for known in TABLE if isinstance(transform, known)]
+    bases = [known.__name__ for known in REGISTRY if isinstance(transform, known)]
     require(
-        type(transform) in TABLE,
+        type(transform) in REGISTRY,
         f"it is a subclass of {bases[0]}, which may do anything" if bases else "we have no faster code for it",
     )
     try:
-        return TABLE[type(transform)].read(transform, context)
+        return REGISTRY[type(transform)].read(transform, context)
     except (AttributeError, TypeError, ValueError) as error:  # MONAI says what is wrong when the step runs
         raise UnsupportedError(f"its arguments are not as we know them ({error})") from error
 

@@ -1,14 +1,15 @@
-"""The passes that decide which steps are folded, which are cached, and which draw along with a crop."""
+"""The passes that decide which steps are folded, which are cached, and which form a group."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 from ...ops.moves import Crop
 from ...ops.op import Kind
 from ...patches.boxes import BoxKeys
-from ...runtime.program import Group, Node, Placement, Program, Step, count_fixed, has_patches, is_in_front
+from ...runtime.program import Group, Node, Placement, Program, Step, count_fixed, crops_in, has_patches, is_in_front
 from ..front import Deferring, Indexing
 from ..frontend.indexers import indexer_for, indexer_of, indexer_step, serves, with_compact_indexer
 from ..verify import why_op_differs
@@ -20,7 +21,7 @@ def check_foldable(program: Program) -> Program:
     """Give each step that cannot be folded its `reason`, with the way out if there is one."""
     steps = program.steps
     front = count_fixed(steps)
-    may_be_deferred = [step.traits.joins and (program.resample_once or step.kind is Kind.PAD) for step in steps[:front]]
+    may_be_deferred = [step.can_merge and (program.resample_once or step.kind is Kind.PAD) for step in steps[:front]]
     return program.with_nodes(
         replace(step, reason=_why_not_folded(step, program) or "") if at >= front or may_be_deferred[at] else step
         for at, step in enumerate(steps)
@@ -106,27 +107,30 @@ def _through_crop(
     return [*nodes, group], later[len(after) :]
 
 
-def _as_member(program: Program, step: Step, has_patches: bool = False) -> Step | None:
-    """`step` as a member of a larger group, if it can be one. Warps can only if they merge into one resampling."""
+def _merging(program: Program, step: Step, has_patches: bool = False) -> Step | None:
+    """`step` as one that shares a resampling with its neighbors, if it can. Warps can only under `resample_once`."""
     if step.op is None or step.reason or program.is_lazy:
         return None
     if step.kind is not Kind.WARP:
-        return step if step.traits.joins else None
-    merged = step.op.merged() if program.resample_once and (step.traits.joins or has_patches) else None
-    return None if merged is None else replace(step, op=merged, traits=step.traits._replace(joins=True))
+        return step if step.can_merge else None
+    merged = step.op.merged() if program.resample_once and (step.can_merge or has_patches) else None
+    return None if merged is None else replace(step, op=merged)
 
 
 def _run_after(
     program: Program, steps: Sequence[Step], keys: Collection[Hashable] | None, has_patches: bool
 ) -> list[Step]:
-    """The first of `steps` that form a group on `keys`."""
-    run = []
-    for step in steps:
+    """The first of `steps` that form a group. Where that merges warps or moves boxes, they may name only `keys`."""
+    takes_any = not (program.resample_once or any(step.boxes for step in program.steps))
+
+    def member(step: Step) -> Step | None:
+        if takes_any:
+            is_folded = step.op is not None and not (step.reason or step.op.why_inexact())
+            return step if is_folded and not crops_in([step]) else None
         suits = step.kind is not Kind.PAD and (keys is None or set(step.keys) <= set(keys))
-        if not suits or (member := _as_member(program, step, has_patches)) is None:
-            break
-        run.append(member)
-    return run
+        return _merging(program, step, has_patches) if suits else None
+
+    return [step for step in itertools.takewhile(bool, map(member, steps)) if step]
 
 
 def _run_before(program: Program, earlier: Sequence[Step], crop: Crop, in_front: bool) -> list[Step]:
@@ -138,7 +142,7 @@ def _run_before(program: Program, earlier: Sequence[Step], crop: Crop, in_front:
         return []
     start = len(earlier)
     while start and (
-        earlier[start - 1] is indexer or _joins_before(program, earlier[start - 1], crop, scanned, start <= cached)
+        earlier[start - 1] is indexer or _merges_before(program, earlier[start - 1], crop, scanned, start <= cached)
     ):
         start -= 1
     run = list(earlier[start:])
@@ -154,15 +158,15 @@ def _run_before(program: Program, earlier: Sequence[Step], crop: Crop, in_front:
             and not all(step is indexer or step.kind is Kind.PAD for step in earlier[start:cached])
         ):
             start += 1
-        return [_as_member(program, step) or step for step in earlier[start:]]
+        return [_merging(program, step) or step for step in earlier[start:]]
     # A pad needs indices of the padded grid, which only the cached front can make.
     can_index = (crop.label_key is not None and cached == len(earlier)) or not crop.draws_centers
     return run if can_index and sum(step is not indexer for step in run) == 1 and not crop.pads else []
 
 
-def _joins_before(program: Program, step: Step, crop: Crop, scanned: Collection[Hashable], is_cached: bool) -> bool:
+def _merges_before(program: Program, step: Step, crop: Crop, scanned: Collection[Hashable], is_cached: bool) -> bool:
     suits = (program.resample_once or step.kind is Kind.PAD) and set(step.keys) <= set(crop.keys)
-    if not (suits and step.op is not None and _as_member(program, step)):
+    if not (suits and step.op is not None and _merging(program, step)):
         return False
     if (intensity_map := step.op.intensity_map) is not None and set(scanned) & set(step.keys):
         # The index must see what it would have seen: a fixed threshold can be carried back through a rising window.

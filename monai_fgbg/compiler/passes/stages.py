@@ -43,8 +43,8 @@ def protect_volumes(program: Program) -> Program:
         return program
     if crop is not None:
         keys, weights_key = crop.keys, crop.weights_key
-    elif isinstance(following, Group) and _is_joined(steps[0]):
-        keys, weights_key = tuple(dict.fromkeys(following.keys)), None
+    elif isinstance(following, Group) and (copies := list(itertools.takewhile(_only_copies, steps))):
+        keys, weights_key = tuple(dict.fromkeys(key for step in copies for key in step.keys)), None
     else:
         return program
     # Pads are deferred on arrays too, so those must be Volumes before the last deferred steps, if these only pad.
@@ -54,10 +54,10 @@ def protect_volumes(program: Program) -> Program:
     return program.with_nodes([*program.nodes[:at], added, *program.nodes[at:]])
 
 
-def _is_joined(step: Step) -> bool:
+def _only_copies(step: Step) -> bool:
     if step.op is not None and step.kind is Kind.WARP:
         return step.op.is_merged
-    return step.traits.joins and step.kind is not Kind.PAD
+    return step.can_merge and step.kind is not Kind.PAD
 
 
 def _front_of(program: Program) -> list[Step]:

@@ -1,0 +1,91 @@
+"""The one table of the steps that can be folded. A function with `folds` above it, beside its op, makes an entry."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from monai.utils import TraceKeys
+
+from .._core.arrays import torch_dtype
+from ..arrays.metadata import TraceId
+from .op import Op
+
+Example = Callable[[int], Any]  # makes a step for cases with so many spatial axes
+Read = TypeVar("Read", bound=Callable[..., Op])
+
+KEYS, MODES = ["image", "label"], ("bilinear", "nearest")  # of the examples
+NOT_FLOAT32 = "its dtype is not float32"
+HAS_DEVICE = "it has a device; leave that out, and give the device to PatchLoader"
+
+
+class ReadContext(NamedTuple):
+    """What it takes to read a step into an op, beside the step."""
+
+    user_ids: Mapping[int, int]  # for the id of each of our copies, that of the user's object
+    fast_noise: bool = False
+
+    def basics(self, step: Any, *traced: Any) -> dict[str, Any]:
+        """The fields of every op. `traced` are the steps that leave a record, or the names of passing ones."""
+        trace_ids = tuple(
+            TraceId(part, TraceKeys.NONE)
+            if isinstance(part, str)
+            else TraceId(type(part).__name__, self.user_ids.get(id(part), id(part)))
+            for part in traced
+        )
+        is_traced = all(isinstance(part, str) or part.tracing for part in traced)
+        return {
+            "keys": getattr(step, "keys", (None,)),
+            "prob": getattr(step, "prob", None),
+            "trace_ids": trace_ids if is_traced else (),
+        }
+
+
+class Entry(NamedTuple):
+    """What `folds` was given for one class, with the function that `read`s it."""
+
+    read: Callable[[Any, ReadContext], Op]
+    generators: tuple[str, ...]
+
+
+REGISTRY: dict[type, Entry] = {}  # a subclass is not in it, since it may do anything
+EXAMPLES: dict[str, Example] = {}
+
+
+def folds(*classes: type, examples: Mapping[str, Example], generators: tuple[str, ...] = ()) -> Callable[[Read], Read]:
+    """Register a function that reads a step of one of these `classes` into an op, or raises an `UnsupportedError`.
+
+    The `examples`, by their names, are steps whose arguments take the branches of the op. `monai-fgbg selftest` and the
+    tests compare each with MONAI. `generators` are the attribute paths of the inner steps from which a random step
+    draws, in the order in which its op takes them.
+    """
+
+    def register(read: Read) -> Read:
+        REGISTRY.update(dict.fromkeys(classes, Entry(read, generators)))
+        EXAMPLES.update(examples)
+        return read
+
+    return register
+
+
+def examples(rank: int) -> dict[str, Callable[[], Any]]:
+    """For the name of each example, a function that makes its step for cases with `rank` spatial axes."""
+    return {name: partial(make, rank) for name, make in EXAMPLES.items()}
+
+
+def linear_mode(rank: int) -> str:
+    """The name of linear interpolation in torch's `interpolate`."""
+    return "bilinear" if rank == 2 else "trilinear"
+
+
+def numbers(*values: object) -> bool:
+    """Whether all `values` are plain real numbers."""
+    return all(isinstance(value, Real) for value in values)
+
+
+def is_float32(dtype: Any) -> bool:
+    """Whether a step's `dtype` argument, of NumPy or of torch, means float32."""
+    return dtype is not None and torch_dtype(dtype) is torch.float32
