@@ -22,9 +22,9 @@ from .._core.names import root_cause
 from ..compiler.accelerate import accelerate
 from ..loader.devices import on_device
 from ..loader.loader import PatchLoader
-from ..nnunet.cases import Case
+from ..nnunet.cases import PreprocessedCase
 from ..nnunet.patches import Amount
-from ..nnunet.spatial import Elastic, Spatial
+from ..nnunet.spatial import ElasticWarp, Spatial
 from ..nnunet.targets import Mirror
 from ..ops.registry import KEYS, examples
 from .phantom import ct_phantom
@@ -86,8 +86,8 @@ def loader_differences(device: torch.device) -> Iterator[Outcome]:
 def nnunet_differences(device: torch.device) -> Iterator[Outcome]:
     """How the kernels for nnU-Net on `device` differ from plain torch on the host. This needs no nnU-Net."""
     image, label = (value.numpy() for value in _case(SHAPES[0]).values())
-    case, random = Case(image, [label.astype(np.int8)], SHAPES[0], {}), np.random.default_rng
-    elastic = Elastic(1, Amount(0.1, 0.2), 0, Amount(1, 2), True)
+    case, random = PreprocessedCase(image, [label.astype(np.int8)], SHAPES[0], {}), np.random.default_rng
+    elastic = ElasticWarp(1, Amount(0.1, 0.2), 0, Amount(1, 2), True)
     spatial = Spatial((8, 8, 8), turn_prob=1, angles=Amount(-0.5, 0.5), elastic=elastic)
 
     def patches(own: torch.device) -> dict[str, torch.Tensor]:

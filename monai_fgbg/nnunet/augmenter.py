@@ -14,7 +14,7 @@ from ..loader.devices import on_device
 from ..loader.gpu import GpuWorker
 from ..loader.gpu_cache import naming_gpu_memory
 from ..loader.prefetch import Prefetcher
-from .worker import Batch, BatchWorker
+from .worker import Batch, BatchMaker
 
 _BYTES_AHEAD = 1 << 30  # where a few batches take far longer than the rest, the other threads go on so far
 
@@ -27,7 +27,7 @@ class Loader(NonDetMultiThreadedAugmenter):
     """
 
     def __init__(
-        self, worker: BatchWorker, generator: Any, entropy: tuple[int, ...], epoch: int, steps: int, threads: int
+        self, worker: BatchMaker, generator: Any, entropy: tuple[int, ...], epoch: int, steps: int, threads: int
     ) -> None:
         super().__init__(generator, None, threads)
         gpu = None if worker.gpu is None else GpuWorker(worker.gpu, partial(on_device, device=worker.gpu))

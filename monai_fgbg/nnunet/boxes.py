@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._core.warnings import warn_once
-from .cases import Case
+from .cases import PreprocessedCase
 from .patches import Random
 
 
@@ -32,7 +32,7 @@ class Boxes:
             return random.random(count) < self.forced_share
         return np.arange(count) >= round(count * (1 - self.forced_share))
 
-    def starts(self, random: Random, cases: Sequence[Case], forced: np.ndarray) -> np.ndarray:
+    def starts(self, random: Random, cases: Sequence[PreprocessedCase], forced: np.ndarray) -> np.ndarray:
         """A box may leave its volume by half of that room. One around a voxel is held back only at the low end."""
         shapes, size = np.array([case.shape for case in cases]), np.array(self.size)
         room = np.maximum(size - self.patch_size, size - shapes)
@@ -46,7 +46,7 @@ class Boxes:
                 centers[at] = voxels[int(second * len(voxels))]
         return np.asarray(np.maximum(centers - size // 2, lowest))
 
-    def _choices(self, case: Case, is_forced: bool) -> list[np.ndarray]:
+    def _choices(self, case: PreprocessedCase, is_forced: bool) -> list[np.ndarray]:
         keys = () if self.annotated is None else (self.annotated, self.annotated[1:])
         if is_forced and (classes := [own for name, own in case.classes.items() if name not in set(keys)]):
             return classes

@@ -13,7 +13,7 @@ from ..kernels.transfers import uploaded
 from ..loader.memory import available_bytes
 
 
-class Case(NamedTuple):
+class PreprocessedCase(NamedTuple):
     """One preprocessed case.
 
     The arrays are channel-first with three spatial axes, and slicing one reads only that box.
@@ -25,7 +25,7 @@ class Case(NamedTuple):
     classes: Mapping[Hashable, np.ndarray]  # some voxels of each class or region that occurs
 
 
-class Store:
+class KeptCases:
     """The cases that the training and the validation loader keep, in at most so many bytes on the host and the GPU.
 
     Other programs take memory too, such as the other folds. So the host keeps a case only if `reserve` stays free.
@@ -37,7 +37,7 @@ class Store:
 
     def clear(self) -> None:
         with self._lock:
-            self.cases, self._left = dict[str, Case](), dict(self._budgets)
+            self.cases, self._left = dict[str, PreprocessedCase](), dict(self._budgets)
 
     def take(self, place: str, size: int) -> bool:
         """Whether `size` more bytes fit on the "host" or the "gpu". If so, they are counted."""
@@ -50,7 +50,7 @@ class Store:
 class Cases:
     """The cases of a `dataset` of nnU-Net. Each is kept when it is first drawn, so that training starts at once."""
 
-    def __init__(self, dataset: Any, store: Store, gpu: torch.device | None) -> None:
+    def __init__(self, dataset: Any, store: KeptCases, gpu: torch.device | None) -> None:
         self._dataset, self.store, self._gpu = dataset, store, gpu
         self.names = np.array(dataset.identifiers)
         self._keys = [f"{getattr(dataset, 'source_folder', '')}/{name}" for name in self.names]
@@ -58,9 +58,9 @@ class Cases:
 
     def unkept(self) -> Cases:
         """The same cases, of which only the boxes are read."""
-        return Cases(self._dataset, Store(0, 0), None)
+        return Cases(self._dataset, KeptCases(0, 0), None)
 
-    def get(self, at: int, device: torch.device) -> Case:
+    def get(self, at: int, device: torch.device) -> PreprocessedCase:
         """For a patch on `device`. On a GPU, call this on the side stream, which then orders all use of the case."""
         kept, key = self.store.cases, self._keys[at]
         if (case := kept.get(key)) is None:
@@ -69,7 +69,7 @@ class Cases:
         # A case on the GPU is of no use to a loader that works on the host.
         return self._opened(at) if isinstance(case.image, torch.Tensor) and device != self._gpu else case
 
-    def _opened(self, at: int) -> Case:
+    def _opened(self, at: int) -> PreprocessedCase:
         try:
             image, label, earlier, properties = self._dataset.load_case(str(self.names[at]))
         except Exception as error:
@@ -77,9 +77,11 @@ class Cases:
                 f"The case {self.names[at]} in {self._dataset.source_folder} cannot be read: {error}"
             ) from error
         classes = {name: np.asarray(own)[:, 1:] for name, own in properties["class_locations"].items() if len(own)}
-        return Case(image, [label] if earlier is None else [label, earlier], tuple(image.shape[1:]), classes)
+        return PreprocessedCase(
+            image, [label] if earlier is None else [label, earlier], tuple(image.shape[1:]), classes
+        )
 
-    def _keep(self, key: str, case: Case, is_for_gpu: bool) -> Case:
+    def _keep(self, key: str, case: PreprocessedCase, is_for_gpu: bool) -> PreprocessedCase:
         arrays = [case.image, *case.labels]
         size = sum(int(np.prod(array.shape)) * array.dtype.itemsize for array in arrays)
         listed = sum(4 * own.size for own in case.classes.values())
@@ -90,4 +92,4 @@ class Cases:
         if on_gpu and self._gpu is not None:
             arrays = [uploaded([array], self._gpu)[0] for array in arrays]
         classes = {name: own.astype(np.int32) for name, own in case.classes.items()}
-        return self.store.cases.setdefault(key, Case(arrays[0], arrays[1:], case.shape, classes))
+        return self.store.cases.setdefault(key, PreprocessedCase(arrays[0], arrays[1:], case.shape, classes))

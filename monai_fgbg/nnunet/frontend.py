@@ -15,7 +15,7 @@ from .fingerprints import is_as_released, methods_of
 from .intensities import Change, Intensity, OneOf
 from .opaque import AsTheyAre
 from .patches import Amount, BatchStep
-from .spatial import Elastic, Spatial
+from .spatial import ElasticWarp, Spatial
 
 _IN_PLANE = ["Convert3DTo2DTransform", "SpatialTransform", "Convert2DTo3DTransform"]
 _ON_THE_HOST = "It runs one patch at a time, and the seed does not reach it"
@@ -145,11 +145,13 @@ def _spatial(step: Any, box: tuple[int, ...], rank: int) -> Spatial:
     return Spatial(size, rank == 2, *turning, *scaling, *blending, (image_fill, label_fill), _elastic(step))
 
 
-def _elastic(step: Any) -> Elastic | None:
+def _elastic(step: Any) -> ElasticWarp | None:
     if not step.p_elastic_deform:
         return None
     scales = _amount(step, "elastic_deform_scale"), step.p_synchronize_def_scale_across_axes
-    return Elastic(step.p_elastic_deform, *scales, _amount(step, "elastic_deform_magnitude"), step.center_deformation)
+    return ElasticWarp(
+        step.p_elastic_deform, *scales, _amount(step, "elastic_deform_magnitude"), step.center_deformation
+    )
 
 
 def _intensity(step: Any, change: Change, amount: str) -> Intensity:

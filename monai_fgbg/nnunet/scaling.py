@@ -15,7 +15,7 @@ import numpy as np
 from .._core.threads import disable_helper_threads
 from .frontend import Stage
 from .patches import BatchStep, Patches, Random
-from .worker import BatchWorker
+from .worker import BatchMaker
 
 _TRIAL_SECONDS, _MARGIN = 1.0, 1.25
 
@@ -46,7 +46,7 @@ def load_of(job: Callable[[], Any], threads: int, seconds: float) -> Load:
     return Load(cores, taken / calls)
 
 
-def why_slower(worker: BatchWorker, theirs: Any, threads: int, processes: int) -> str | None:
+def why_slower(worker: BatchMaker, theirs: Any, threads: int, processes: int) -> str | None:
     """None unless `worker` would take longer for a batch than nnU-Net's loader `theirs` in its `processes`.
 
     Our folded steps are faster and release the GIL, so only the others are tried.
@@ -71,7 +71,7 @@ def why_slower(worker: BatchWorker, theirs: Any, threads: int, processes: int) -
     )
 
 
-def _inputs_of(worker: BatchWorker, opaque: list[Stage]) -> list[tuple[BatchStep, Patches]]:
+def _inputs_of(worker: BatchMaker, opaque: list[Stage]) -> list[tuple[BatchStep, Patches]]:
     inputs = []
 
     def recording(op: BatchStep, patches: Patches, random: Random) -> Patches:

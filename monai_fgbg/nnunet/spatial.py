@@ -16,7 +16,7 @@ from ..kernels.backend import backend_for
 from ..kernels.job import CONSTANT, Displacement, Job
 from ..kernels.operations import batched, run_jobs
 from ..kernels.transfers import uploaded
-from .cases import Case
+from .cases import PreprocessedCase
 from .patches import Amount, Patches, Random
 
 OUTSIDE = 0, -1  # the image and the label beyond a volume
@@ -25,7 +25,7 @@ _LEAST_GAIN = 1e-4  # waves that the Gaussian damps further are left out
 
 
 @dataclass(frozen=True)
-class Elastic:
+class ElasticWarp:
     """Displaces the voxels of a patch along each axis by white noise after a periodic Gaussian filter.
 
     Its sigma is one of `scales` times the length of that axis, and its largest value one of `magnitudes`, in voxels.
@@ -79,7 +79,7 @@ class Spatial:
     blends_images: bool = True
     blends_labels: bool = True
     fills: tuple[float, float] = OUTSIDE  # the image and the label beyond the box
-    elastic: Elastic | None = None
+    elastic: ElasticWarp | None = None
 
     def draw(self, random: Random, count: int) -> tuple[np.ndarray, np.ndarray]:
         """For each sample, whether it is warped, and its 3x3 matrix."""
@@ -120,7 +120,7 @@ class Spatial:
 
     def cut(
         self,
-        cases: Sequence[Case],
+        cases: Sequence[PreprocessedCase],
         starts: np.ndarray,
         box: Sequence[int],
         drawn: tuple[np.ndarray, np.ndarray],

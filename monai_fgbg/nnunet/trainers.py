@@ -23,11 +23,11 @@ from ..loader.devices import checked_device
 from ..loader.loader import SCRATCH_BUFFERS
 from ..loader.memory import available_bytes
 from .boxes import Boxes
-from .cases import Cases, Store
+from .cases import Cases, KeptCases
 from .fingerprints import is_as_released
 from .frontend import read
 from .scaling import why_slower
-from .worker import BatchWorker
+from .worker import BatchMaker
 
 SUPPORTED = {"nnunetv2": ((2, 6), (2, 9)), "batchgeneratorsv2": ((0, 3, 6), (0, 4))}
 _MEMORY_IF_UNKNOWN = 4e9
@@ -136,10 +136,10 @@ def _loaders(trainer: Any, seed: int | None, memory: float | None, gpu_memory: f
     threads = max(processes, 1) if num_threads is None else whole_number(num_threads, "num_threads")
     free = available_bytes()
     if memory is None and math.isfinite(free):
-        store = Store(free / 4 / ranks, number(gpu_memory, "gpu_memory"), free / 2)
+        store = KeptCases(free / 4 / ranks, number(gpu_memory, "gpu_memory"), free / 2)
     else:
         on_host = _MEMORY_IF_UNKNOWN / ranks if memory is None else number(memory, "memory")
-        store = Store(on_host, number(gpu_memory, "gpu_memory"), free / 10 if math.isfinite(free) else 0)
+        store = KeptCases(on_host, number(gpu_memory, "gpu_memory"), free / 10 if math.isfinite(free) else 0)
     parts = _workers(trainer, store, BufferPool(SCRATCH_BUFFERS * threads, True))
     if reason := why_slower(*parts[0], threads, processes):
         if seed is None and num_threads is None:
@@ -161,7 +161,7 @@ def _has_tiny_patches(trainer: Any) -> bool:
     return bool(trainer.batch_size > 64 and math.prod(trainer.configuration_manager.patch_size) <= 1 << 14)
 
 
-def _workers(trainer: Any, store: Store, pool: BufferPool) -> list[tuple[BatchWorker, Any]]:
+def _workers(trainer: Any, store: KeptCases, pool: BufferPool) -> list[tuple[BatchMaker, Any]]:
     """For training and for validation, our worker and the loader of nnU-Net's whose settings it has."""
     workers = []
     for theirs in _their_loaders(trainer):
@@ -174,8 +174,8 @@ def _workers(trainer: Any, store: Store, pool: BufferPool) -> list[tuple[BatchWo
         boxes = Boxes(box, patch, *forcing, theirs.annotated_classes_key if theirs.has_ignore else None)
         # A dataset of the user's may give something else at each call.
         is_fixed = is_as_released("load_case", [dataset.load_case])
-        cases = Cases(dataset, store if is_fixed else Store(0, 0), gpu)
-        workers.append((BatchWorker(cases, boxes, chain, theirs.batch_size, rank, gpu, pool), theirs))
+        cases = Cases(dataset, store if is_fixed else KeptCases(0, 0), gpu)
+        workers.append((BatchMaker(cases, boxes, chain, theirs.batch_size, rank, gpu, pool), theirs))
     return workers
 
 

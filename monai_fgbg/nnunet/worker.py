@@ -22,7 +22,7 @@ _TRIAL_PATCHES, _TRIAL_LENGTH = 4, 32
 
 
 @dataclass(frozen=True, eq=False)
-class BatchWorker:
+class BatchMaker:
     """Makes a batch of nnU-Net's from a seed: it draws cases and boxes, cuts the patches and runs the stages."""
 
     cases: Cases

@@ -14,7 +14,7 @@ from monai_fgbg.kernels.backends.triton import launch_table, queue
 from monai_fgbg.kernels.transfers import uploaded
 from monai_fgbg.loader.gpu import tensors_in
 from monai_fgbg.nnunet import get_dataloaders, trainers
-from monai_fgbg.nnunet.cases import Store
+from monai_fgbg.nnunet.cases import KeptCases
 from tests.helpers import IS_SIMULATED, needs_cuda, no_synchronization, on_two_ranks, one_warning, start_measuring
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preprocessed")]
@@ -89,7 +89,7 @@ def test_that_comparison_tells_trainers_apart(name):
 @pytest.mark.parametrize(("dataset", "configuration"), [(1, "3d_fullres"), (1, "2d"), (2, "3d_fullres")])
 def test_boxes_are_placed_as_in_nnunet(dataset, configuration, forced):
     trainer = trainer_of(dataset, configuration)
-    for (mine, _), theirs in zip(trainers._workers(trainer, Store(0, 0), None), their_loaders(trainer)):
+    for (mine, _), theirs in zip(trainers._workers(trainer, KeptCases(0, 0), None), their_loaders(trainer)):
         for at in (0, 2, 4):
             case, placer = mine.cases.get(at, torch.device("cpu")), theirs.data_loader
             listed = placer._data.load_case(mine.cases.names[at])[3]["class_locations"]

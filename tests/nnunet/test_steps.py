@@ -32,7 +32,7 @@ from scipy import stats
 
 from monai_fgbg._core.compiled import on_plain_torch
 from monai_fgbg.nnunet import targets
-from monai_fgbg.nnunet.cases import Case
+from monai_fgbg.nnunet.cases import PreprocessedCase
 from monai_fgbg.nnunet.fingerprints import fingerprint
 from monai_fgbg.nnunet.frontend import read
 from monai_fgbg.nnunet.patches import Patches
@@ -229,7 +229,7 @@ def test_the_spatial_step_with_labels_class_by_class(form, mode, padding, bends,
     device = torch.device("cuda" if kernel == "triton" else "cpu")
     box, size = {"3D": ((15, 16, 13), (10, 12, 9)), "2D": ((1, 17, 14), (12, 9)), "thick": ((3, 17, 14), (12, 9))}[form]
     image, label = blobs((14, 18, 11), classes=5)
-    case = Case(image, [(label - 1).astype(np.int8)], image.shape[1:], {})
+    case = PreprocessedCase(image, [(label - 1).astype(np.int8)], image.shape[1:], {})
     for seed in range(6) if padding == "of 2.8" or device.type == "cpu" else (1, 2):
         random, moves = np.random.default_rng(seed), seed > 1
         angles, factors = random.uniform(-1, 1, 3) * moves, random.uniform(0.7, 1.4, 3) if moves else np.ones(3)

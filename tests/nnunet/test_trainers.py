@@ -17,7 +17,7 @@ from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 from benchmarks.nnunet_data import trainer_of
 from monai_fgbg.nnunet import cases, get_dataloaders, scaling, trainers
 from monai_fgbg.nnunet.augmenter import Loader
-from monai_fgbg.nnunet.cases import Store
+from monai_fgbg.nnunet.cases import KeptCases
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("preprocessed")]
 HOST = torch.device("cpu")
@@ -110,7 +110,7 @@ def test_the_load_of_a_job_comes_from_the_clocks(monkeypatch):
 
 @pytest.mark.parametrize("forced", [False, True])
 def test_the_annotated_voxels_of_older_preprocessing(forced, recwarn):
-    worker, _ = trainers._workers(trainer_of(2, "3d_fullres"), Store(0, 0), None)[0]
+    worker, _ = trainers._workers(trainer_of(2, "3d_fullres"), KeptCases(0, 0), None)[0]
     case, key = worker.cases.get(0, HOST), worker.boxes.annotated
     older = case._replace(classes={name[1:] if name == key else name: own for name, own in case.classes.items()})
     assert (0, 1, 2) in older.classes
