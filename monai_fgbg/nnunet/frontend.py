@@ -122,6 +122,7 @@ def _flat(step: Any) -> Iterator[Any]:
 def _amount(step: Any, name: str) -> Amount:
     given = getattr(step, name)
     parts_at_one = _kind(given) == "BGContrast"
+    require(not parts_at_one or _is_as_released(given), _EDITED)
     given = given.contrast_range if parts_at_one else given
     require(not callable(given), f"its {name} is a function; give it a range")
     low, high = (given, given) if isinstance(given, Real) else given
