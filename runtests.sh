@@ -96,6 +96,6 @@ if $oldest; then
     PYTHONPATH="$oldest_path" "$python" -m pytest "${workers[@]}" -m slow tests/release
     install_beside nnunetv2 "$(sed -n "s/^ *nnunetv2>=\(.*\),.*/\1/p" setup.cfg)"
     # To save time, only the default trainer and DA5 have their batches compared with nnU-Net's here.
-    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" tests/nnunet/test_{command,export,loaders,trainers}.py \
+    PYTHONPATH="$beside" "$python" -m pytest "${workers[@]}" tests/nnunet/test_{command,edits,export,loaders,preprocessing,trainers}.py \
         -k "not tells_trainers_apart and not (distribution and (NoD or nnUNetTrainer_))"
 fi

@@ -92,16 +92,17 @@ def resident_megabytes(job: Job) -> float:
     return status("VmHWM") - before
 
 
+def cost_of(job: Job, clock: Job) -> tuple[float, float]:
+    """The milliseconds and the peak megabytes of one call."""
+    marks: list[float] = []
+    memory = resident_megabytes(lambda: marks.extend([clock(), (job(), clock())[1]]))
+    return 1000 * (marks[1] - marks[0]), memory
+
+
 def costs(work: str, ours: Job, peer: str, theirs: Job, clock: Job = time.perf_counter) -> list[Row]:
     """The time and the peak memory, beside a peer that takes so long that it runs only once."""
-
-    def measured(job: Job) -> tuple[float, float]:
-        marks: list[float] = []
-        memory = resident_megabytes(lambda: marks.extend([clock(), (job(), clock())[1]]))
-        return 1000 * (marks[1] - marks[0]), memory
-
     ours()
-    mine, others = sorted(measured(ours) for _ in range(3))[1], measured(theirs)
+    mine, others = sorted(cost_of(ours, clock) for _ in range(3))[1], cost_of(theirs, clock)
     return [Row(work, peer, others[0], mine[0]), Row(f"{work}, peak memory", peer, others[1], mine[1], "MB")]
 
 

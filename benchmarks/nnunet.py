@@ -1,4 +1,4 @@
-"""The CPU time of training batches and of the export, beside nnU-Net's. As a program, it trains with each loader."""
+"""The CPU time of preprocessing, batches and the export, beside nnU-Net's. As a program, it trains with each loader."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,10 @@ import torch
 from torch.nn.functional import interpolate
 
 from monai_fgbg.nnunet import get_dataloaders
-from monai_fgbg.nnunet.export import managers_for_export
+from monai_fgbg.nnunet.stand_ins import EXPORT, PREPROCESSING, standing_in
 
 from .cases import real_file
-from .measure import Job, Row, costs, skipped
+from .measure import Job, Row, cost_of, skipped
 from .nnunet_data import CASCADE, Scan, export_of, folders, preprocess, trainer_of, write_first_stage
 from .postprocessing import scores_for
 from .preparation import CT_SIZE, write_ct
@@ -93,27 +93,67 @@ def _batches(work: str, number: int, configuration: str, name: str = "nnUNetTrai
     return Row(work, "nnU-Net", _cpu_milliseconds(loader.generator.generate_train_batch, 6, 20), mine)
 
 
-def _export() -> Iterator[Row]:
+def _costs(work: str, job: Callable[[str], Any], folder: Path) -> list[Row]:
+    """`job` gets the name of the files to write, and runs with our stand-ins and without them."""
+
+    def ours() -> None:
+        for path in folder.glob("ours*"):
+            path.unlink()
+        job(str(folder / "ours"))
+
+    with standing_in([PREPROCESSING, EXPORT]):
+        ours()
+        mine = sorted(cost_of(ours, time.process_time) for _ in range(3))[1]
+    theirs = cost_of(partial(job, str(folder / "theirs")), time.process_time)
+    return [Row(work, "nnU-Net", theirs[0], mine[0]), Row(f"{work}, peak memory", "nnU-Net", theirs[1], mine[1], "MB")]
+
+
+def _preprocessing(files: dict[str, Path], spacing: list[float]) -> Iterator[Row]:
+    from nnunetv2.preprocessing.preprocessors.default_preprocessor import DefaultPreprocessor
+
+    plans, configuration, _ = export_of(CT_SIZE, spacing, spacing=spacing)
+    preprocessor, images, rest = DefaultPreprocessor(False), [str(files["image"])], (plans, configuration, ORGANS)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield from _costs(
+            f"preprocessing to {spacing} mm for a prediction",
+            lambda _: preprocessor.run_case(images, None, *rest),
+            Path(scratch),
+        )
+        yield from _costs(
+            f"preprocessing to {spacing} mm for training, with saving",
+            lambda name: preprocessor.run_case_save(name, images, str(files["label"]), *rest),
+            Path(scratch),
+        )
+
+
+def _export(files: dict[str, Path], keeps_probabilities: bool) -> Iterator[Row]:
     from nnunetv2.inference.export_prediction import export_prediction_from_logits
 
     plans, configuration, properties = export_of(CT_SIZE[::-1], (2.24, 0.715, 0.715))
-    about = ORGANS | {"file_ending": ".nii.gz"}
+    label = np.asarray(nibabel.load(files["label"]).dataobj).T  # type: ignore[attr-defined]
+    label = interpolate(torch.from_numpy(label)[None, None], (224, 244, 244), mode="nearest-exact")[0, 0].numpy()
+    given = scores_for(label, 14).half(), properties, configuration, plans, ORGANS | {"file_ending": ".nii.gz"}
     with tempfile.TemporaryDirectory() as scratch:
-        label = np.asarray(nibabel.load(write_ct(Path(scratch))["label"]).dataobj).T  # type: ignore[attr-defined]
-        label = interpolate(torch.from_numpy(label)[None, None], (224, 244, 244), mode="nearest-exact")[0, 0].numpy()
-        export = partial(export_prediction_from_logits, scores_for(label, 14).half(), properties)
-        mine = partial(export, *managers_for_export(plans, configuration, about)[::-1], about, f"{scratch}/ours")
-        theirs = partial(export, configuration, plans, about, f"{scratch}/theirs")
-        yield from costs("the export of 14 classes to 512x512x150", mine, "nnU-Net", theirs, time.process_time)
-        files: list[Any] = [nibabel.load(f"{scratch}/{own}.nii.gz") for own in ("ours", "theirs")]
-        print(f"Of its labels, {np.not_equal(files[0].dataobj, files[1].dataobj).sum():,} differ from nnU-Net's.")
+        work = "the export of 14 classes to 512x512x150" + ", with probabilities" * keeps_probabilities
+        yield from _costs(
+            work, lambda name: export_prediction_from_logits(*given, name, keeps_probabilities), Path(scratch)
+        )
+        written: list[Any] = [nibabel.load(f"{scratch}/{who}.nii.gz") for who in ("ours", "theirs")]
+        print(f"Of its labels, {np.not_equal(written[0].dataobj, written[1].dataobj).sum():,} differ from nnU-Net's.")
+        for path in Path(scratch).glob("*.npz"):
+            print(f"{path.name} has {path.stat().st_size / 1e6:,.0f} MB.")
 
 
 def run() -> Iterator[Row]:
     if importlib.util.find_spec("nnunetv2") is None:
         skipped("nnU-Net", "nnunetv2 is not installed")
         return
-    yield from _export()
+    with tempfile.TemporaryDirectory() as scratch:
+        files = write_ct(Path(scratch))
+        for spacing in ([1.5, 1.5, 1.5], [2.0, 0.8, 0.8]):
+            yield from _preprocessing(files, spacing)
+        for keeps_probabilities in (False, True):
+            yield from _export(files, keeps_probabilities)
     if (data := real_file("")) is None:
         return
     with datasets(data, with_ct=True):

@@ -32,20 +32,26 @@ def folders(root: Path) -> dict[str, str]:
     return {f"nnUNet_{name}": str(root / name) for name in ("raw", "preprocessed", "results")}
 
 
+def write_raw(number: int, scans: Iterable[Scan], about: Mapping[str, Any], ending: str = ".nii") -> str:
+    """Write a raw dataset, and return its name. `about` has the entries of dataset.json."""
+    folder = Path(os.environ["nnUNet_raw"], f"Dataset{number:03}_Trial")  # noqa: SIM112
+    for part in ("imagesTr", "labelsTr"):
+        (folder / part).mkdir(parents=True)
+    for count, (image, label, affine) in enumerate(scans, 1):
+        files = {f"imagesTr/case{count}_{at:04}": channel for at, channel in enumerate(image)}
+        for file, voxels in (files | {f"labelsTr/case{count}": label}).items():
+            nibabel.save(nibabel.Nifti1Image(voxels, affine), folder / f"{file}{ending}")
+    (folder / "dataset.json").write_text(json.dumps({"file_ending": ending, "numTraining": count, **about}))
+    return folder.name
+
+
 def preprocess(
     number: int, scans: Iterable[Scan], about: Mapping[str, Any], changes: Mapping[str, Mapping[str, Any]]
 ) -> None:
     """`about` has the entries of dataset.json, and `changes` those of each configuration that is to be made."""
     from nnunetv2.experiment_planning import plan_and_preprocess_api as api
 
-    name, raw, preprocessed = f"Dataset{number:03}_Trial", *(os.environ[f"nnUNet_{n}"] for n in ("raw", "preprocessed"))
-    for part in ("imagesTr", "labelsTr"):
-        Path(raw, name, part).mkdir(parents=True)
-    for count, (image, label, affine) in enumerate(scans, 1):
-        files = {f"imagesTr/case{count}_{at:04}": channel for at, channel in enumerate(image)}
-        for file, voxels in (files | {f"labelsTr/case{count}": label}).items():
-            nibabel.save(nibabel.Nifti1Image(voxels, affine), Path(raw, name, f"{file}.nii"))
-    Path(raw, name, "dataset.json").write_text(json.dumps({"file_ending": ".nii", "numTraining": count, **about}))
+    name, preprocessed = write_raw(number, scans, about), os.environ["nnUNet_preprocessed"]  # noqa: SIM112
     # Threads stand in for its processes, each of which would take longer to import torch than to do its work.
     with (
         contextlib.redirect_stdout(io.StringIO()),
@@ -80,14 +86,22 @@ def export_of(
     """The two managers and the properties for exporting to a crop of `shape` beside a `margin`, with voxel `sizes`."""
     from nnunetv2.utilities.plans_handling.plans_handler import PlansManager
 
-    own = {
-        "spacing": [1.5, 1.5, 1.5],
-        "architecture": {},
-        "resampling_fn_probabilities": "resample_data_or_seg_to_shape",
-    }
-    own["resampling_fn_probabilities_kwargs"] = {"is_seg": False, "order": 1, "order_z": 0, "force_separate_z": None}
-    orders = {"transpose_forward": list(order), "transpose_backward": np.argsort(order).tolist()}
-    plans = PlansManager({"configurations": {"one": own | changes}, "image_reader_writer": "SimpleITKIO", **orders})
+    settings: dict[str, Any] = {"spacing": [1.5] * 3, "patch_size": [128] * 3, "architecture": {}}
+    settings |= {"normalization_schemes": ["CTNormalization"], "use_mask_for_norm": [False]}
+    for kind, spline_order in (("data", 3), ("seg", 1), ("probabilities", 1)):
+        options = {"is_seg": kind == "seg", "order": spline_order, "order_z": 0, "force_separate_z": None}
+        settings |= {f"resampling_fn_{kind}": "resample_data_or_seg_to_shape", f"resampling_fn_{kind}_kwargs": options}
+    intensities = {"mean": 50.0, "std": 130.0, "percentile_00_5": -900.0, "percentile_99_5": 300.0}
+    plans = PlansManager(
+        {
+            "configurations": {"one": settings | changes},
+            "image_reader_writer": "SimpleITKIO",
+            "label_manager": "LabelManager",
+            "foreground_intensity_properties_per_channel": {"0": intensities, "1": intensities},
+            "transpose_forward": list(order),
+            "transpose_backward": np.argsort(order).tolist(),
+        }
+    )
     properties = {
         "spacing": list(sizes),
         "shape_after_cropping_and_before_resampling": tuple(shape),

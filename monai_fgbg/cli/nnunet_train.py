@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import inspect
 import os
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..loader.devices import checked_device
-from ..nnunet.export import fast_export
-from ..nnunet.fingerprints import is_as_released
+from ..nnunet.overrides import replaced
+from ..nnunet.processes import workers_standing_in
+from ..nnunet.stand_ins import EXPORT, slow_paths
 from ..nnunet.trainers import classes_with_a_loader, get_dataloaders, overriding, require_nnunet, require_preprocessed
-from .scans import ONE_LINE_ERRORS
+from .nnunet_entry import fold_of, require_folders, run_entry_point
 
-_LOOKUPS = tuple(f"nnunetv2.{own}" for own in ("run.", "utilities.dataset_name", "utilities.find_", "utilities.plans_"))
+_THEIR_FLAGS = "-tr -p -pretrained_weights -num_gpus -device --npz --c --val --val_best --disable_checkpointing"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,34 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=int, help="of each loader (default: as many as nnU-Net has workers)")
 
 
-def fold_of(text: str) -> int | str:
-    """The number of a fold, or "all"."""
-    return text if text == "all" else int(text)
-
-
-def require_folders(*names: str) -> None:
-    """Raise a ValueError unless these environment variables of nnU-Net are set."""
-    for name in (name for name in names if not os.environ.get(name)):
-        raise ValueError(f"Set the environment variable {name} to that folder, as for nnU-Net.")
-
-
-@contextmanager
-def users_tracebacks() -> Iterator[None]:
-    """A context for running the user's trainer, whose bugs need their traceback.
-
-    Where nnU-Net only says that it cannot find a dataset, a trainer or a configuration, one line is enough.
-    """
-    try:
-        yield
-    except Exception as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if isinstance(error, RuntimeError) and frame.f_globals["__name__"].startswith(_LOOKUPS):
-            raise ValueError(str(error)) from error
-        if isinstance(error, ONE_LINE_ERRORS):
-            traceback.print_exc()
-        raise
-
-
 def run(arguments: argparse.Namespace) -> int:
     require_nnunet()
     clashes = {
@@ -87,12 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.device == "cuda" and torch.cuda.device_count() < arguments.num_gpus:
         raise ValueError(f"torch finds {torch.cuda.device_count()} GPUs. Pass -device cpu, or a smaller -num_gpus.")
     arguments.dataset = _dataset_name(arguments)
-    if arguments.num_gpus > 1:
-        os.environ["MASTER_ADDR"] = "localhost"
-        os.environ.setdefault("MASTER_PORT", str(_nnunet().find_free_network_port()))
-        torch.multiprocessing.spawn(_train_as_a_rank, (arguments,), arguments.num_gpus)
-    else:
-        _train(arguments)
+    positional = arguments.dataset, arguments.configuration, arguments.fold
+    with _adapting_trainers(arguments):
+        run_entry_point(_nnunet().run_training_entry, arguments, _THEIR_FLAGS, *positional)
     return 0
 
 
@@ -105,59 +72,60 @@ def _dataset_name(arguments: argparse.Namespace) -> str:
     found = sorted(root.glob(f"Dataset{int(name):03}*")) if name.isdecimal() else [root / name]
     if not (found and (found[0] / f"{arguments.p}.json").is_file()):
         raise ValueError(
-            f"{root} has no dataset {name} with {arguments.p}.json. Run nnUNetv2_plan_and_preprocess first."
+            f"{root} has no dataset {name} with {arguments.p}.json. Run monai-fgbg nnunet-preprocess first."
         )
     return found[0].name if len(found) == 1 else name
 
 
-def _train_as_a_rank(rank: int, arguments: argparse.Namespace) -> None:
-    torch.cuda.set_device(rank)
-    _nnunet().setup_ddp(rank, arguments.num_gpus)
-    _train(arguments)
-    _nnunet().cleanup_ddp()
+def _train_as_a_rank(arguments: argparse.Namespace, *given: Any) -> None:
+    run_ddp = _nnunet().run_ddp
+    with _adapting_trainers(arguments):
+        run_ddp(*given)
 
 
-def _train(arguments: argparse.Namespace) -> None:
-    if arguments.device == "cuda":
-        torch.set_num_threads(1)
-        torch.backends.cudnn.benchmark = True
-    if arguments.seed is not None:
-        torch.manual_seed(arguments.seed)
-    given = arguments.dataset, arguments.configuration, arguments.fold, arguments.tr, arguments.p
-    trainer_from, device = _nnunet().get_trainer_from_args, checked_device(arguments.device)
-    resuming = [arguments.c] * ("continue_training" in inspect.signature(trainer_from).parameters)  # from 2.7 on
-    with users_tracebacks():
-        trainer = trainer_from(*given, *resuming, device=device)
+@contextmanager
+def _adapting_trainers(arguments: argparse.Namespace) -> Iterator[None]:
+    """A context in which the trainer that nnU-Net's command makes has our loaders and our export, on every rank."""
+    usual = _nnunet().get_trainer_from_args
+
+    def get_trainer(*given: Any, **named: Any) -> Any:
+        if arguments.seed is not None:
+            torch.manual_seed(arguments.seed)
+        _adapt(trainer := usual(*given, **named), arguments)
+        stack.callback(_close_loaders, trainer)
+        return trainer
+
+    memory = None if arguments.memory is None else arguments.memory * 1e9 / arguments.num_gpus
+    gpu_memory = None if arguments.gpu_memory is None else arguments.gpu_memory * 1e9
+    with (
+        ExitStack() as stack,
+        overriding(seed=arguments.seed, memory=memory, gpu_memory=gpu_memory, num_threads=arguments.threads),
+        replaced(_nnunet(), "get_trainer_from_args", get_trainer),
+        replaced(_nnunet(), "run_ddp", partial(_train_as_a_rank, arguments)),
+    ):
+        yield
+
+
+def _adapt(trainer: Any, arguments: argparse.Namespace) -> None:
+    """This changes the object alone: its class names the results folder, and is looked up for a prediction."""
     require_preprocessed(trainer)
-    trainer.disable_checkpointing |= arguments.disable_checkpointing
     if len(owners := classes_with_a_loader(trainer)) > 1:
         trainer.print_to_log_file(
             f"{owners[0].__name__} has a get_dataloaders of its own, which it keeps. The flags of monai_fgbg apply if "
             "that calls ours."
         )
-    else:  # on this object alone: its class names the results folder, and is looked up for a prediction
+    else:
         trainer.get_dataloaders = partial(get_dataloaders, trainer)
-    memory = None if arguments.memory is None else arguments.memory * 1e9 / arguments.num_gpus
-    gpu_memory = None if arguments.gpu_memory is None else arguments.gpu_memory * 1e9
-    flags = overriding(seed=arguments.seed, memory=memory, gpu_memory=gpu_memory, num_threads=arguments.threads)
-    with users_tracebacks(), flags:
-        _nnunet().maybe_load_checkpoint(trainer, arguments.c, arguments.val, arguments.pretrained_weights)
-        try:
-            if not arguments.val:
-                trainer.run_training()
-        finally:
-            for loader in (trainer.dataloader_train, trainer.dataloader_val):
-                getattr(loader, "_finish", lambda: None)()
-        if arguments.val_best:
-            trainer.load_checkpoint(str(Path(trainer.output_folder, "checkpoint_best.pth")))
-        _validate(trainer, arguments.npz)
+    trainer.perform_actual_validation = partial(_validate, trainer, trainer.perform_actual_validation)
 
 
-def _validate(trainer: Any, keeps_probabilities: bool) -> None:
-    if keeps_probabilities or not is_as_released("perform_actual_validation", [trainer.perform_actual_validation]):
-        cause = "--npz keeps the probabilities" if keeps_probabilities else "the trainer has a validation of its own"
-        trainer.print_to_log_file(f"nnU-Net's own export runs, which is slower, because {cause}.")
-        trainer.perform_actual_validation(keeps_probabilities)
-        return
-    with fast_export(trainer):
-        trainer.perform_actual_validation(False)
+def _close_loaders(trainer: Any) -> None:
+    for loader in (trainer.dataloader_train, trainer.dataloader_val):
+        getattr(loader, "_finish", lambda: None)()
+
+
+def _validate(trainer: Any, validation: Callable[..., Any], *given: Any, **named: Any) -> Any:
+    for message in slow_paths([EXPORT]):
+        trainer.print_to_log_file(message)
+    with workers_standing_in([EXPORT]):
+        return validation(*given, **named)

@@ -29,7 +29,7 @@ from .frontend import read
 from .scaling import why_slower
 from .worker import BatchMaker
 
-SUPPORTED = {"nnunetv2": ((2, 6), (2, 9)), "batchgeneratorsv2": ((0, 3, 6), (0, 4))}
+SUPPORTED = {"nnunetv2": ((2, 6, 2), (2, 9)), "batchgeneratorsv2": ((0, 3, 6), (0, 4))}
 _MEMORY_IF_UNKNOWN = 4e9
 _LOADER_METHODS = (
     "get_indices",
@@ -73,7 +73,7 @@ def require_preprocessed(trainer: Any) -> None:
     if folder is None or not any(Path(folder).glob("*.pkl")):
         raise FileNotFoundError(
             f"There are no preprocessed cases in {folder or '$nnUNet_preprocessed'}. "
-            f"Run nnUNetv2_plan_and_preprocess with -c {trainer.configuration_name} first."
+            f"Run monai-fgbg nnunet-preprocess with -c {trainer.configuration_name} first."
         )
 
 

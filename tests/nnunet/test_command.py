@@ -1,22 +1,29 @@
 import importlib.metadata
+import json
+import multiprocessing.dummy
 import os
+import pickle
 import runpy
 import subprocess
 import sys
 import threading
+from unittest import mock
 
+import blosc2
 import nibabel
 import numpy as np
 import pytest
 import torch
+from nnunetv2.experiment_planning.plan_and_preprocess_entrypoints import plan_and_preprocess_entry
 from nnunetv2.inference import predict_from_raw_data
 from nnunetv2.run import run_training
 from nnunetv2.training.nnUNetTrainer.nnUNetTrainer import nnUNetTrainer
 
-from benchmarks.nnunet_data import PRIMUS
-from monai_fgbg.cli import main, nnunet_train
+from benchmarks.nnunet_data import PRIMUS, folders, write_raw
+from monai_fgbg.cli import main
 from monai_fgbg.nnunet import trainers
 from tests.helpers.commands import set_for_nnunet
+from tests.nnunet.conftest import scans, small
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +45,11 @@ class Brief(nnUNetTrainer):
 class Unbroken(Brief):
     def perform_actual_validation(self, *_):
         pass
+
+class Elsewhere(Unbroken):
+    def __init__(self, plans, configuration, fold, dataset_json, device):
+        super().__init__(plans, configuration, fold, dataset_json, device)
+        self.output_folder += "_of_mine"
 
 class CallingUs(Unbroken):
     def get_dataloaders(self):
@@ -67,14 +79,17 @@ def results(preprocessed, tmp_path, monkeypatch):
             )
     set_for_nnunet(monkeypatch, "nnUNet_results", str(tmp_path))
     monkeypatch.setenv("nnUNet_n_proc_DA", "1")
-    return tmp_path / "Dataset001_Trial"
+    monkeypatch.setattr(sys.modules[nnUNetTrainer.__module__], "default_num_processes", 2)
+    threads = torch.get_num_threads()
+    yield tmp_path / "Dataset001_Trial"
+    torch.set_num_threads(threads)
 
 
 def train(name, *flags):
     return main(["nnunet-train", "1", "3d_fullres", "0", "-tr", name, "-device", "cpu", "--seed", "0", *flags])
 
 
-def test_train_resume_and_predict_without_us(results, preprocessed, monkeypatch, capsys):
+def test_a_resumed_training_is_an_unbroken_one(results, monkeypatch, capsys):
     before, threads = dict(vars(nnUNetTrainer)), set(threading.enumerate())
     assert train("Unbroken") == 0
     said = capsys.readouterr().out
@@ -85,30 +100,18 @@ def test_train_resume_and_predict_without_us(results, preprocessed, monkeypatch,
         train("Brief")
     assert train("Brief", "--c") == 0
     assert dict(vars(nnUNetTrainer)) == before
-    folders = [results / f"{name}__nnUNetPlans__3d_fullres/fold_0" for name in ("Brief", "Unbroken")]
-    resumed, unbroken = (torch.load(own / "checkpoint_final.pth", weights_only=False) for own in folders)
+    folds = [results / f"{name}__nnUNetPlans__3d_fullres/fold_0" for name in ("Brief", "Unbroken")]
+    resumed, unbroken = (torch.load(fold / "checkpoint_final.pth", weights_only=False) for fold in folds)
     torch.testing.assert_close(resumed["network_weights"], unbroken["network_weights"])
-    assert (folders[0] / "validation/summary.json").is_file()
+    assert (folds[0] / "validation/summary.json").is_file()
     assert "own export" not in "".join(capsys.readouterr())
 
-    images = preprocessed / "raw/Dataset001_Trial/imagesTr"
-    flags = f"-i {images} -d 1 -c 3d_fullres -f 0 -tr Brief -device cpu --disable_progress_bar"
-    assert main(["nnunet-predict", *flags.split(), "-o", str(results / "ours"), "-npp", "1", "-nps", "1"]) == 0
-    if importlib.metadata.version("nnunetv2") < "2.8":
-        return
-    (hidden := results / "hidden/monai_fgbg").mkdir(parents=True)
-    (hidden / "__init__.py").write_text("raise ImportError('not on this machine')")
-    code = f"import sys, unittest.mock; sys.modules['{PRIMUS}'] = unittest.mock.MagicMock()\n"
-    code += "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
-    flags += " -o out -npp 0 -nps 0"
-    environment = os.environ | {"PYTHONPATH": str(hidden.parent)}
-    assert subprocess.run([sys.executable, "-c", "import monai_fgbg"], cwd=results, env=environment).returncode
-    subprocess.run([sys.executable, "-c", code, *flags.split()], cwd=results, env=environment, check=True)
-    assert sorted(os.listdir(results / "ours")) == sorted(os.listdir(results / "out"))
-    for path in [*results.glob("ours/*.nii"), *folders[0].glob("validation/*.nii")]:
-        mine, theirs = nibabel.load(path), nibabel.load(results / "out" / path.name)
-        assert mine.header == theirs.header and (mine.get_fdata() != theirs.get_fdata()).mean() < 1e-3
-    assert len(np.unique(nibabel.load(results / "out/case1.nii").get_fdata())) > 1
+
+def test_an_edit_of_nnunets_command_takes_effect(results, monkeypatch):
+    given = []
+    monkeypatch.setattr(run_training, "run_training", lambda *values, **_: given.extend(values))
+    assert train("Brief", "--npz") == 0
+    assert given[:8] == ["Dataset001_Trial", "3d_fullres", "0", "Brief", "nnUNetPlans", None, 1, True]
 
 
 def test_the_flags_reach_a_trainer_that_calls_us(results, monkeypatch):
@@ -131,24 +134,33 @@ def test_a_trainer_keeps_its_own_loader(results, monkeypatch, capsys):
     assert not list(results.rglob("*.pth"))
 
 
-def test_each_gpu_gets_a_rank(results, monkeypatch):
-    calls = []
+def test_each_rank_gets_our_loaders(results, monkeypatch):
+    loaders, usual = [], run_training.get_trainer_from_args
+
+    def run_ddp(rank, dataset, configuration, fold, *_):
+        trainer = run_training.get_trainer_from_args(dataset, configuration, fold, device=torch.device("cpu"))
+        loaders.append((rank, trainer.get_dataloaders.func))
+
+    def spawn(run, args, nprocs, **_):
+        for rank in range(nprocs):  # a new process has nnU-Net's own functions
+            with mock.patch.multiple(run_training, run_ddp=run_ddp, get_trainer_from_args=usual):
+                pickle.loads(pickle.dumps(run))(rank, *args)
+
     monkeypatch.setattr(os, "environ", dict(os.environ, MASTER_PORT="1"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "set_device", calls.append)
-    monkeypatch.setattr(
-        torch.multiprocessing, "spawn", lambda run, given, count: [run(at, *given) for at in range(count)]
-    )
-    monkeypatch.setattr(run_training, "setup_ddp", lambda *place: calls.append(place))
-    monkeypatch.setattr(run_training, "cleanup_ddp", lambda: calls.append("end"))
-    monkeypatch.setattr(nnunet_train, "_train", lambda arguments: calls.append(arguments.dataset))
+    monkeypatch.setattr(torch, "set_num_interop_threads", lambda _: None)  # which a process may call only once
+    monkeypatch.setattr(torch.multiprocessing, "spawn", spawn)
     assert main(["nnunet-train", "1", "2d", "all", "-num_gpus", "2"]) == 0
-    assert calls == [0, (0, 2), "Dataset001_Trial", "end", 1, (1, 2), "Dataset001_Trial", "end"]
+    assert loaders == [(0, trainers.get_dataloaders), (1, trainers.get_dataloaders)]
 
 
 @pytest.mark.parametrize(
     ("theirs", "name"),
-    [(run_training.run_training_entry, "train"), (predict_from_raw_data.predict_entry_point, "predict")],
+    [
+        (run_training.run_training_entry, "train"),
+        (predict_from_raw_data.predict_entry_point, "predict"),
+        (predict_from_raw_data.predict_entry_point_modelfolder, "predict"),
+    ],
 )
 def test_it_takes_every_flag_of_nnunet(monkeypatch, capsys, theirs, name):
     flags = []
@@ -156,22 +168,23 @@ def test_it_takes_every_flag_of_nnunet(monkeypatch, capsys, theirs, name):
         monkeypatch.setattr(sys, "argv", ["train", "-h"])
         with pytest.raises(SystemExit):
             command()
-        flags.append({word.strip("[]") for word in capsys.readouterr().out.split() if word.startswith("[-")})
+        usage = capsys.readouterr().out.partition("usage:")[2].split("\n\n")[0]
+        flags.append({flag for word in usage.split() if (flag := word.strip("[]")).startswith("-")})
     assert len(flags[0]) > 10 and flags[0] <= flags[1]
 
 
 @pytest.mark.parametrize(
     ("arguments", "change", "advice"),
     [
-        ("7 2d 0", None, "Run nnUNetv2_plan_and_preprocess"),
-        ("2 2d 0", None, "Run nnUNetv2_plan_and_preprocess with -c 2d"),
+        ("7 2d 0", None, "Run monai-fgbg nnunet-preprocess"),
+        ("2 2d 0", None, "Run monai-fgbg nnunet-preprocess with -c 2d"),
         ("1 4d 0", None, "Available configurations"),
         ("1 2d 0 --c --val", None, "do not go together"),
         ("1 2d 0", lambda patch: patch.delenv("nnUNet_preprocessed"), "Set the environment variable"),
         (
             "1 2d 0",
-            lambda patch: patch.setattr(importlib.metadata, "version", lambda _: "2.5.2"),
-            "pip install 'nnunetv2>=2.6,<2.9'",
+            lambda patch: patch.setattr(importlib.metadata, "version", lambda _: "2.6.0"),
+            "pip install 'nnunetv2>=2.6.2,<2.9'",
         ),
         ("1 2d 0", lambda patch: patch.setitem(sys.modules, "nnunetv2", None), "monai_fgbg[nnunet]"),
     ],
@@ -185,7 +198,13 @@ def test_one_line_says_what_to_do(results, monkeypatch, capsys, arguments, chang
 
 @pytest.mark.parametrize(
     ("arguments", "advice"),
-    [("-i gone", "is not a folder"), ("-part_id 1", "-part_id must be"), ("-f 3", "fold_3"), ("-d 77", "77")],
+    [
+        ("-i gone", "is not a folder"),
+        ("-part_id 1", "-part_id must be"),
+        ("-f 3", "fold_3"),
+        ("-d 77", "77"),
+        ("-m .", "either by -d and -c"),
+    ],
 )
 def test_one_line_says_what_a_prediction_lacks(results, capsys, arguments, advice):
     assert main(["nnunet-predict", *f"-i . -o {results}/out -d 1 -c 2d -device cpu {arguments}".split()]) == 2

@@ -1,7 +1,5 @@
 """Each op gives the values of nnU-Net's step, at equal parameters."""
 
-import runpy
-
 import numpy as np
 import pytest
 import torch
@@ -33,11 +31,9 @@ from scipy import stats
 from monai_fgbg._core.compiled import on_plain_torch
 from monai_fgbg.nnunet import targets
 from monai_fgbg.nnunet.cases import PreprocessedCase
-from monai_fgbg.nnunet.fingerprints import fingerprint
 from monai_fgbg.nnunet.frontend import read
 from monai_fgbg.nnunet.patches import Patches
 from tests.helpers import blobs, needs_cuda
-from tests.nnunet.fingerprints import unknown
 
 pytestmark = pytest.mark.slow
 SHAPES = {"2D": (9, 12, 10), "3D": (2, 9, 12, 10), "large": (2, 33, 32, 32)}
@@ -303,21 +299,10 @@ def test_the_report_says_why_a_step_runs_as_it_is(step, reason):
     assert status == "run as it is" and reason in why
 
 
-def test_the_installed_code_is_known():
-    assert unknown() == []
-
-
-@pytest.mark.parametrize("where", ["class", "object"])
+@pytest.mark.parametrize("where", ["class", "object", "base"])
 def test_a_step_that_was_edited_runs_as_it_is(monkeypatch, where):
     step = MirrorTransform((0,))
-    monkeypatch.setattr(MirrorTransform if where == "class" else step, "get_parameters", lambda *_, **__: {"axes": [0]})
+    owner = {"class": MirrorTransform, "object": step, "base": MirrorTransform.__base__}[where]
+    monkeypatch.setattr(owner, "apply" if where == "base" else "get_parameters", lambda *_, **__: {"axes": [0]})
     ((_, status, why),) = read(step, (9, 9, 9), 3).report
     assert status == "run as it is" and "its code is not that of a release" in why
-
-
-def test_a_fingerprint_follows_the_code_and_not_its_comments(tmp_path):
-    found = []
-    for at, body in enumerate(["return a + 1", "# one more\n    return (a +\n 1)", "return a - 1", "return a + 2"]):
-        (path := tmp_path / f"{at}.py").write_text(f"def f(a):\n    {body}\n")
-        found.append(fingerprint([runpy.run_path(str(path))["f"]]))
-    assert found[0] == found[1] and len(set(found)) == 3
