@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..nnunet.checkpoints import replace_at_first_save, require_no_loss
 from ..nnunet.overrides import replaced
 from ..nnunet.processes import workers_standing_in
 from ..nnunet.stand_ins import EXPORT, slow_paths
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--val", action="store_true", help="only run the final validation")
     add("--val_best", action="store_true", help="validate with the best checkpoint, and not with the last")
     add("--disable_checkpointing", action="store_true", help="save no checkpoints")
+    add("--overwrite", action="store_true", help="train anew in a folder that has checkpoints, which are lost")
     add("--seed", type=int, help="make the batches, and the first weights, follow from this number")
     add("--memory", type=float, metavar="GB", help="of cases to keep in memory (default: a quarter of what is free)")
     add("--gpu-memory", type=float, metavar="GB", help="of cases to keep on each GPU (default: 0)")
@@ -57,6 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.device == "cuda" and torch.cuda.device_count() < arguments.num_gpus:
         raise ValueError(f"torch finds {torch.cuda.device_count()} GPUs. Pass -device cpu, or a smaller -num_gpus.")
     arguments.dataset = _dataset_name(arguments)
+    model = f"{arguments.tr}__{arguments.p}__{arguments.configuration}"
+    folder = Path(os.environ["nnUNet_results"], arguments.dataset, model, f"fold_{arguments.fold}")  # noqa: SIM112
+    # This cannot wait for the trainer, whose constructor clears the logs of Weights & Biases.
+    _require_no_loss(folder, arguments, not arguments.disable_checkpointing)
     positional = arguments.dataset, arguments.configuration, arguments.fold
     with _adapting_trainers(arguments):
         run_entry_point(_nnunet().run_training_entry, arguments, _THEIR_FLAGS, *positional)
@@ -75,6 +81,11 @@ def _dataset_name(arguments: argparse.Namespace) -> str:
             f"{root} has no dataset {name} with {arguments.p}.json. Run monai-fgbg nnunet-preprocess first."
         )
     return found[0].name if len(found) == 1 else name
+
+
+def _require_no_loss(folder: Path, arguments: argparse.Namespace, saves: bool) -> None:
+    if not (arguments.val or arguments.overwrite):
+        require_no_loss(folder, arguments.c, saves)
 
 
 def _train_as_a_rank(arguments: argparse.Namespace, *given: Any) -> None:
@@ -109,6 +120,10 @@ def _adapting_trainers(arguments: argparse.Namespace) -> Iterator[None]:
 def _adapt(trainer: Any, arguments: argparse.Namespace) -> None:
     """This changes the object alone: its class names the results folder, and is looked up for a prediction."""
     require_preprocessed(trainer)
+    saves = not (arguments.disable_checkpointing or trainer.disable_checkpointing)
+    _require_no_loss(Path(trainer.output_folder), arguments, saves)  # a trainer may choose another folder
+    if arguments.overwrite and saves and not (arguments.c or arguments.val):
+        replace_at_first_save(trainer)
     if len(owners := classes_with_a_loader(trainer)) > 1:
         trainer.print_to_log_file(
             f"{owners[0].__name__} has a get_dataloaders of its own, which it keeps. The flags of monai_fgbg apply if "

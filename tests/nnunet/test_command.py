@@ -107,6 +107,38 @@ def test_a_resumed_training_is_an_unbroken_one(results, monkeypatch, capsys):
     assert "own export" not in "".join(capsys.readouterr())
 
 
+@pytest.mark.parametrize(
+    ("names", "flags", "advice"),
+    [
+        ("best final", "", "Pass --c to continue"),
+        ("best", "-pretrained_weights other.pth", "--overwrite"),
+        ("latest", "--disable_checkpointing", "would delete"),
+        ("final latest", "--c", "destroy the newer checkpoint_latest.pth"),
+    ],
+)
+def test_no_checkpoint_is_lost(results, capsys, names, flags, advice):
+    (fold := results / "Unbroken__nnUNetPlans__3d_fullres/fold_0").mkdir(parents=True)
+    for time, name in enumerate(names.split()):
+        (fold / f"checkpoint_{name}.pth").write_text("a model")
+        os.utime(fold / f"checkpoint_{name}.pth", (time, time))
+    assert train("Unbroken", *flags.split()) == 2
+    (error,) = capsys.readouterr().err.splitlines()
+    assert advice in error and [path.read_text() for path in fold.iterdir()] == ["a model"] * len(names.split())
+
+
+def test_overwrite_leaves_no_earlier_checkpoint_to_continue_from(results, monkeypatch):
+    assert train("Elsewhere") == 0 and torch.get_num_threads() == os.cpu_count()
+    final = results / "Elsewhere__nnUNetPlans__3d_fullres/fold_0_of_mine/checkpoint_final.pth"
+    before = final.read_bytes()
+    assert (train("Elsewhere"), train("Elsewhere", "--val"), train("Elsewhere", "--disable_checkpointing")) == (2, 0, 0)
+    for epoch, is_kept in (("0", True), ("1", False)):
+        monkeypatch.setenv("STOP_AT", epoch)
+        with pytest.raises(KeyboardInterrupt):
+            train("Elsewhere", "--overwrite")
+        assert final.read_bytes() == before if is_kept else not final.exists()
+    assert final.with_name("checkpoint_latest.pth").is_file()
+
+
 def test_an_edit_of_nnunets_command_takes_effect(results, monkeypatch):
     given = []
     monkeypatch.setattr(run_training, "run_training", lambda *values, **_: given.extend(values))
