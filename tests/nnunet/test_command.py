@@ -107,6 +107,87 @@ def test_a_resumed_training_is_an_unbroken_one(results, monkeypatch, capsys):
     assert "own export" not in "".join(capsys.readouterr())
 
 
+def stored(path):
+    if path.suffix == ".b2nd":
+        return blosc2.open(str(path), mode="r")[:]
+    return pickle.loads(path.read_bytes()) if path.suffix == ".pkl" else path.read_bytes()
+
+
+def test_from_raw_files_to_predictions_that_need_nothing_of_ours(results, monkeypatch, capfd):
+    """Each scan has another spacing, and some have thick slices."""
+    root, about = results.parent, {"channel_names": {"0": "MRI"}, "labels": {"background": 0, "a": 1, "b": 2}}
+    for name, value in folders(root).items():
+        set_for_nnunet(monkeypatch, name, value)
+    spacings = [(1, 1, 1), (0.8, 0.9, 1.2), (1, 1, 3.5), (1.2, 1.1, 0.9), (1.3, 1.3, 1.3)]
+    cases = [(image, label, np.diag([*sizes, 1])) for (image, label, _), sizes in zip(scans(1, False), spacings)]
+    name = write_raw(1, cases, about, ".nii.gz")
+    # The 1e8 intensities that nnU-Net samples would take most of this test's time.
+    extractor = importlib.import_module("nnunetv2.experiment_planning.dataset_fingerprint.fingerprint_extractor")
+    usual = extractor.DatasetFingerprintExtractor.run
+    monkeypatch.setattr(
+        extractor.DatasetFingerprintExtractor,
+        "run",
+        lambda self, **named: vars(self).update(num_foreground_voxels_for_intensitystats=1e4) or usual(self, **named),
+    )
+    flags = ["-d", "1", "-c", "3d_fullres", "2d", "-np", "1", "-npfp", "1"]
+    with (
+        mock.patch("multiprocessing.get_context", lambda _: multiprocessing.dummy),
+        mock.patch("sys.argv", ["", *flags]),
+    ):
+        plan_and_preprocess_entry()
+    theirs = (ours := root / "preprocessed" / name).rename(root / "theirs")
+    capfd.readouterr()
+    assert main(["nnunet-preprocess", *flags]) == 0
+    assert "5/5" in (said := capfd.readouterr().err) and "own" not in said
+    files = sorted(path.relative_to(theirs) for path in theirs.rglob("*.*"))
+    assert files == sorted(path.relative_to(ours) for path in ours.rglob("*.*")) and len(files) > 30
+    for file in files:
+        if file.suffix == ".b2nd" and not file.stem.endswith("_seg"):
+            np.testing.assert_allclose(stored(ours / file), stored(theirs / file), 0, 2e-6)
+        else:
+            np.testing.assert_equal(stored(ours / file), stored(theirs / file))
+    # Only our spline is rounded to float32 between its axes, which shows that the workers had our stand-ins.
+    assert not np.array_equal(*(stored(each / "nnUNetPlans_3d_fullres/case2.b2nd") for each in (ours, theirs)))
+
+    plans = json.loads((ours / "nnUNetPlans.json").read_text())
+    plans["configurations"]["3d_fullres"] |= small([16, 16, 16])
+    (ours / "nnUNetPlans.json").write_text(json.dumps(plans))
+    assert train("Brief", "--npz") == 0
+    model = root / "results" / name / "Brief__nnUNetPlans__3d_fullres"
+    assert list(model.glob("fold_0/validation/*.npz"))
+    flags = f"-i {root}/raw/{name}/imagesTr -f 0 -device cpu --disable_progress_bar"
+    named = f"{flags} -d 1 -c 3d_fullres -tr Brief -npp 0 -nps 0"
+    assert main(["nnunet-predict", *f"{named} -o {root}/ours --not_on_device".split()]) == 0
+    with monkeypatch.context() as patch:
+        patch.delenv("nnUNet_results")
+        assert (
+            main(
+                [
+                    "nnunet-predict",
+                    *f"{flags} -m {model} -o {root}/from_m --save_probabilities --c -npp 2 -nps 1".split(),
+                ]
+            )
+            == 0
+        )
+    assert "nnU-Net's own" not in "".join(capfd.readouterr())
+
+    if importlib.metadata.version("nnunetv2") < "2.8":  # in another process, it would not find the trainer
+        with mock.patch("sys.argv", ["", *f"{named} -o {root}/out".split()]):
+            predict_from_raw_data.predict_entry_point()
+    else:
+        code = f"import sys, unittest.mock; sys.modules['{PRIMUS}'] = unittest.mock.MagicMock()\n"
+        code += "sys.modules['monai_fgbg'] = None\n"
+        code += "from nnunetv2.inference.predict_from_raw_data import predict_entry_point as main; main()"
+        subprocess.run([sys.executable, "-c", code, *named.split(), "-o", "out"], cwd=root, check=True)
+    assert sorted(os.listdir(root / "ours")) == sorted(os.listdir(root / "out"))
+    paths = [*root.glob("ours/*.gz"), *root.glob("from_m/*.gz"), *model.glob("fold_0/validation/*.gz")]
+    assert len(paths) == 11 and len(list(root.glob("from_m/*.npz"))) == 5
+    for path in paths:
+        mine, expected = nibabel.load(path), nibabel.load(root / "out" / path.name)
+        assert mine.header == expected.header and (mine.get_fdata() != expected.get_fdata()).mean() < 1e-3
+    assert len(np.unique(nibabel.load(root / "out/case1.nii.gz").get_fdata())) > 1
+
+
 @pytest.mark.parametrize(
     ("names", "flags", "advice"),
     [
@@ -189,6 +270,7 @@ def test_each_rank_gets_our_loaders(results, monkeypatch):
 @pytest.mark.parametrize(
     ("theirs", "name"),
     [
+        (plan_and_preprocess_entry, "preprocess"),
         (run_training.run_training_entry, "train"),
         (predict_from_raw_data.predict_entry_point, "predict"),
         (predict_from_raw_data.predict_entry_point_modelfolder, "predict"),
