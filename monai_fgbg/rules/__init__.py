@@ -5,4 +5,4 @@ test and its message. A rule takes plain facts, such as arrays, affines and MONA
 can apply it. Every module with rules is imported here, so that `allow` knows all names.
 """
 
-from . import files, indices, labels, moves, places, predictions, scans, values  # noqa: F401  # noqa: F401  # noqa: F401
+from . import files, indices, labels, metrics, moves, places, predictions, scans, values  # noqa: F401

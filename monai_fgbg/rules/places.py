@@ -11,13 +11,13 @@ import numpy as np
 from ..geometry.grid import Grid, as_matrix
 from .rule import rule
 
-_HALF_A_VOXEL = 0.501  # the affines of files are rounded to float32
+HALF_A_VOXEL = 0.501  # the affines of files are rounded to float32
 
 
 @rule("misaligned-keys")
 def misaligned_keys(grid: Grid, other: Grid, names: Callable[[], str]) -> str | None:
     """Two grids of one shape whose affines put a voxel over half a voxel apart. `names` says whose they are."""
-    if (distance := _voxels_apart(grid, other)) <= _HALF_A_VOXEL:
+    if (distance := voxels_apart(grid, other)) <= HALF_A_VOXEL:
         return None
     first, second = (as_matrix(each.affine)[:-1].round(3).tolist() for each in (grid, other))
     return (
@@ -28,7 +28,7 @@ def misaligned_keys(grid: Grid, other: Grid, names: Callable[[], str]) -> str | 
 
 
 @lru_cache(maxsize=1024)
-def _voxels_apart(grid: Grid, other: Grid) -> float:
+def voxels_apart(grid: Grid, other: Grid) -> float:
     """The largest shift of a corner voxel along an axis of `other`, in the voxel size of that axis."""
     first, second = as_matrix(grid.affine), as_matrix(other.affine)
     world = min(len(first), len(second)) - 1
