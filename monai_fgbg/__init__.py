@@ -11,6 +11,8 @@ from .index.region_table import region_table
 from .index.voxel_index import VoxelIndex
 from .loader.collate import PatchCollate
 from .loader.loader import PatchLoader
+from .metrics.dice import DiceMetric, MeanDice
+from .metrics.distances import HausdorffDistanceMetric, SurfaceDiceMetric, SurfaceDistanceMetric
 from .sampling.functional import (
     correct_crop_centers,
     generate_label_classes_crop_centers,
@@ -65,11 +67,14 @@ __all__ = [
     "CropByROID",
     "CropByROIDict",
     "CropByROId",
+    "DiceMetric",
     "FgBgToIndices",
     "FgBgToIndicesD",
     "FgBgToIndicesDict",
     "FgBgToIndicesd",
     "FgBgWarning",
+    "HausdorffDistanceMetric",
+    "MeanDice",
     "PatchCacheDataset",
     "PatchCollate",
     "PatchContentToIndices",
@@ -110,6 +115,8 @@ __all__ = [
     "RegionsToIndicesD",
     "RegionsToIndicesDict",
     "RegionsToIndicesd",
+    "SurfaceDiceMetric",
+    "SurfaceDistanceMetric",
     "ToVolume",
     "ToVolumeD",
     "ToVolumeDict",

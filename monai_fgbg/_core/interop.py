@@ -12,6 +12,7 @@ import monai.transforms
 import numpy as np
 import torch
 from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necessary, decollate_batch
+from monai.metrics.hausdorff_distance import _compute_percentile_hausdorff_distance
 from monai.transforms import Lambda, Lambdad, LoadImage, LoadImaged
 from nibabel.volumeutils import apply_read_scaling
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -98,6 +99,11 @@ class NiftiHeaderReader(NibabelReader):
         self.images.append(img)
         voxel = np.zeros((1,) * len(img.shape), img.dataobj.dtype)
         return apply_read_scaling(voxel, np.float64(img.dataobj.slope), np.float64(img.dataobj.inter))
+
+
+def hausdorff_percentile(distances: torch.Tensor, percentile: float | None) -> torch.Tensor:
+    """What the installed MONAI makes of `distances`. A percentile of 0 is the largest in 1.5, and the least in 1.6."""
+    return _compute_percentile_hausdorff_distance(distances, percentile)
 
 
 def count_saved_image(step: monai.transforms.SaveImage) -> None:

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+METRICS = ["DiceMetric", "HausdorffDistanceMetric", "SurfaceDistanceMetric", "SurfaceDiceMetric"]
+
 
 def label_map(shape, seed, classes=4):
     """Blocks, hollow boxes and noise as uint8, in shares that depend on the seed. Some classes may be absent."""
@@ -23,3 +25,9 @@ def label_map(shape, seed, classes=4):
 
 def one_hot(label, classes=4):
     return np.stack([label == number for number in range(classes)])
+
+
+def metric_of(module, name, classes=4, **options):
+    """Our metric or MONAI's, by default without the background. Surface Dice gets thresholds for so many `classes`."""
+    thresholds = [[1.5] * (classes - 1)] if name == "SurfaceDiceMetric" else []
+    return getattr(module, name)(*thresholds, **{"include_background": False} | options)
