@@ -15,11 +15,10 @@ import monai.transforms as mt
 import torch
 from monai.inferers import sliding_window_inference
 from monai.losses import DiceCELoss
-from monai.metrics import DiceMetric
 from monai.networks.nets import UNet
 from monai.utils import set_determinism
 
-from monai_fgbg import PatchLoader, accelerate
+from monai_fgbg import DiceMetric, PatchLoader, accelerate
 
 KEYS, MODES = ("image", "label"), ("bilinear", "nearest")
 
@@ -97,7 +96,7 @@ def validate(
         logits = sliding_window_inference(case["image"][None], arguments.size, 4, network, 0.5)
         assert isinstance(logits, torch.Tensor)
         case = save(case | {"prediction": logits[0]})
-        dice(case["prediction"][None].cpu(), case["label"][None].cpu())
+        dice(case["prediction"][None], case["label"][None])
     return float(dice.aggregate())  # type: ignore[arg-type]
 
 

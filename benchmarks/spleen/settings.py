@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 MODES = {
     "monai": "MONAI's indexer, cropper and collation",
-    "drop-in": "our indexer and cropper, with MONAI's arguments",
+    "drop-in": "our indexer, cropper and Dice, with MONAI's arguments",
     "tuned": "the same with compact=True and PatchCollate",
     "loader": "MONAI's chain in PatchLoader, with resample_once, and accelerate for validation and prediction",
 }

@@ -19,6 +19,8 @@ from monai.data import CacheDataset, MetaTensor
 from monai.metrics import DiceMetric
 from monai.utils import set_determinism
 
+import monai_fgbg
+
 from ..cases import KEYS, Case
 from ..measure import metadata
 from .data import composed, preprocessing, split, to_device, training_loader
@@ -55,7 +57,7 @@ def train(cases: Sequence[Case], mode: str, settings: Settings) -> dict[str, Any
 
     def dice() -> float:
         """The mean over cases and foreground classes."""
-        metric: Any = DiceMetric(include_background=False)
+        metric: Any = (DiceMetric if mode == "monai" else monai_fgbg.DiceMetric)(include_background=False)
         for case in validation:
             scores = network.scores(case)
             with timing("validation"):
