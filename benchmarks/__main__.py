@@ -18,6 +18,7 @@ GROUPS = (
     "recipes",
     "preparation",
     "postprocessing",
+    "labels",
     "nnunet",
     "chains",
     "scans",
