@@ -93,7 +93,7 @@ def header_of(data):
     return json.loads(data[PREFIX.unpack(data[: PREFIX.size])[2] :])
 
 
-@pytest.mark.parametrize("name", ["format2/raw.fgbg", "format3/blosc2.fgbg"])
+@pytest.mark.parametrize("name", ["format2/raw.fgbg", "format4/blosc2.fgbg"])
 def test_the_bytes_of_an_entry(tmp_path, randoms, name):
     data, refused = (FIXTURES / name).read_bytes(), 0
     for number, random in enumerate(randoms):

@@ -64,6 +64,5 @@ def test_it_opens_whole(path):
 
 def test_an_entry_is_found_under_the_name_it_was_given(tmp_path):
     shutil.copy(FIXTURES / "format1/raw.fgbg", tmp_path / "c0b2851b4199ff404efef1631402250e.fgbg")
-    dataset = ours.PatchCacheDataset([{"case": 1}], ours.FgBgToIndicesd("label", compact=True), tmp_path)
-    with pytest.warns(UserWarning, match="unchecked"):  # the chain cannot run on this item
-        assert_same(dataset[0]["image"], source_case()["image"])
+    dataset = ours.PatchCacheDataset([{"case": 1}], ours.FgBgToIndicesd("label", compact=True), tmp_path, check="none")
+    assert_same(dataset[0]["image"], source_case()["image"])

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import operator
 import os
 import stat
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from .._core.names import file_name
-from .._core.urls import without_secrets
+from .._core.urls import is_url, secrets_in, without_secrets
 from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr
 from .fingerprint import digest
+from .read_files import content_hash
 
 Stamps = list[list[Any]]  # pairs of a name and a stamp, as JSON has them
 
@@ -27,9 +25,12 @@ class CacheItem(NamedTuple):
     item: Any  # what the front of the chain is given
     identity: Any  # what is hashed
     passed: dict[Any, Any]  # the fields that go around the cache
-    sources: Stamps
+    sources: Stamps  # their sizes and times, which are the same on every machine that mounts them
+    inodes: dict[str, Any]  # with the times of their last changes, which tell two files of one size and time apart
     files: dict[str, str]  # the path behind each name in `sources`
     spellings: list[str]  # the ways in which the paths below the data root may appear in the result
+    root: str | None
+    secrets: list[str]  # of its URLs
 
 
 class CacheItems:
@@ -45,7 +46,7 @@ class CacheItems:
         if self.root is not None and not os.path.isdir(self.root):
             raise ValueError(f"data_root must be the folder that holds the data, but {self.root} is not a folder.")
         self._cache_dir, self._read_keys, self._case_keys = cache_dir, read_keys, case_keys
-        self._folder_stamps: dict[str, str] = {}
+        self._folder_stamps: dict[str, tuple[str, str]] = {}
 
     def case(self, item: Any) -> CacheItem:
         passed = {}
@@ -56,29 +57,32 @@ class CacheItems:
                 )
             passed = {key: value for key, value in item.items() if key not in self._case_keys}
             item = {key: value for key, value in item.items() if key in self._case_keys}
-        sources, files = [], {}
+        sources, inodes, files, secrets = [], {}, {}, set()
         for key, value in item.items() if isinstance(item, Mapping) else [(None, item)]:
             for path in _named_paths(value):
-                if (stamp := self._stamp(key, path)) is not None:
+                if is_url(path):
+                    secrets.update(secrets_in(path))
+                elif (stamps := self._stamps(key, path)) is not None:
                     name = self._below_root(path) or path
-                    sources.append([name, stamp])
-                    files[name] = path
+                    sources.append([name, stamps[0]])
+                    inodes[name], files[name] = stamps[1], path
         sources.sort(key=operator.itemgetter(0))
         spellings: list[str] = []
         identity = item if self.root is None else self._portable(item, spellings)
-        return CacheItem(item, identity, passed, sources, files, spellings)
+        return CacheItem(item, identity, passed, sources, inodes, files, spellings, self.root, sorted(secrets))
 
-    def _stamp(self, key: Hashable, path: str) -> Any:
+    def _stamps(self, key: Hashable, path: str) -> tuple[Any, Any] | None:
         try:
             status = os.stat(path)
         except (OSError, ValueError):  # most strings are not paths
             return None
         if stat.S_ISREG(status.st_mode):
-            return _file_stamp(status)
+            return _file_stamps(status)
         if path not in self._folder_stamps:  # too slow to repeat at every fetch
             if not (stat.S_ISDIR(status.st_mode) and self._is_source_folder(key, path)):
                 return None
-            self._folder_stamps[path] = digest([(name, _file_stamp(os.stat(file))) for name, file in files_in(path)])
+            inside = [(name, *_file_stamps(os.stat(file))) for name, file in files_in(path)]
+            self._folder_stamps[path] = digest([each[:2] for each in inside]), digest([each[2] for each in inside])
         return self._folder_stamps[path]
 
     def _is_source_folder(self, key: Hashable, path: str) -> bool:
@@ -116,19 +120,11 @@ def described(item: Any) -> str:
 
 
 def contents(case: CacheItem) -> dict[str, str]:
-    """A hash of each source, by which a copy of it is known again."""
-    return {name: _content_hash(case.files[name], json.dumps(stamp)) for name, stamp in case.sources}
-
-
-@lru_cache(maxsize=1024)
-def _content_hash(path: str, stamp: str) -> str:
-    hasher = hashlib.sha256()
-    for name, file in files_in(path) if os.path.isdir(path) else [("", path)]:
-        hasher.update(f"{PurePath(name).as_posix()!r} {os.path.getsize(file)} ".encode())
-        with open(file, "rb") as source:
-            while block := source.read(1 << 20):
-                hasher.update(block)
-    return hasher.hexdigest()[:32]
+    """A hash of each source, by which it is known again after a copy or a change of its rights."""
+    is_limited = not case.spellings
+    return {
+        name: content_hash(case.files[name], (stamp, case.inodes[name]), is_limited) for name, stamp in case.sources
+    }
 
 
 def _named_paths(value: Any) -> Iterator[str]:
@@ -140,6 +136,5 @@ def _named_paths(value: Any) -> Iterator[str]:
             yield from _named_paths(item)
 
 
-def _file_stamp(status: os.stat_result) -> list[int]:
-    """Unlike an inode, the size and the modification time are the same on every machine that mounts a file."""
-    return [status.st_size, status.st_mtime_ns]
+def _file_stamps(status: os.stat_result) -> tuple[list[int], list[int]]:
+    return [status.st_size, status.st_mtime_ns], [status.st_ino, status.st_ctime_ns]

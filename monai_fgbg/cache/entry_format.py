@@ -6,7 +6,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
@@ -17,13 +17,13 @@ from .._core.sample_object import NewerFormatError
 from ..volumes.formats.reader import FileError
 
 MAGIC = b"FGBGPTCH"
-VERSION = 3
+VERSION = 4
 ALIGNMENT = 64
 FRAME_END_BYTES = 4096
 PREFIX = struct.Struct("<8sIQQI")  # magic, version, offset and length of the header, CRC-32 of the header
 
 _FIELDS: dict[str, type] = {"sources": list, "steps": list, "spellings": list, "checksums": dict, "contents": dict}
-_FIELDS |= {"chain": str, "generation": str, "cwd": str}
+_FIELDS |= {"chain": str, "generation": str, "cwd": str, "inodes": dict, "reads": dict}
 
 
 class DamagedEntryError(FileError):
@@ -57,6 +57,10 @@ def _checked(header: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("its header lacks the sample, or has a name that no file can have")
     if not header.get("generation", "0").isalnum():  # notes are named after it
         raise ValueError("its generation is not an id")
+    if reads := header.get("reads"):
+        hashes = [*reads["values"].values(), *[content or "" for _, content in reads["files"].values()]]
+        if not all(type(each) is str for each in hashes):
+            raise TypeError("a hash of what it has read is no text")
     return header
 
 
@@ -105,6 +109,27 @@ def require_intact(path: str, data: Any, arrays: Iterable[dict[str, Any]], check
             expected = checksums.get(str(array["offset"]))
             if expected is not None and checksum_of(data, array) != expected:
                 raise DamagedEntryError(f"{path} is damaged: its values do not match their checksum.", path)
+
+
+def with_strings(node: Any, change: Callable[[str], str]) -> Any:
+    """A part of the stored sample with each string in it put through `change`."""
+    if type(node) is list:
+        return [with_strings(item, change) for item in node]
+    return change(node) if type(node) is str else node
+
+
+def hiding(secrets: Sequence[str], text: str) -> str:
+    """`text` with a mark in the place of each of the `secrets` of a case."""
+    for number, secret in sorted(enumerate(secrets), key=lambda pair: -len(pair[1])):
+        text = text.replace(secret, f"<secret {number}>")
+    return text
+
+
+def revealing(secrets: Sequence[str], text: str) -> str:
+    """The inverse of `hiding`."""
+    for number, secret in enumerate(secrets):
+        text = text.replace(f"<secret {number}>", secret)
+    return text
 
 
 @lru_cache(maxsize=64)

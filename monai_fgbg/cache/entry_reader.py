@@ -79,20 +79,12 @@ class Entry(Decoder):
         self.tree = self.header.pop("sample")
         self._in_place: dict[Hashable, Any] = {}
 
-    def rename(self, names: Mapping[str, str]) -> None:
-        """Replace strings in the sample, such as the file names in its metadata."""
-
-        def renamed(node: Any) -> Any:
-            return (
-                list(map(renamed, node)) if type(node) is list else names.get(node, node) if type(node) is str else node
-            )
-
-        self.tree = renamed(self.tree)
-
-    def require_intact(self, node: Any = None) -> None:
-        """Compare the arrays below `node`, or all arrays, with their checksums."""
+    def require_intact(self, node: Any = None, checksums: Mapping[str, int] | None = None) -> None:
+        """Compare the arrays below `node`, or all arrays, with the `checksums` in the header, or with these."""
         arrays = stored_arrays(self.tree if node is None else node)
-        require_intact(self.path, mapped_file(self.path, self.stamp), arrays, self.header.get("checksums", {}))
+        require_intact(
+            self.path, mapped_file(self.path, self.stamp), arrays, checksums or self.header.get("checksums", {})
+        )
 
     def checksums(self) -> dict[str, int]:
         return {str(array["offset"]): checksum_of(self._data, array) for array in stored_arrays(self.tree)}

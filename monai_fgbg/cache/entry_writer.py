@@ -7,7 +7,8 @@ import json
 import math
 import mmap
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,6 +19,7 @@ from .._core.arrays import numpy_dtype, plain, to_numpy
 from .._core.codec import Encoder
 from .._core.limits import MAX_JSON_DEPTH, require_scannable, require_shallow
 from .._core.sample_object import stored_state
+from .._core.urls import secrets_in, without_secrets
 from ..index.blocks import BLOCK_VOXELS, plan_blocks, read_block, readable
 from ..index.compact import CompactIndex
 from ..index.dense import GRID_ATTRIBUTE
@@ -26,24 +28,50 @@ from ..volumes.formats.blosc import compress
 from ..volumes.narrow_dtypes import smallest_dtype
 from ..volumes.sources import Source, header_of
 from ..volumes.volume import Volume
-from .entry_format import ALIGNMENT, MAGIC, PREFIX, VERSION, checksum_of, frame_checksum, record_dtype, stored_arrays
+from .entry_format import (
+    ALIGNMENT,
+    MAGIC,
+    PREFIX,
+    VERSION,
+    checksum_of,
+    frame_checksum,
+    hiding,
+    record_dtype,
+    stored_arrays,
+    with_strings,
+)
 from .slides import is_slide
 
 INLINE_BYTES = 256
 
 
-def write_entry(file: BinaryIO, sample: Any, sources: Any, compressed: bool, links: bool = True, **facts: Any) -> None:
+def write_entry(
+    file: BinaryIO,
+    sample: Any,
+    sources: Any,
+    compressed: bool,
+    links: bool = True,
+    secrets: Sequence[str] | None = None,
+    **facts: Any,
+) -> None:
     """Write a sample to `file` as an entry of the patch cache.
 
     `file` must be open for reading too. With `links`, slides stay in their files. `facts` go in the header.
+    The `secrets` of the case's URLs are left out. If that is None, the file must be a private one.
     """
     file.write(bytes(PREFIX.size))
     encoder = _EntryEncoder(file, compressed, links)
     tree = encoder.sample(
         require_shallow(sample, f"Cannot cache a sample that is nested past the limit of {MAX_JSON_DEPTH} levels.")
     )
-    if encoder.has_links and "contents" in facts:
-        facts["contents"] = {}  # a link does not follow a copy of its file
+    if secrets:
+        tree = with_strings(tree, partial(hiding, secrets))
+    if secrets is not None and (urls := [url for url in encoder.linked if not set(secrets_in(url)) <= set(secrets)]):
+        raise ValueError(
+            f"The entry would hold a password or a token for {without_secrets(urls[0])}. Put that URL into the case, "
+            "or give the credentials to fsspec's configuration."
+        )
+    facts |= {"has_links": True} if encoder.linked else {}
     offset = file.tell()
     file.flush()
     # The channels of a volume are written in turns, so their checksum is taken from the file.
@@ -60,7 +88,8 @@ class _EntryEncoder(Encoder):
     """Puts large arrays in the file, and only their place in the tree."""
 
     def __init__(self, file: BinaryIO, compressed: bool, links: bool) -> None:
-        self._links, self.has_links = links, False
+        self._links = links
+        self.linked: list[str] = []  # the paths and URLs of slides
         self._file = file
         self._compressed = compressed
 
@@ -80,8 +109,9 @@ class _EntryEncoder(Encoder):
         return ["dict", *items]
 
     def _link(self, slide: Volume) -> list[Any]:
-        self.has_links = True
-        state = stored_state(slide) | {"reader": _without_inodes(slide._reader.state())}
+        reader = slide._reader.state()
+        self.linked += [part.get("url") or part.get("path", "") for part in reader.get("parts", [reader])]
+        state = stored_state(slide) | {"reader": _without_inodes(reader)}
         return ["link", Encoder().encode(state)]
 
     def _top_level(self, value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The hash that names a cache entry.
 
-It must stay exactly as it is, or the entries of earlier releases would not be found. It need not be complete: whether
-an entry is still right is checked by its result.
+It must stay exactly as it is, or the entries of earlier releases would not be found. It need not be complete:
+`freshness` decides whether an entry is still right.
 """
 
 from __future__ import annotations
@@ -25,10 +25,10 @@ from .._core.arrays import to_numpy
 from .._core.sample_object import SampleObject, stored_state
 
 # Their code is identified by name; other people's functions are identified by what they do.
-_LIBRARIES = {"builtins", "abc", "typing", "monai", "monai_fgbg", "nibabel", "numpy", "scipy", "skimage", "torch"}
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), re.Pattern)
-_BY_TEXT = (PurePath, np.dtype, np.generic, torch.dtype, torch.device, torch.memory_format, np.ufunc)
-_NO_ARGUMENT = (threading.local, np.random.RandomState, logging.Logger, type(threading.Lock()), type(threading.RLock()))
+LIBRARIES = {"builtins", "abc", "typing", "monai", "monai_fgbg", "nibabel", "numpy", "scipy", "skimage", "torch"}
+SCALARS = (type(None), bool, int, float, complex, str, bytes, range, slice, type(...), re.Pattern)
+BY_TEXT = (PurePath, np.dtype, np.generic, torch.dtype, torch.device, torch.memory_format, np.ufunc)
+NO_ARGUMENT = (threading.local, np.random.RandomState, logging.Logger, type(threading.Lock()), type(threading.RLock()))
 # What MONAI's transforms and readers note down while they run.
 _RUN_STATE = {"_tracing"}
 _READER_STATE = {"filenames", "has_series"}
@@ -49,15 +49,15 @@ def _tokens(value: Any, parents: tuple[int, ...]) -> Iterator[Any]:
         yield repr(value)
     elif isinstance(value, Enum):
         yield f"{type(value).__qualname__}.{value.name}"
-    elif isinstance(value, _BY_TEXT):
+    elif isinstance(value, BY_TEXT):
         yield f"{type(value).__name__}:{value}"
-    elif isinstance(value, _SCALARS):
+    elif isinstance(value, SCALARS):
         yield repr(value)
     elif isinstance(value, types.ModuleType):
         yield value.__name__
     elif id(value) in parents:
         yield "cycle"
-    elif not isinstance(value, _NO_ARGUMENT):
+    elif not isinstance(value, NO_ARGUMENT):
         kind, parts = _parts(value)
         yield kind
         for part in parts:
@@ -88,14 +88,14 @@ def _parts(value: Any) -> tuple[str, Any]:
         return value.__qualname__, _behavior(value)
     if isinstance(value, SampleObject):
         return type(value).__name__, (stored_state(value),)
-    return "object", (type(value), _attributes(value))
+    return "object", (type(value), attributes_of(value))
 
 
 def _behavior(value: Any) -> list[Any]:
     """The code of a class or function, with the values that a function takes from around it."""
     package = (value.__module__ or "builtins").partition(".")[0]
     local = "<" in value.__qualname__
-    if isinstance(value, types.BuiltinFunctionType) or (package in _LIBRARIES and not local):
+    if isinstance(value, types.BuiltinFunctionType) or (package in LIBRARIES and not local):
         return [package]
     if isinstance(value, type):
         members = {name: getattr(member, "__func__", member) for name, member in vars(value).items()}
@@ -112,10 +112,11 @@ def _names(code: types.CodeType) -> set[str]:
 
 def _is_constant(value: Any) -> bool:
     """Whether a global counts as part of the functions that use it. Other objects tend to be logs and counters."""
-    return isinstance(value, (*_SCALARS, *_BY_TEXT, tuple, list, dict, frozenset, np.ndarray, types.FunctionType))
+    return isinstance(value, (*SCALARS, *BY_TEXT, tuple, list, dict, frozenset, np.ndarray, types.FunctionType))
 
 
-def _attributes(value: Any) -> Any:
+def attributes_of(value: Any) -> Any:
+    """Those of an object, without what MONAI notes in it while it runs."""
     if not hasattr(value, "__dict__"):
         try:
             return value.__reduce_ex__(2)[1:3]

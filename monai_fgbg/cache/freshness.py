@@ -1,4 +1,4 @@
-"""Checking entries by their result.
+"""Whether an entry is what the chain would give now: by its sources, by what the user's steps have read, and by result.
 
 Each entry belongs to a generation: entries whose writers are known to have behaved alike. A dataset runs the chain
 again for one entry of a generation before it uses or joins it. If the result differs, one note marks the whole
@@ -9,28 +9,25 @@ from __future__ import annotations
 
 import copy
 import itertools
-import json
 import os
-import shutil
-import tempfile
 import uuid
-import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from monai.transforms import Compose
 
-from .._core.names import root_cause
+from .._core.permissions import Readers, readers_of
 from .._core.steps import step_name
-from .._core.warnings import warn
 from ..runtime.hidden_draws import watching_generators
 from ..transforms.compose import leaves, with_steps
-from .cases import CacheItem, contents
+from ..volumes.formats.companions import files_behind
+from .cases import CacheItem, contents, described
 from .comparison import as_entry, entries_agree
+from .dependencies import Reads, changed_file, files_read
 from .entry_reader import Entry
-from .locks import locked
+from .ledger import Ledger
 from .recipe import Recipe
 from .store import Store
 
@@ -46,15 +43,34 @@ class Checker:
     def accepts(self, key: str, entry: Entry, case: CacheItem) -> bool:
         """Whether `entry` is what the chain would give now. It may raise DamagedEntryError."""
         facts = entry.header
-        if "generation" not in facts or facts["sources"] != case.sources:
-            facts = self._ledger.get(self._name("note", entry)) or self._store.amended(key, facts)
+        if "generation" not in facts or not _has_stamps_of(facts, case):
+            facts = self._ledger.get(self._name(key, entry)) or self._store.amended(key, facts)
         if "generation" not in facts:
             return self._accepts_format_1(key, entry, case)
-        if facts["sources"] != case.sources:
-            if "contents" not in facts or facts["contents"] != contents(case):
+        if not _has_stamps_of(facts, case):
+            may_be_copies = "spellings" in facts and not facts.get("has_links")  # a link does not follow a copy
+            if not (may_be_copies or facts["sources"] == case.sources) or facts.get("contents") != contents(case):
                 return False
-            self._amend(key, entry, sources=case.sources, generation=facts["generation"])
-        generation = facts["generation"]
+            self._amend(key, entry, case)
+        reads = {} if self._mode == "none" else facts.get("reads", {})
+        # A changed file may concern one case, so it must not fail the probe. A memo has its value only after that.
+        return (
+            self._is_unchanged(changed_file(reads, case))
+            and self._is_trusted(entry, case, facts["generation"])
+            and self._is_unchanged(self._recipe.dependencies.changed_value(reads))
+        )
+
+    def _is_unchanged(self, changed: str | None) -> bool:
+        if changed is not None:
+            self._ledger.warn_once(
+                "stale",
+                f"The stored part of the chain reads {changed}, which has changed. Each entry in {self._store.folder} "
+                "that depends on it is stale and is built again. If it cannot affect the result, keep it out of the "
+                "stored steps, or pass check='none'.",
+            )
+        return changed is None
+
+    def _is_trusted(self, entry: Entry, case: CacheItem, generation: str) -> bool:
         verdict = self._name("entry", entry) if self._mode == "all" else generation
         if self._ledger.get(verdict):
             return self._mode != "all" or not self._is_stale(generation)
@@ -111,25 +127,12 @@ class Checker:
         work = self._store.folder / "work"
         return work if os.access(work, os.W_OK) else self._ledger.folder
 
-    def _agrees(self, entry: Entry, case: CacheItem) -> bool | None:
-        """None if the chain cannot run here."""
-        with ExitStack() as stack:
-            try:
-                links = entry.header["version"] > 2
-                fresh = stack.enter_context(as_entry(self._recipe.run(case.item), self._scratch(), links))
-            except Exception as error:
-                self._ledger.warn_once(
-                    "unchecked",
-                    f"The entries in {self._store.folder} are used unchecked, because the stored part of the chain "
-                    f"failed: {root_cause(error)} Pass check='none' if it is not meant to run here.",
-                )
-                return None
-            entry.require_intact()
+    def _agrees(self, entry: Entry, case: CacheItem) -> bool:
+        with as_entry(self._recipe.run(case)[0], self._scratch(), links=entry.header["version"] > 2) as fresh:
             return entries_agree(entry, fresh)
 
     def _probe(self, entry: Entry, case: CacheItem, generation: str) -> bool:
-        agrees = self._agrees(entry, case)
-        if agrees is False:
+        if not self._agrees(entry, case):
             with self._recipe.borrow(case.item) as front:
                 step = random_step(front, case.item, self._scratch())
             if step is None:
@@ -141,10 +144,7 @@ class Checker:
                 "one outcome for each case and cannot be checked. Make it a monai.transforms.Randomizable, or move it "
                 "after the crop.",
             )
-        if agrees is None:
-            self._ledger.set(generation)  # used, but not joined
-        else:
-            self._trust(generation)
+        self._trust(generation)
         self.wrote(entry)
         return True
 
@@ -154,80 +154,57 @@ class Checker:
             self._store.write_note(f"{generation}.stale", {"chain": self._recipe.key})
         self._ledger.warn_once(
             "stale",
-            f"The chain now gives another result for {case.item!r:.200} than the one in {self._store.folder}, so "
-            "something that it depends on has changed. All that it stored is stale and is built again.",
+            f"The chain now gives another result for {described(case.item):.200} than the one in "
+            f"{self._store.folder}. All that it stored is stale and is built again.",
         )
 
     def _accepts_format_1(self, key: str, entry: Entry, case: CacheItem) -> bool:
         """Threads could mix up the channels of these entries, so each is checked once."""
         if any(source not in case.sources for source in entry.header["sources"]):
             return False
-        if self._mode == "none" or self._ledger.get(self._name("unchecked", entry)):
+        if self._mode == "none":
             return True
-        agrees = self._agrees(entry, case)
-        if agrees is None:
-            self._ledger.set(self._name("unchecked", entry))
-        elif agrees:
+        if agrees := self._agrees(entry, case):
             with self._ledger.turn("probe"):
                 self._trust(generation := self._generation() or uuid.uuid4().hex)
-            facts = facts_of(self._recipe, case, generation)
-            self._amend(key, entry, sources=case.sources, checksums=entry.checksums(), **facts)
+            self._amend(key, entry, case, checksums=entry.checksums(), **facts_of(self._recipe, case, generation))
             self.wrote(entry)
         else:
             self._ledger.warn_once(
                 "format 1",
-                f"An entry that an earlier release stored for {case.item!r:.200} is not what the chain gives. "
+                f"The entry of an earlier release for {described(case.item):.200} is not what the chain gives. "
                 "It is built again, as are any others like it.",
             )
-        return agrees is not False
+        return agrees
 
-    def _amend(self, key: str, entry: Entry, **facts: Any) -> None:
-        note = {"id": entry.header["id"], **facts}
-        try:
-            self._store.write_note(key, note)
-        except OSError:
-            self._ledger.set(self._name("note", entry), entry.header | note)
+    def _amend(self, key: str, entry: Entry, case: CacheItem, **facts: Any) -> None:
+        """Note that `entry` is of the sources of `case` as they are now, whose rights may have changed too."""
+        note = self._store.amended(key, {"id": entry.header["id"]}) | facts
+        note |= {"sources": case.sources, "inodes": case.inodes}
+        self._ledger.set(self._name(key, entry), entry.header | note)  # another machine may see other inodes
+        readers = readers_for(case, entry.header.get("reads", {}), self._store.folder)
+        with suppress(OSError):  # the cache may be read-only
+            self._store.write_note(key, note, readers)
+            readers.restrict(entry.path)
 
 
 def facts_of(recipe: Recipe, case: CacheItem, generation: str) -> dict[str, Any]:
     """The fields of a header that say where an entry came from."""
     steps = [step_name(step) for step in leaves(recipe.front)]
     facts = {"chain": recipe.key, "steps": steps, "generation": generation, "cwd": os.getcwd()}
-    return facts | {"contents": contents(case), "spellings": case.spellings} if case.spellings else facts
+    facts |= {"inodes": case.inodes, "contents": contents(case)}
+    return facts | {"spellings": case.spellings} if case.spellings else facts
 
 
-class Ledger:
-    """Named values that are set once. The cache folder is no place for them, as it may be read-only."""
-
-    def __init__(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="monai_fgbg-"))
-        self._known: dict[str, Any] = {}
-        weakref.finalize(self, _remove, self.folder, os.getpid())
-
-    def get(self, name: str) -> Any:
-        if name not in self._known:
-            with suppress(OSError, ValueError):  # not set, or being set just now
-                self._known[name] = json.loads((self.folder / name).read_bytes())
-        return self._known.get(name)
-
-    def set(self, name: str, value: Any = True) -> None:
-        self._known[name] = value
-        with suppress(OSError), open(self.folder / name, "w") as file:  # a pickled dataset can outlive the folder
-            json.dump(value, file)
-
-    def turn(self, name: str) -> Any:
-        """A context that only one thread of one worker is in at a time."""
-        return locked((self.folder if self.folder.is_dir() else Path(os.devnull)) / f"{name}.lock")
-
-    def warn_once(self, name: str, message: str) -> None:
-        if not self.get(f"said-{name}"):
-            self.set(f"said-{name}")
-            warn(message, stacklevel=2)
+def _has_stamps_of(facts: dict[str, Any], case: CacheItem) -> bool:
+    return facts["sources"] == case.sources and facts.get("inodes", case.inodes) == case.inodes
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
+def readers_for(case: CacheItem, reads: Reads, folder: Path) -> Readers:
+    """Who may read what is stored of `case` in `folder`, for which the chain has also read `reads`."""
+    if case.secrets:
+        return Readers(everyone=False)
+    return readers_of([*files_behind(case.files.values()), *files_read(reads, case)], folder)
 
 
 REPEATS_IF_DRAWING = 16  # a coin can land on one side a few times

@@ -15,6 +15,7 @@ from typing import Any
 from .._core.sample_object import NewerFormatError
 from ..volumes.formats.reader import Stamp, stamp_of
 from .entry_format import DamagedEntryError, read_header, require_intact, stored_arrays
+from .integrity import INTACT
 from .store import Store
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.fgbg")
@@ -81,7 +82,8 @@ def remove(store: Store, listed: Listed) -> bool:
         os.unlink(listed.path)
     except FileNotFoundError:
         return False
-    Path(store.note_path(Path(listed.path).stem)).unlink(missing_ok=True)
+    for ending in ("", INTACT):
+        Path(store.note_path(Path(listed.path).stem + ending)).unlink(missing_ok=True)
     return True
 
 
@@ -109,7 +111,7 @@ def _mapped_quietly(path: Path) -> Any:
 
 def _source_paths(header: dict[str, Any], data_root: Path | None) -> list[str]:
     """Those whose place is known. An entry that was made with a `data_root` may have moved with it."""
-    base = data_root if "contents" in header else header.get("cwd")
+    base = data_root if "spellings" in header else header.get("cwd")
     return [os.path.join(base or "", name) for name, _ in header["sources"] if base or os.path.isabs(name)]
 
 

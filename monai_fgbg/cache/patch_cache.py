@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,23 +19,29 @@ from ..rules.rule import Allow, checked_allow, running_chain
 from ..runtime.per_thread import threads_for
 from ..volumes.formats.blosc import blosc2_module
 from .access_plan import reads_of, why_slow
-from .cases import CacheItem, CacheItems
+from .cases import CacheItem, CacheItems, described
 from .entry_reader import Entry
-from .freshness import CHECKS, Checker, Ledger
+from .freshness import CHECKS, Checker
+from .integrity import Verifier
+from .ledger import Ledger
 from .preparation import prepare_all
 from .recipe import Recipe
 from .store import Store
 from .stored_front import StoredFront
 
 ATTEMPTS = 10
+_EDITED = (
+    "The stored part of the chain, or a global value that it names, was changed while the dataset was in use. Its "
+    "cases are prepared and stored again after each such change."
+)
 
 
 class PatchCacheDataset(Dataset):
     """A `PersistentDataset` from which our croppers read only their patches.
 
     The deterministic start of `transform`, up to the first random transform or cropper of ours, runs once per case.
-    Its result is stored in `cache_dir`, and rebuilt when a source file or the behavior of the chain changes. If one of
-    our croppers comes next it is handed `Volume` objects; anything else gets the sample loaded in full.
+    Its result is stored in `cache_dir`, and rebuilt when a source, the chain, or a value or file that it reads changes.
+    If one of our croppers comes next it is handed `Volume` objects; anything else gets the sample loaded in full.
 
     Args:
         data: the cases.
@@ -42,7 +49,7 @@ class PatchCacheDataset(Dataset):
         cache_dir: where entries go. Processes and experiments may share it.
         compression: ``"blosc2"`` trades read time for disk space.
         check: before stored entries are used, the chain runs again on one of them (``"probe"``), on each of them
-            (``"all"``), or not at all (``"none"``).
+            (``"all"``), or not at all (``"none"``), which also ignores changes to what the user's steps read.
         data_root: the folder that holds the data. Entries then stay valid when it is moved or copied.
         case_keys: the only fields of an item that the stored part of the chain is given. The others are added
             afterwards, so they can change without a rebuild.
@@ -82,7 +89,7 @@ class PatchCacheDataset(Dataset):
         self.cache_dir = self._store.folder
         self._check, self._data_root = check, data_root
         self._case_keys = None if case_keys is None else ensure_tuple(case_keys)
-        self._used = False
+        self._used, self._passes = False, _Passes()
         self._front = self._stored_front(Recipe(self.transform, compression, get_track_meta(), checked_allow(allow)))
 
     def _arguments(self) -> dict[str, Any]:
@@ -93,7 +100,8 @@ class PatchCacheDataset(Dataset):
 
     def _stored_front(self, recipe: Recipe) -> StoredFront:
         cases = CacheItems(self.cache_dir, recipe.read_keys(), self._data_root, self._case_keys)
-        return StoredFront(self._store, recipe, cases, Checker(self._store, self._ledger, recipe, self._check))
+        checker = Checker(self._store, self._ledger, recipe, self._check)
+        return StoredFront(self._store, recipe, cases, checker, Verifier(self._store, self._ledger))
 
     def _follow_edits(self) -> bool:
         """Take on a chain that was changed since it was named, so that nothing is stored under the old name."""
@@ -133,8 +141,11 @@ class PatchCacheDataset(Dataset):
 
     def _fetch(self, index: int, use: Callable[[Any, Entry], Any]) -> Any:
         """Call `use` with the stored sample and its entry; again if that is found damaged, or is replaced meanwhile."""
-        if not (self._used and self._front.recipe.is_made_from(self.transform)):
-            self._follow_edits()
+        if self._passes.begin_at(index) or not self._front.recipe.is_made_from(self.transform):
+            began, key = time.monotonic(), self._front.recipe.key
+            if self._follow_edits() and self._used and self._front.recipe.key != key:
+                self._ledger.warn_once("edited", _EDITED)
+            self._passes.note_look(began)
         for attempts_left in reversed(range(ATTEMPTS)):
             entry, case = self._entry(index)
             try:
@@ -152,9 +163,14 @@ class PatchCacheDataset(Dataset):
                 return entry, case
             # A miss is served from the file too, so that it equals a hit.
             built = None if self._follow_edits() else front.build(self.data, index, case)
-            if built and built.entry and front.cases.case(item).sources == case.sources:
+            if (
+                built
+                and built.entry
+                and (now := front.cases.case(item)).sources == case.sources
+                and now.inodes == case.inodes
+            ):
                 return built.entry, case
-        raise OSError(f"The files of {item!r:.200}, or its entry in {self.cache_dir}, keep changing while it is built.")
+        raise OSError(f"The files of {described(item):.200}, or its entry in {self.cache_dir}, keep changing.")
 
     def _sample(self, entry: Entry, case: CacheItem) -> Any:
         rest = self._front.recipe.rest
@@ -171,3 +187,24 @@ class PatchCacheDataset(Dataset):
             if reason := why_slow(rest, sample):
                 self._ledger.warn_once("slow", f"Every fetch from the patch cache reads whole volumes: {reason}.")
         return sample
+
+
+class _Passes:
+    """Tells when to look for edits of the chain: at the first fetch of a process, and when a case comes again."""
+
+    FREE_LOOKS = 4  # later ones wait until they take only this share of the time, since a pass may be a single fetch
+    SHARE = 0.005
+
+    def __init__(self) -> None:
+        self._fetched: set[int] = set()
+        self._process, self._looks, self._next_look = 0, 0, 0.0
+
+    def begin_at(self, index: int) -> bool:
+        is_due = index in self._fetched and (self._looks < self.FREE_LOOKS or time.monotonic() >= self._next_look)
+        if is_new := is_due or self._process != os.getpid():
+            self._fetched, self._process = set(), os.getpid()
+        self._fetched.add(index)
+        return is_new
+
+    def note_look(self, began: float) -> None:
+        self._looks, self._next_look = self._looks + 1, began + (time.monotonic() - began) / self.SHARE

@@ -19,7 +19,8 @@ from ..compiler.lazy_modes import with_nearest_kept
 from ..runtime.per_thread import PerThread
 from ..transforms.compose import leaves, split, with_steps
 from .array_digest import digest_once
-from .cases import CacheItem
+from .cases import CacheItem, described
+from .dependencies import Dependencies, Reads
 from .entry_reader import Entry
 from .fingerprint import digest
 
@@ -43,6 +44,7 @@ class Recipe:
         self._after_last_run: str | None = self.key
         self._running: list[None] = []
         self.chains = PerThread(self.front)
+        self.dependencies = Dependencies(self.front)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_after_last_run": None, "_running": []}  # a new process has other globals
@@ -54,10 +56,11 @@ class Recipe:
         return chain is self._chain and chain.transforms is self._steps
 
     def was_edited(self) -> bool:
-        """Whether the front has changed, other than by running: a step may count its calls."""
-        if self._running or self._after_last_run is None:
+        """Whether the front or a value that it reads has changed, other than by running: a step may count its calls."""
+        if self._running:
             return False
-        return self._digest() != self._after_last_run and not self._running
+        is_other = self._after_last_run not in (None, self._digest())
+        return (self.dependencies.were_edited() or is_other) and not self._running
 
     def entry_key(self, case: CacheItem) -> str:
         return digest_once((case.identity, self.key, self.tracked))
@@ -82,15 +85,16 @@ class Recipe:
         if get_track_meta() != self.tracked:
             raise RuntimeError(
                 f"This dataset was made under set_track_meta({self.tracked}), which has changed since, so "
-                f"{item!r:.200} would be preprocessed differently. Call prepare() before changing it, and before "
-                "starting spawned workers."
+                f"{described(item):.200} would be preprocessed differently. Call prepare() before changing it, and "
+                "before starting spawned workers."
             )
         with self.running(), self.chains.borrow() as front:
             yield front
 
-    def run(self, item: Any) -> Any:
-        with self.borrow(item) as front:
-            return front(copy.deepcopy(item) if front.transforms else item)
+    def run(self, case: CacheItem) -> tuple[Any, Reads]:
+        """What the front makes of `case`, and what the user's steps have read for that."""
+        with self.borrow(case.item) as front, self.dependencies.recording(front, case) as reads:
+            return front(copy.deepcopy(case.item) if front.transforms else case.item), reads
 
 
 MAX_BYTES = 1 << 30

@@ -5,17 +5,17 @@ from __future__ import annotations
 import errno
 import json
 import os
-import time
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .._core.permissions import Readers
 from .locks import locked
 
 SUFFIX = ".fgbg"
-USE_RESOLUTION_NS = 3600 * 10**9
+EVERYONE = Readers()
 
 
 class Store:
@@ -35,23 +35,19 @@ class Store:
         """Hold the right to build `key`, or yield False if another has it and not `wait`."""
         return locked(self._work(key) / f"{key}.lock", wait)
 
-    def publish(self, key: str, write: Callable[[BinaryIO], None], path: str | None = None) -> None:
+    def publish(self, key: str, write: Callable[[BinaryIO], None], readers: Readers, path: str | None = None) -> None:
         """Replace the entry `key`, or else the file `path`, in one step."""
         part = self._work(key) / f"{key}.{uuid.uuid4().hex}.part"
         try:
             part.parent.mkdir(parents=True, exist_ok=True)
-            with open(part, "xb+") as file:
+            with open(part, "xb+", opener=readers.open) as file:
                 write(file)
                 file.flush()
-                os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
+                if path is None:
+                    os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
             os.replace(part, path or self.path(key))
         except OSError as error:
-            if error.errno is None or error.filename not in (
-                None,
-                str(part),
-                str(part.parent),
-                str(part.parent.parent),
-            ):
+            if error.errno is None or error.filename not in (None, *map(str, (part, *part.parents[:2]))):
                 raise  # raised while reading a source, and named there
             # Where locks do not reach, another writer may have finished first and removed our file as a leftover.
             if error.errno not in (errno.ENOENT, errno.ESTALE) or not os.path.exists(path or self.path(key)):
@@ -75,12 +71,12 @@ class Store:
             return None
         return found if isinstance(found, dict) else None
 
-    def write_note(self, name: str, fields: dict[str, Any]) -> None:
+    def write_note(self, name: str, fields: dict[str, Any], readers: Readers = EVERYONE) -> None:
         def write(file: BinaryIO) -> None:
             file.write(json.dumps(fields).encode())
 
         (self.folder / "notes").mkdir(exist_ok=True)
-        self.publish(f"{name}-note", write, self.note_path(name))
+        self.publish(f"{name}-note", write, readers, self.note_path(name))
 
     def amended(self, key: str, header: dict[str, Any]) -> dict[str, Any]:
         """The `header` of the entry `key`, with what was found out about it after it was written."""
@@ -92,10 +88,3 @@ class Store:
 
     def _work(self, key: str) -> Path:
         return self.folder / "work" / key[:2]
-
-
-def record_use(path: str, status: os.stat_result) -> None:
-    """Keep the access time of an entry up to date, also on file systems that do not."""
-    if (now := time.time_ns()) - status.st_atime_ns > USE_RESOLUTION_NS:
-        with suppress(OSError):  # the cache may be read-only, or someone else's
-            os.utime(path, ns=(now, status.st_mtime_ns))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,14 +11,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from .._core.permissions import Readers
 from .._core.warnings import warn
 from ..volumes.formats.reader import file_at_fault, stamp_of
 from .cases import CacheItem, CacheItems
+from .entry_format import revealing, with_strings
 from .entry_reader import Entry, close_idle_maps, open_entry, open_unpublished
 from .entry_writer import write_entry
-from .freshness import Checker, facts_of
+from .freshness import Checker, facts_of, readers_for
+from .integrity import Verifier
 from .recipe import Recipe
-from .store import Store, record_use
+from .store import Store
 
 POSITIONS_TRIED = 32
 
@@ -38,6 +42,7 @@ class StoredFront:
     recipe: Recipe
     cases: CacheItems
     checker: Checker
+    verifier: Verifier
 
     def find(self, case: CacheItem, loud: bool = False) -> Entry | None:
         key = self.recipe.entry_key(case)
@@ -45,8 +50,8 @@ class StoredFront:
         try:
             status = os.stat(path)
             entry = open_entry(path, status)
-            if (spellings := entry.header.get("spellings", case.spellings)) != case.spellings:
-                entry.rename(dict(zip(spellings, case.spellings)))
+            self.verifier.use(key, entry, status, partial(self._readers, case, entry.header))
+            _adapt(entry, case)
             if not self.checker.accepts(key, entry, case):
                 return None
         except FileNotFoundError:
@@ -57,7 +62,6 @@ class StoredFront:
             if loud:
                 warn(f"{error} It is built again.", stacklevel=2)
             return None
-        record_use(path, status)
         return entry
 
     def build(self, items: Sequence[Any], position: int, case: CacheItem, wait: bool = True) -> Built | None:
@@ -69,28 +73,34 @@ class StoredFront:
             if entry := self.find(case, loud=True):  # built while we waited
                 return Built(entry, is_new=False)
             with self.checker.writing(position, partial(self._look_for_generation, items)) as generation:
-                facts, result = facts_of(self.recipe, case, generation), self.recipe.run(case.item)
-                entry = self._publish(key, result, case, facts)
-            if entry is not None and entry.header.get("generation") == generation:
+                facts, (result, reads) = facts_of(self.recipe, case, generation), self.recipe.run(case)
+                entry = self._publish(key, result, case, facts | ({"reads": reads} if reads else {}))
+            if entry is not None:
                 self.checker.wrote(entry)
+                self.verifier.vouch_for(key, entry)
+                _adapt(entry, case)
         return Built(entry, is_new=True)
 
     def _publish(self, key: str, sample: Any, case: CacheItem, facts: dict[str, Any]) -> Entry | None:
-        """The entry is opened before it has its name, so that it serves us even if it is pruned at once."""
+        """The entry is opened before it has its name, so that it serves us even if it is pruned or replaced at once."""
         path, opened = self.store.path(key), []
 
         def write(file: BinaryIO) -> None:
-            write_entry(file, sample, case.sources, self.recipe.compression is not None, **facts)
+            write_entry(file, sample, case.sources, self.recipe.compression is not None, secrets=case.secrets, **facts)
+            file.flush()
+            os.utime(file.name, (time.time(), time.time() - 1))  # so that a write within one tick of the clock shows
             if os.name == "posix":  # Windows renames no file that is mapped
                 opened.append(open_unpublished(file, path))
 
         if os.path.exists(path):
             close_idle_maps()
-        self.store.publish(key, write)
-        try:
-            return open_entry(path)
-        except OSError:
-            return next(iter(opened), None)
+        self.store.publish(key, write, self._readers(case, facts))
+        with suppress(OSError):
+            return opened[0] if opened else open_entry(path)
+        return None
+
+    def _readers(self, case: CacheItem, facts: dict[str, Any]) -> Readers:
+        return readers_for(case, facts.get("reads", {}), self.store.folder)
 
     def _look_for_generation(self, items: Sequence[Any], hints: Collection[Any]) -> None:
         """Check some entry that is there already, so that new ones can join its generation."""
@@ -114,3 +124,12 @@ class StoredFront:
                     raise OSError(f"{error} It cannot be removed now. Delete it, and run again.") from error
                 warn(f"{error} It is built again.", stacklevel=2)
         return True
+
+
+def _adapt(entry: Entry, case: CacheItem) -> None:
+    """Give the sample in `entry` the paths that `case` has after a move, and the secrets of its URLs."""
+    if (spellings := entry.header.get("spellings", case.spellings)) != case.spellings:
+        moved = dict(zip(spellings, case.spellings))
+        entry.tree = with_strings(entry.tree, lambda text: moved.get(text, text))
+    if case.secrets:
+        entry.tree = with_strings(entry.tree, partial(revealing, case.secrets))

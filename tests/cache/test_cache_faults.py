@@ -120,7 +120,7 @@ def test_a_damaged_index_is_rebuilt(dataset):
     rows = dict(dict(sample[1:])["label_fg_indices"][2][1:])["rows"][1]
     data[rows["offset"]] ^= 1
     entry.write_bytes(data)
-    with pytest.warns(UserWarning, match="counts do not match its bits"):
+    with pytest.warns(UserWarning, match="do not match their checksum"):
         assert_serves_right(dataset)
 
 

@@ -1,12 +1,11 @@
 """The patch cache never serves what the chain would not produce."""
 
-import enum
 import functools
 import os
 import shutil
 import sys
 import threading
-import types
+import time
 import warnings
 from pathlib import Path
 
@@ -15,10 +14,9 @@ import monai.transforms as mt
 import nibabel
 import numpy as np
 import pytest
-import torch
 
 import monai_fgbg as ours
-from monai_fgbg.cache.entry_reader import open_entry
+from monai_fgbg.cache.entry_reader import Entry, open_entry
 from tests.helpers import (
     AFFINE,
     KEYS,
@@ -27,6 +25,7 @@ from tests.helpers import (
     indexed_crop,
     one_warning,
     preprocessing,
+    raises_inside_compose,
     unless_old_monai,
     warnings_are,
     write_cases,
@@ -37,23 +36,22 @@ FORMAT_1 = Path(__file__).parents[1] / "fixtures/format1"
 
 
 class Scale(mt.Transform):
-    """Its class attributes are not part of the name of an entry."""
+    """Its factor lies in MONAI, and so stands for the behavior of a library, of which only the result tells."""
 
-    factor = 2
     runs = None
 
     def __call__(self, item):
         if Scale.runs is not None:
             with open(Scale.runs, "a") as file:
                 file.write("x")
-        factor = Scale.factor(item) if callable(Scale.factor) else Scale.factor
+        factor = mt.factor(item) if callable(mt.factor) else mt.factor
         return {**item, "image": item["image"] * factor}
 
 
 @pytest.fixture(autouse=True)
 def runs(tmp_path, monkeypatch):
     """Tells how often the chain has run, in any process, since it was last asked."""
-    monkeypatch.setattr(Scale, "factor", 2)
+    monkeypatch.setattr(mt, "factor", 2, raising=False)
     monkeypatch.setattr(Scale, "runs", tmp_path / "runs")
 
     def count():
@@ -76,38 +74,24 @@ def values(dataset):
     return [float(dataset[number]["image"].max()) for number in range(len(dataset))]
 
 
-SETTINGS = types.SimpleNamespace(k=2)
-WEIGHT = torch.tensor(2.0)
-MEMBERS = {2}
-Level = enum.Enum("Level", {"K": 2})
-
-
-@functools.cache
-def helper():
-    return SETTINGS.k
-
-
-@pytest.mark.parametrize(
-    ("factor", "edit"),
-    [
-        (lambda: Scale.factor, lambda patch: patch.setattr(Scale, "factor", 3)),
-        (lambda: SETTINGS.k, lambda patch: patch.setattr(SETTINGS, "k", 3)),
-        (lambda: WEIGHT.item(), lambda patch: patch.setitem(globals(), "WEIGHT", torch.tensor(3.0))),
-        (lambda: max(MEMBERS), lambda patch: patch.setitem(globals(), "MEMBERS", {3})),
-        (lambda: Level.K.value, lambda patch: patch.setitem(globals(), "Level", enum.Enum("Level", {"K": 3}))),
-        (lambda: helper(), lambda patch: patch.setitem(globals(), "helper", functools.cache(lambda: 3))),
-        (lambda: int(os.environ.get("FACTOR", 2)), lambda patch: patch.setenv("FACTOR", "3")),
-    ],
-)
-def test_an_edit_that_the_name_misses(make, factor, edit, monkeypatch):
-    steps = [mt.Lambdad("image", lambda image: image * factor())]
-    assert values(make(steps)) == [2, 4, 6, 8]
-    edit(monkeypatch)
+def test_a_change_that_only_the_result_shows(make):
+    assert values(make()) == [2, 4, 6, 8]
+    mt.factor = 3
     with one_warning("stale and is built again"):
-        assert values(make(steps)) == [3, 6, 9, 12]
+        assert values(make()) == [3, 6, 9, 12]
     with warnings_are("error"):
-        assert make(steps).prepare(progress=False) == 0
+        assert make().prepare(progress=False) == 0
     assert len(entries(make().cache_dir)) == 4
+
+
+def test_a_probe_that_fails_is_an_error(make):
+    values(make())
+    mt.factor = lambda _: 1 / 0
+    with raises_inside_compose(ZeroDivisionError, "division"):
+        make()[0]
+    with pytest.raises(RuntimeError, match="4 of 4 cases.*division"):
+        make().prepare(progress=False)
+    assert values(make(check="none")) == [2, 4, 6, 8]
 
 
 def test_the_check_costs_one_case_for_all_workers_and_epochs(make, runs):
@@ -130,7 +114,7 @@ def test_entries_of_several_runs_still_need_one_probe(make, runs):
 
 def test_an_edit_that_affects_one_case(make):
     values(make())
-    Scale.factor = functools.partial(lambda item: 5 if item["image"].max() == 3 else 2)
+    mt.factor = functools.partial(lambda item: 5 if item["image"].max() == 3 else 2)
     assert values(make()) == [2, 4, 6, 8]  # as the manual says, a probe cannot see it
     with one_warning("stale"):
         assert make(check="all").prepare(progress=False) == 4
@@ -139,7 +123,7 @@ def test_an_edit_that_affects_one_case(make):
 
 def test_an_interrupted_rebuild_serves_nothing_old(make):
     values(make())
-    Scale.factor = functools.partial(
+    mt.factor = functools.partial(
         lambda item: 2 if item["image"].max() == 1 else 3
     )  # a probe of case 0 would see no change
     with one_warning("stale"):
@@ -150,7 +134,7 @@ def test_an_interrupted_rebuild_serves_nothing_old(make):
 
 def test_a_changed_chain_does_not_join_the_old_entries(make):
     values(make(items=ITEMS[:2]))
-    Scale.factor = 3
+    mt.factor = 3
     assert values(make(items=ITEMS[2:])) == [9, 12]
     with one_warning("stale"):
         assert values(make(items=ITEMS[::-1])) == [12, 9, 6, 3]
@@ -159,10 +143,10 @@ def test_a_changed_chain_does_not_join_the_old_entries(make):
 def test_last_bits_do_not_rebuild_but_small_edits_do(make):
     items = [{"image": np.random.default_rng(0).normal(size=(1, 50, 50)).astype(np.float32)}]
     make(items=items).prepare(progress=False)
-    Scale.factor = 2 * (1 + 5e-7)
+    mt.factor = 2 * (1 + 5e-7)
     with warnings_are("error"):
         assert make(items=items).prepare(progress=False) == 0
-    Scale.factor = 2.001
+    mt.factor = 2.001
     with one_warning("stale"):
         assert make(items=items).prepare(progress=False) == 1
 
@@ -170,9 +154,9 @@ def test_last_bits_do_not_rebuild_but_small_edits_do(make):
 @pytest.mark.parametrize("draw", [lambda _: np.random.default_rng().random(), lambda _: np.random.randint(1, 3)])
 def test_a_random_step_is_named_and_not_rebuilt(make, draw):
     steps = [mt.Identityd("image"), Scale(), mt.ShiftIntensityd("image", 1)]
-    Scale.factor = 7
+    mt.factor = 7
     stored = values(make(steps))
-    Scale.factor = functools.partial(draw)
+    mt.factor = functools.partial(draw)
     np.random.seed(0)
     with one_warning("Scale gives another result each time"):
         assert values(make(steps)) == stored
@@ -186,7 +170,8 @@ def test_a_transform_that_is_changed_after_the_dataset_is_made(make):
     dataset.transform.transforms[0].shifter.offset = 100
     assert dataset[0]["image"].max() == 101
     dataset.transform.transforms[0].shifter.offset = 200
-    assert values(dataset)[1:] == [202, 203, 204]
+    with one_warning("was changed while the dataset was in use"):
+        assert values(dataset) == [201, 202, 203, 204]
     dataset.transform = mt.Compose([mt.ShiftIntensityd("image", 300)])
     assert dataset[0]["image"].max() == 301
     assert values(make(steps(), check="none")) == [1, 2, 3, 4]
@@ -419,6 +404,55 @@ def test_a_flipped_bit_in_a_blosc2_frame_is_rebuilt(make):
         os.utime(entry, (place, place))
         with one_warning("built again"):
             np.testing.assert_array_equal(dataset[0][0]["image"], image)
+
+
+@pytest.mark.parametrize("is_open", [True, False])
+def test_altered_voxels_are_found_whatever_time_the_file_has(make, is_open):
+    values(dataset := make(check="none"))
+    for entry in entries(dataset.cache_dir):
+        status = entry.stat()
+        time.sleep(0.005)  # a tick of the file system's clock
+        with open(entry, "r+b") as file:
+            file.seek(70)
+            file.write(b"\x63")
+        os.utime(entry, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with pytest.warns(UserWarning, match="do not match their checksum"):
+        assert values(dataset if is_open else make(check="none")) == [2, 4, 6, 8]
+
+
+def test_an_entry_is_verified_once_after_each_change(make, monkeypatch):
+    verified, verify = [], Entry.require_intact
+    monkeypatch.setattr(Entry, "require_intact", lambda *given, **named: verified.append(verify(*given, **named)))
+    assert (values(make()), values(make()), len(verified)) == ([2, 4, 6, 8], [2, 4, 6, 8], 0)
+    os.utime(entries(make().cache_dir)[0], (0, 0))  # its next use also sets its time of last use
+    assert (values(make()), values(make()), len(verified)) == ([2, 4, 6, 8], [2, 4, 6, 8], 1)
+
+
+@pytest.mark.parametrize("is_rooted", [False, True])
+@pytest.mark.parametrize("how", ["files", "folders", "files in a source", "rewritten", "the same again"])
+def test_sources_of_one_size_and_time_are_told_apart(make, tmp_path, how, is_rooted):
+    def write(path, value):
+        np.save(path, np.full((1, 2, 2), value))
+        os.utime(path, (9, 9))
+
+    paths = [tmp_path / name / "label.npy" for name in "ab"]
+    for value, path in enumerate(paths):
+        path.parent.mkdir()
+        write(path, value)
+    items = [{"image": path.parent if how == "files in a source" else path} for path in paths]
+    steps = [mt.Lambdad("image", lambda path: np.load(path if path.suffix else path / "label.npy"))]
+    options = {"check": "none", "data_root": tmp_path if is_rooted else None}
+    assert values(make(steps, items, **options)) == [0, 1]
+    time.sleep(0.005)
+    if how in ("rewritten", "the same again"):
+        for value, path in enumerate(paths[::-1] if how == "rewritten" else paths):
+            write(path, value)
+    else:
+        first, second = (path.parent if how == "folders" else path for path in paths)
+        for source, target in ((first, tmp_path / "x"), (second, first), (tmp_path / "x", second)):
+            source.rename(target)
+    expected = (0, [0, 1]) if how == "the same again" else (2, [1, 0])
+    assert (make(steps, items, **options).prepare(progress=False), values(make(steps, items, **options))) == expected
 
 
 def test_damaged_voxels_in_the_probed_entry_condemn_no_other(make):

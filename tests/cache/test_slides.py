@@ -94,7 +94,7 @@ def test_a_cache_follows_its_slide(case, tmp_path, how):
 def test_a_copy_in_format_2_stays_in_use(case, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("monai_fgbg.cache.entry_writer.VERSION", 2)
-        patch.setattr(write_entry, "__defaults__", (False,))
+        patch.setattr(write_entry, "__defaults__", (False, None))
         ours.PatchCacheDataset([case], CHAIN, tmp_path / "cache").prepare(progress=False)
     with warnings_are("error"):
         assert ours.PatchCacheDataset([case], CHAIN, tmp_path / "cache").prepare(progress=False) == 0

@@ -70,7 +70,8 @@ def test_pruning_shows_first_and_touches_only_our_files(cache, run, tmp_path, ca
     assert sorted(each["state"] for each in shown["prunable"]) == ["damaged", "leftover", "orphaned"]
     assert (shown["removed"], set(cache.rglob("*"))) == ([], before)
     run("--prune", "--yes")
-    assert before - set(cache.rglob("*")) == {Path(each["path"]) for each in shown["prunable"]}
+    removed = {path for path in before - set(cache.rglob("*")) if not path.name.endswith(".intact.json")}
+    assert removed == {Path(each["path"]) for each in shown["prunable"]}
 
 
 def test_a_fetch_counts_as_use_and_a_listing_does_not(cache, run, tmp_path):
