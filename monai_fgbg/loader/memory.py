@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from .._core.warnings import warn_once
 from ..index.compact import CompactIndex
 from ..volumes.volume import Volume
 
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 _SURELY_TOO_MUCH = 1.5  # cases differ in size, so a projection needs a margin
 
 
@@ -35,20 +37,43 @@ def buffers_of(value: Any) -> dict[int, int]:
 
 
 def available_bytes() -> float:
-    """What this process can still take: the least of the machine's and its container's. Unknown outside Linux."""
+    """What this process can still take: the least that the machine, its container and its own limits leave it.
+
+    Outside Linux, only the size of the machine's memory is known, and on Windows nothing.
+    """
     found = [math.inf]
-    with suppress(OSError, KeyError, ValueError):
-        found.append(_table("/proc/meminfo")["MemAvailable:"] * 1024)
-    with suppress(OSError, KeyError, ValueError):
-        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip())
-        for folder in (group, *group.parents):
-            with suppress(OSError, KeyError, ValueError):  # most have no limit
-                found.append(int((folder / "memory.max").read_text()) - _table(folder / "memory.stat")["anon"])
+    for measure in (_of_machine, _of_groups, _of_address_space):
+        with suppress(OSError, KeyError, ValueError, AttributeError):
+            found += measure()
     return min(found)
 
 
-def _table(path: Any) -> dict[str, int]:
-    return {line.split()[0]: int(line.split()[1]) for line in Path(path).read_text().splitlines()}
+def _of_machine() -> Iterator[int]:
+    yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    yield _table(_PROC / "meminfo")["MemAvailable:"] * 1024
+
+
+def _of_groups() -> Iterator[int]:
+    """Version 2 of cgroups has one tree, and version 1 has one for each controller."""
+    for line in (_PROC / "self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        limit, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        group = _CGROUPS / controllers / path.lstrip("/")
+        for folder in (group, *group.parents):  # a container sees its own group as the root
+            with suppress(OSError, KeyError, ValueError):  # most have no limit
+                yield int((folder / limit).read_text()) - _table(folder / "memory.stat")[used]
+
+
+def _of_address_space() -> Iterator[int]:
+    """Some schedulers set `ulimit -v`."""
+    limit = (_PROC / "self/limits").read_text().partition("Max address space")[2].split()[0]
+    yield int(limit) - int((_PROC / "self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
 
 
 class MemoryWatch:

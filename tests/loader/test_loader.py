@@ -305,6 +305,27 @@ def test_data_that_will_not_fit(monkeypatch):
     assert memory.available_bytes() <= (psutil.virtual_memory().total if sys.platform == "linux" else np.inf)
 
 
+@pytest.mark.parametrize(
+    ("listed", "folder", "limit", "used"),
+    [
+        ("0::/job/step", "job", "memory.max", "anon"),
+        ("5:cpu:/\n4:memory:/job/step\n0::/", "memory/job", "memory.limit_in_bytes", "total_rss"),
+        ("4:memory:/docker/1f2e", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_the_limit_of_a_container_is_seen(listed, folder, limit, used, monkeypatch, tmp_path):
+    assert memory.available_bytes() <= (np.inf if sys.platform == "win32" else psutil.virtual_memory().total)
+    for name, text in {
+        "self/cgroup": listed,
+        f"{folder}/{limit}": "9000",
+        f"{folder}/memory.stat": f"{used} 2000",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(memory, "_PROC", tmp_path), monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    assert memory.available_bytes() == 7000
+
+
 def test_other_devices_and_the_summary(tmp_path, capsys):
     assert next(iter(loader(device="meta")))["image"].device.type == "meta"
 
