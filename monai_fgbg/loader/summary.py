@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import textwrap
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
@@ -12,6 +14,7 @@ from .._core.startup import STARTUP
 from .preview import class_shares
 
 COUNTED_PATCHES, _MOST_SECONDS = 128, 2.0
+_LISTED_CLASSES, _WIDTH = 8, 100
 
 
 class Waits:
@@ -57,5 +60,16 @@ def class_lines(batches: Iterable[Sequence[Any]], label_keys: Collection[Hashabl
                 break
     except RuntimeError as error:  # the rest of the summary helps to find the cause
         return [f"The classes of the patches are not known, because a batch failed: {root_cause(error)}"]
-    shares = ", ".join(f"{kind} {number} in {count / total:.0%}" for (kind, number), count in sorted(counts.items()))
-    return [f"Of the next {total:,} patches, the label has {shares}."] if counts else []
+    if len(counts) <= _LISTED_CLASSES:
+        shares = ", ".join(f"{kind} {at} in {count / total:.0%}" for (kind, at), count in sorted(counts.items()))
+        return [f"Of the next {total:,} patches, the label has {shares}."] if counts else []
+    lines = [f"Of the next {total:,} patches, this share holds each {min(counts)[0]}; any other is in none:"]
+    by_share = sorted(counts, key=lambda each: (-_tenths(counts[each], total), each))
+    for tenths, classes in itertools.groupby(by_share, lambda each: _tenths(counts[each], total)):
+        heading, numbers = f"{10 * tenths:5} to {10 * tenths + 10:3}%  ", ", ".join(str(at) for _, at in classes)
+        lines += textwrap.wrap(numbers, _WIDTH, initial_indent=heading, subsequent_indent=" " * len(heading))
+    return lines
+
+
+def _tenths(count: int, total: int) -> int:
+    return min(10 * count // total, 9)

@@ -108,6 +108,23 @@ def test_the_summary_gives_the_share_of_patches_with_each_class(monkeypatch):
     assert line == f"Of the next 128 patches, the label has {shares}."
 
 
+def test_the_summary_of_many_classes_is_a_few_short_lines():
+    label = np.arange(100, dtype=np.float32).reshape(1, 10, 10)
+    label[0, :, 5:] = 7
+    own = loader([{"image": label, "label": label}], [mt.RandSpatialCropSamplesd(KEYS, (10, 6), 64)])
+    lines = own.summary().split("Of the next")[1].splitlines()[1:]
+    assert lines[0].split() == [
+        "90",
+        "to",
+        "100%",
+        *["4,", "7,", "14,", "24,", "34,", "44,", "54,", "64,", "74,", "84,", "94"],
+    ]
+    assert len(lines) < 9 and max(map(len, lines)) <= 100
+    assert (
+        sorted(int(word) for line in lines for word in line[14:].replace(",", "").split()) == np.unique(label).tolist()
+    )
+
+
 def test_start_up_is_charged_to_no_step(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(startup, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
