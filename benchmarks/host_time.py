@@ -20,7 +20,7 @@ from monai.transforms import Compose
 import monai_fgbg as ours
 from monai_fgbg.kernels.backends.triton import launch_table, queue
 from monai_fgbg.loader.gpu_cache import move_to_device
-from monai_fgbg.loader.worker import BatchWorker
+from monai_fgbg.loader.worker import BatchMaker
 
 from .cases import Case
 from .measure import Job
@@ -47,8 +47,8 @@ def without_launches() -> Iterator[None]:
 def batch_job(case: Case, steps: Any, device: torch.device, is_resident: bool, size: int = 1) -> Job:
     """Makes one batch of `size` times `case` on the calling thread, as a thread of the loader does."""
     loader = ours.PatchLoader([case], steps, progress=False)
-    setup = replace(loader._setup, device=device)
+    setup = replace(loader._batches.setup, device=device)
     if device == META:
-        move_to_device(setup.prepared, [0], setup.rest.transforms[0], META, 1e12 * is_resident)
-    make, seeds = BatchWorker(setup, Compose()).make, itertools.count()
+        move_to_device(setup.prepared, setup.rest.transforms[0], META, 1e12 * is_resident)
+    make, seeds = BatchMaker(setup, Compose()).make, itertools.count()
     return lambda: make([next(seeds)], [0] * size)

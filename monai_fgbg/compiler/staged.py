@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from monai.transforms import Compose
+from monai.transforms import Compose, RandomizableTrait, Transform
 
-from ..runtime.hidden_draws import Uncached
+from .._core.steps import step_name
 from ..runtime.program import crops_in, has_patches, leaves_of
-from ..transforms.compose import split
+from ..runtime.trace_ids import Retraced, traceable_parts
+from ..transforms.compose import leaves, split, with_steps
 from .accelerate import Accelerated, Options
-from .report import Report
+from .fixed_steps import FoldingCompose
+from .report import AS_IT_IS, CACHED, Line, Report
+
+NOT_CACHED = "not cached"
 
 
 class StagedChain:
@@ -27,37 +32,56 @@ class StagedChain:
         elif allowed - chain._allowed:
             chain = Accelerated(chain, chain._options._replace(allowed=allowed))
         self._compiled: Accelerated = chain
+        self._fixed_stages = len(chain._front().transforms)
+        self._end, self._why_ended = self._fixed_stages, ""  # of the front
 
     def recompiled(self, chain: Any) -> StagedChain:
         """`chain` as it is now, after the user has edited it or has put it in the place of this one."""
         options = chain._options if isinstance(chain, Accelerated) else self._compiled._options
-        return StagedChain(
-            Accelerated(chain, options._replace(uncached=self._compiled._options.uncached, allowed=self.allowed))
-        )
+        return StagedChain(Accelerated(chain, options._replace(allowed=options.allowed | self.allowed)))
 
-    def without_caching(self, step: Any, generator: str) -> StagedChain:
-        """A chain like this whose front ends before `step`, which was seen to draw from `generator`."""
-        options = self._compiled._options
-        options = options._replace(uncached=(*options.uncached, Uncached(step, generator)))
-        return StagedChain(Accelerated(self._compiled, options)._warned())
+    def with_front_ending_before(self, step: Any, reason: str) -> StagedChain:
+        """A chain whose `rest` begins with this `step` of the front. The report gives the `reason`."""
+        stages = self.front().transforms
+        return self._ending(next(at for at, stage in enumerate(stages) if id(step) in map(id, leaves(stage))), reason)
+
+    def with_front_ending_as(self, other: StagedChain) -> StagedChain:
+        """A chain whose front is cut short where that of `other` is."""
+        return self._ending(other._end, other._why_ended) if other._why_ended and other._end < self._end else self
+
+    def _ending(self, end: int, reason: str) -> StagedChain:
+        changed = copy.copy(self)
+        changed._end, changed._why_ended = end, reason
+        return changed
 
     @property
     def whole(self) -> Compose:
         """Both parts, for a dataset."""
-        return self._compiled
+        if not self._why_ended:
+            return self._compiled
+        return with_steps(self._compiled, [*self.front().transforms, *self.rest.transforms])
 
     def front(self) -> Compose:
         """The steps whose result may be kept. It folds them, and applies the rules for the whole chain."""
-        return self._compiled._front()
+        return self._shortened(self._compiled._front())
 
     def front_after(self, done: Sequence[Any]) -> Compose | None:
         """The `front` for a case on which a dataset has run the steps `done`. None if it does not begin with them."""
-        return self._compiled._front_after(done)
+        remainder = self._compiled._front_after(done)
+        return None if remainder is None else self._shortened(remainder)
+
+    def _shortened(self, front: FoldingCompose) -> Compose:
+        return front.part(0, len(front.transforms) - (self._fixed_stages - self._end)) if self._why_ended else front
 
     @property
     def rest(self) -> Compose:
         """A plain `Compose` of the stages after the front. Each is a `Fused`, or runs as it is."""
-        return split(self._compiled._as_compose())[1]
+        rest = split(self._compiled._as_compose())[1]
+        if not self._why_ended:
+            return rest
+        return with_steps(
+            rest, [_AtEachFetch(self._compiled._front().part(self._end, self._fixed_stages)), *rest.transforms]
+        )
 
     @property
     def allowed(self) -> frozenset[str]:
@@ -84,9 +108,20 @@ class StagedChain:
         steps = leaves_of(self._compiled._program.steps)
         return [step.name for step in steps if step.op is not None and step.op.has_faster_noise]
 
-    @property
-    def report(self) -> Report:
-        return self._compiled.report
+    def report(self, keeps_front: bool, done_by_monai: Sequence[Any] = ()) -> Report:
+        """The report for a loader, whose dataset may have run some of the steps through a plain `Compose`."""
+        report, left = self._compiled.report, sum(1 for step in done_by_monai for _ in leaves(step))
+        lines: list[Line] = []
+        for line in report.lines:
+            _, separator, notes = line.reason.partition("; ")
+            if line.status == CACHED and left and not line.is_added:
+                line, left = line._replace(reason="the dataset has run it, at MONAI's speed"), left - 1
+            elif line.status == CACHED and self._why_ended and line.stage == self._end:
+                line = line._replace(status=AS_IT_IS, reason=self._why_ended)
+            elif line.status == CACHED and (line.stage > self._end or not keeps_front):
+                line = line._replace(status=NOT_CACHED, reason=f"it runs at each fetch{separator}{notes}")
+            lines.append(line)
+        return Report(lines, report._chain)
 
     @property
     def stage_names(self) -> Mapping[str, str]:
@@ -97,6 +132,19 @@ class StagedChain:
     def front_seconds(self) -> Mapping[str, float]:
         """The time that each step of the front has taken in this process, on all threads."""
         return self._compiled._log.seconds
+
+
+class _AtEachFetch(Transform, RandomizableTrait):
+    """The end of a front, as a stage that no cache takes."""
+
+    is_users_code = True
+
+    def __init__(self, steps: Compose) -> None:
+        self.steps, self.__name__ = steps, f"{step_name(next(leaves(steps)))} and the fixed steps after it"
+        self.retrace = Retraced([steps], [[id(part) for part in traceable_parts(steps)]])
+
+    def __call__(self, data: Any) -> Any:
+        return self.retrace(self.steps(data))
 
 
 def as_written(chain: Any) -> Any:

@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
+from monai.transforms import Compose
 
 from .._core.checks import weights
 from .._core.warnings import warn
 from ..index.region_index import RegionIndex
-from ..runtime.program import Step
+from ..runtime.fused import Fused
 from ..sampling.groups import choose_groups
 from ..sampling.placement import ANYWHERE
 from ..transforms.cropper import Cropperd
 from ..transforms.pos_neg_crop import RandCropByPosNegLabel
 from ..transforms.region_crop import RandCropByRegions
+from .prepared import PreparedCases
 
 
 class Balance:
     """Each patch first gets its group. If its case has no voxel of that group, it is cut from a case that has."""
 
-    def __init__(
-        self, step: Step | None, samples: Iterable[Mapping[Hashable, Any]], chances: np.ndarray | None
-    ) -> None:
+    def __init__(self, rest: Compose, prepared: PreparedCases, chances: np.ndarray | None) -> None:
+        first = next(iter(rest.transforms), None)
+        step = next((step for step in first.groups[0].steps if step.crop), None) if isinstance(first, Fused) else None
         crop = None if step is None else step.crop
         if step is None or crop is None or crop.label_key is None or not crop.given_index_keys:
             raise ValueError(
                 "balance=True needs a cropper that draws from cached indices, such as RandCropByPosNegLabeld, as the "
-                "first step that is not cached. The report of accelerate(chain) shows what is in the way."
+                "first step that is not cached. The report of accelerate(chain) shows what is in the way, and a step "
+                "of your own before it needs a CacheDataset."
             )
         inner = cast(Cropperd, step.transform).cropper
+        samples = (prepared.open(at, crop.index_keys)[0] for at in range(len(prepared.source.cases)))
         self._has = np.array([_groups_of(inner, [sample[key] for key in crop.index_keys]) for sample in samples])
         self._chances = self._has.T * (1.0 if chances is None else chances)  # of each case, for each group
         if is_pos_neg := isinstance(inner, RandCropByPosNegLabel):

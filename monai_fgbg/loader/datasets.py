@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import torch
 from monai.data import CacheDataset, Dataset, PersistentDataset
 from monai.transforms import RandomizableTrait, Transform
 from torch.utils import data as torch_data
 
 from .._core.warnings import warn
 from ..cache.patch_cache import PatchCacheDataset
-from ..compiler.staged import joined, steps_in
-from ..runtime.introspection import is_users_code
-from ..transforms.compose import is_cacheable, leaves
+from ..compiler.staged import as_written, joined, steps_in
+from ..transforms.compose import is_cacheable, leaves, runs_in_order
 
 _KNOWN = CacheDataset, PersistentDataset, PatchCacheDataset, Dataset, torch_data.Subset
 # A subclass that overrides one of these may give anything.
 _METHODS = (
     "__getitem__",
+    "__getitems__",
     "__len__",
     "_transform",
     "_load_cache_item",
@@ -35,30 +36,30 @@ CACHE_SUBFOLDER = "monai_fgbg"
 class Source:
     """The `cases` of a loader and their `chain`, with what the `dataset` that they came from says about them."""
 
-    cases: Sequence[Any]
+    cases: Any
     chain: Any
-    dataset: Any = None
-    is_opaque: bool = False  # `cases` is a dataset whose items may differ at each fetch
+    dataset: Any = None  # None for a list of cases
+    is_opaque: bool = False  # `cases` is a dataset that makes its items in a way of its own
     kept: Collection[int] | None = None  # the positions of the cases that may be kept once prepared, if not all
-    cached: Mapping[int, Any] = field(default_factory=dict)  # by position, what `cached_steps` have made of a case
-    cached_steps: Sequence[Any] = ()
+    cached_steps: Sequence[Any] = ()  # the first steps, which the dataset runs only once for those cases
+    cached: Mapping[int, Any] = field(default_factory=dict)  # by position, what it has made of a case with them
+    is_cached_slowly: bool = False  # by a chain that is not accelerated
     patch_cache: Mapping[str, Any] = field(default_factory=dict)  # arguments for a PatchCacheDataset
-    runs_whole_chain: bool = False  # at each fetch, so that the dataset would follow a change to any step
-    contents: Sequence[object] = ()  # objects of which some are replaced when the dataset gets other cases
 
     @property
     def is_random(self) -> bool:
         """Whether a step says that it is random."""
-        return any(isinstance(leaf, RandomizableTrait) for step in steps_in(self.chain) for leaf in leaves(step))
+        return _is_random(self.chain) or _is_random(self.cases)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether `cases` only holds its items. Any other sequence may give another one each time that it is asked."""
+        return _is_stored(self.cases)
 
     @property
     def names(self) -> Sequence[Any]:
-        """What stands for each case in messages and between ranks. Asking an opaque dataset would load it."""
-        return range(len(self.cases)) if self.is_opaque else self.cases
-
-    def has_cases_of(self, other: Source) -> bool:
-        sizes, others = ((len(each.cases), len(each.contents)) for each in (self, other))
-        return sizes == others and all(map(operator.is_, self.contents, other.contents))
+        """What stands for each case in messages and between ranks. Asking for a case might load it."""
+        return _names_in(self.cases)
 
 
 def source_of(given: Any, chain: Any) -> Source:
@@ -72,18 +73,13 @@ def source_of(given: Any, chain: Any) -> Source:
         raise ValueError("cases must be a dataset, or a list with a dictionary for each case; it must not be empty.")
     if isinstance(chain, int):
         raise TypeError(f"The second argument of PatchLoader is the chain, so write batch_size={chain}.")
-    if not isinstance(given, torch_data.Dataset):
-        if chain is None and isinstance(given, Sequence):
-            raise TypeError("A list of cases needs a chain, which may be []. A dataset of MONAI brings its own.")
-        if isinstance(given, Sequence) or hasattr(given, "__array__"):
-            return Source(given, chain)
+    if chain is None and isinstance(given, Sequence) and not isinstance(given, torch_data.Dataset):
+        raise TypeError("A list of cases needs a chain, which may be []. A dataset of MONAI brings its own.")
     if (found := _unpacked(given)) is None:
         return Source(given, [] if chain is None else chain, given, is_opaque=True, kept=())
-    if chain is None:
-        return replace(found, dataset=given)
-    if all(is_cacheable(step) and not is_users_code(step) for step in steps_in(found.chain)):
-        return Source(given, chain, given, contents=found.contents)
-    return replace(found, dataset=given, chain=joined(found.chain, chain))
+    if found.chain is None and chain is not None:
+        return replace(found, chain=chain)
+    return replace(found, dataset=given, chain=_followed_by(found.chain, chain))
 
 
 def warn_of_opaque(source: Source) -> None:
@@ -97,59 +93,118 @@ def warn_of_opaque(source: Source) -> None:
 
 
 def _unpacked(dataset: Any) -> Source | None:
-    """None for a dataset that may do more than run its chain on its cases."""
+    """None for a dataset that may do more than run its chain on its cases. A bare sequence has the chain None."""
+    if not isinstance(dataset, torch_data.Dataset):
+        is_bare = isinstance(dataset, Sequence) or hasattr(dataset, "__array__")
+        return Source(dataset, None) if is_bare and not hasattr(dataset, "__getitems__") else None
     base = next((kind for kind in _KNOWN if isinstance(dataset, kind)), None)
-    if base is None or any(getattr(type(dataset), name, None) is not getattr(base, name, None) for name in _METHODS):
+    if base is None or not _inherits(dataset, base, _METHODS):
         return None
     if base is torch_data.Subset:
         whole = _unpacked(dataset.dataset)
         return whole and _subset(whole, [range(len(whole.cases))[at] for at in dataset.indices])
-    if isinstance(dataset.data, torch_data.Dataset):
-        inner = _unpacked(dataset.data)
-        return inner and replace(inner, chain=joined(inner.chain, dataset.transform))
-    source = Source(dataset.data, dataset.transform, contents=_contents(dataset.data))
+    inner = _unpacked(dataset.data) if isinstance(dataset.data, torch_data.Dataset) else Source(dataset.data, None)
+    if inner is None:
+        return None
+    source = replace(inner, chain=_followed_by(inner.chain, dataset.transform))
     if base is CacheDataset:
-        return _with_cache(source, dataset)
+        return _with_cache(source, inner, dataset)
     if base is PatchCacheDataset:
-        return replace(source, patch_cache=dataset._arguments())
-    if base is PersistentDataset and dataset.cache_dir is not None:
-        return replace(source, patch_cache={"cache_dir": dataset.cache_dir / CACHE_SUBFOLDER})
-    return replace(source, runs_whole_chain=True)
+        arguments = dataset._arguments()
+    elif base is PersistentDataset and dataset.cache_dir is not None:
+        arguments = {"cache_dir": dataset.cache_dir / CACHE_SUBFOLDER}
+    else:
+        return source
+    steps = [leaf for step in steps_in(source.chain) for leaf in leaves(step)]
+    return Source(source.cases, source.chain, cached_steps=steps, patch_cache=arguments)
 
 
-def _contents(cases: Any) -> list[object]:
-    if not isinstance(cases, (list, tuple)):  # it may make a new object each time that it is asked for a case
-        return [cases]
-    return [value for case in cases for value in (case.values() if isinstance(case, Mapping) else [case])]
+def _inherits(value: object, base: type, methods: Sequence[str]) -> bool:
+    return all(getattr(type(value), name, None) is getattr(base, name, None) for name in methods)
 
 
-def _with_cache(source: Source, dataset: CacheDataset) -> Source:
+def _is_stored(cases: object) -> bool:
+    if isinstance(cases, (np.ndarray, torch.Tensor)):
+        return True
+    return any(_inherits(cases, kind, ["__getitem__"]) for kind in (list, tuple))
+
+
+def _followed_by(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return next(chain for chain in (first, second, []) if chain is not None)
+    return joined(first, second)
+
+
+def _with_cache(source: Source, inner: Source, dataset: CacheDataset) -> Source | None:
+    """`source` with the cache of `dataset`, whose data is `inner`."""
+    if not dataset.cache_num and inner.patch_cache:
+        return source
+    steps = list(dataset.transform.transforms)
+    ends = (
+        at for at, step in enumerate(steps) if isinstance(step, RandomizableTrait) or not isinstance(step, Transform)
+    )
+    earlier = [] if inner.chain is None else [leaf for step in steps_in(inner.chain) for leaf in leaves(step)]
+    done = [*earlier, *steps[: next(ends, len(steps))]]
+    if not dataset.cache_num:
+        return replace(source, kept=(), cached_steps=inner.cached_steps if inner.cached else done)
+    if not all(map(is_cacheable, earlier)) or (inner.cached and dataset.cache_num < len(dataset)):
+        return None  # it holds one outcome of a random step, or its cases start from two caches
     if dataset.hash_as_key:
         by_key = {key: slot for slot, key in enumerate(dataset._hash_keys)}
         keys = enumerate(map(dataset.hash_func, dataset.data))
         slots = {at: by_key[key] for at, key in keys if key in by_key}
     else:
         slots = {at: at for at in range(dataset.cache_num)}
-    source = replace(source, kept=slots.keys(), contents=[*source.contents, dataset._cache])
-    if dataset.runtime_cache not in (False, None):  # it is filled only as the dataset itself is read
-        return source
-    steps = list(dataset.transform.transforms)
-    ends = (
-        at for at, step in enumerate(steps) if isinstance(step, RandomizableTrait) or not isinstance(step, Transform)
+    is_filled = dataset.runtime_cache in (False, None)  # or else only as the dataset itself is read
+    return Source(
+        source.cases,
+        source.chain,
+        kept=slots.keys(),
+        cached_steps=done,
+        cached={at: dataset._cache[slot] for at, slot in slots.items()} if is_filled else {},
+        is_cached_slowly=is_filled and as_written(dataset.transform) is dataset.transform,
     )
-    cached = {at: dataset._cache[slot] for at, slot in slots.items()}
-    return replace(source, cached=cached, cached_steps=steps[: next(ends, len(steps))])
 
 
 def _subset(whole: Source, positions: Sequence[int]) -> Source:
-    cases = [whole.cases[at] for at in positions]
     return replace(
         whole,
-        cases=cases,
+        cases=[whole.cases[at] for at in positions] if whole.is_stored else torch_data.Subset(whole.cases, positions),
         kept=None if whole.kept is None else {new for new, at in enumerate(positions) if at in whole.kept},
         cached={new: whole.cached[at] for new, at in enumerate(positions) if at in whole.cached},
-        contents=[*whole.contents, *(cases if isinstance(whole.cases, (list, tuple)) else ())],
     )
+
+
+def _is_random(value: Any) -> bool:
+    """For a chain, or for a dataset with the chains and the datasets that it holds."""
+    if isinstance(value, torch_data.Dataset):
+        return any(map(_is_random, [part for part in vars(value).values() if _may_hold_steps(part)]))
+    if runs_in_order(value := as_written(value)):
+        value = value.transforms
+    if isinstance(value, (list, tuple)):
+        return _may_hold_steps(value) and any(map(_is_random, value))
+    return isinstance(value, RandomizableTrait)
+
+
+def _may_hold_steps(value: object) -> bool:
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
+    return callable(first) or isinstance(first, torch_data.Dataset)
+
+
+def _names_in(cases: Any) -> Sequence[Any]:
+    """For a dataset that we cannot see into, they come from the first list that it holds with an item for each case."""
+    if _is_stored(cases):
+        return cases  # type: ignore[no-any-return]
+    if isinstance(cases, torch_data.Subset):
+        names = _names_in(cases.dataset)
+        return [names[at] for at in cases.indices]
+    if isinstance(cases, torch_data.ConcatDataset):
+        return [name for part in cases.datasets for name in _names_in(part)]
+    for part in getattr(cases, "__dict__", {}).values():
+        has_items = isinstance(part, (torch_data.Subset, Dataset)) or (_is_stored(part) and getattr(part, "ndim", 1))
+        if has_items and len(part) >= len(cases):
+            return _names_in(part)
+    return range(len(cases))
 
 
 # They are about worker processes and their queues, where a PatchLoader has threads that keep one batch ahead each.

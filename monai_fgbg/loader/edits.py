@@ -18,17 +18,17 @@ from .._core.interop import edit_count
 from ..cache.fingerprint import digest
 from ..compiler.staged import StagedChain
 from ..runtime.hidden_draws import GENERATORS
-from ..transforms.compose import is_cacheable, leaves
+from ..transforms.compose import leaves
 
 _BY_VALUE = (type(None), Number, str, bytes, slice, range, np.generic, np.dtype, torch.dtype, torch.device)
 _SHARED_BY_COPIES = (type, types.ModuleType, types.FunctionType, logging.Logger)
 
 
 def settings_of(chain: object) -> list[object]:
-    """All that a copy of the steps after the cached front would hold. It is equal for as long as nobody edits them."""
+    """All that a copy of the steps of `chain` would hold. It is equal for as long as nobody edits them."""
     steps = [leaf for step in (chain if isinstance(chain, Sequence) else [chain]) for leaf in leaves(step)]
     found: list[object] = [list(map(id, steps))]
-    waiting: list[object] = list(itertools.dropwhile(is_cacheable, steps))
+    waiting: list[object] = list(steps)
     seen: dict[int, object] = {}
     while waiting:
         value = waiting.pop()

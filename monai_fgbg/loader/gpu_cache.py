@@ -20,25 +20,26 @@ from ..volumes.narrow_dtypes import for_a_gpu, with_storage
 from ..volumes.volume import Volume, volume_of_array
 from .devices import on_device
 from .gpu import HOST, cuda_tensors
-from .prepared import Prepared
+from .prepared import PreparedCases
 
-_taken: WeakKeyDictionary[Prepared, tuple[torch.device, int]] = WeakKeyDictionary()  # by each loader that is alive
+_taken: WeakKeyDictionary[PreparedCases, tuple[torch.device, int]] = WeakKeyDictionary()  # by each loader that is alive
 
 
-def default_budget(device: torch.device) -> float:
+def default_budget(device: torch.device, taken: int = 0) -> float:
     """The bytes that one more loader may take: all loaders together leave nine tenths of `device` to the network."""
     free, total = torch.cuda.mem_get_info(device)
-    return float(min(total / 10 - sum(size for own, size in _taken.values() if own == device), free / 2))
+    return float(min(total / 10 - taken - sum(size for own, size in _taken.values() if own == device), free / 2))
 
 
-def move_to_device(
-    prepared: Prepared, kept: Sequence[int], stage: object, device: torch.device, budget: float | None
-) -> list[str]:
+def move_to_device(prepared: PreparedCases, stage: object, device: torch.device, budget: float | None) -> list[str]:
     """Move the volumes that `stage` cuts to `device`, until the `budget` in bytes is spent. Say what is where.
 
-    Those that stay in the host's memory get the dtype in which their boxes are smallest.
+    Those that stay in the host's memory get the dtype in which their boxes are smallest. Those that are there already
+    count towards the budget.
     """
-    left, moved, taken = default_budget(device) if budget is None else budget, 0, 0
+    _taken.pop(prepared, None)
+    kept, moved, taken = prepared.held, 0, prepared.bytes_on_gpus
+    left = default_budget(device, taken) if budget is None else budget - taken
     counts, sizes = Counter[torch.device](), Counter[torch.device]()
     keys, unread = _cut_by(stage), (*stage.array_keys, *stage.index_keys) if isinstance(stage, Fused) else ()
     for position in kept if unread else ():
@@ -56,14 +57,14 @@ def move_to_device(
         counts.update({tensor.device for tensor in held})
         for tensor in held:
             sizes[tensor.device] += tensor.nbytes
-    _taken[prepared] = device, taken
-    if taken and budget is None:
+    _taken[prepared], prepared.are_new = (device, taken), False
+    if moved and budget is None:
         what = f"{moved:,} of {len(kept):,} cases on {device}, in {taken / 1e6:,.1f} MB"
         log(f"monai_fgbg keeps {what}. PatchLoader(gpu_memory=0) leaves that to the network.")
     return [f"The volumes of {count:,} are on {own} ({sizes[own] / 1e6:,.1f} MB)." for own, count in counts.items()]
 
 
-def on_the_host(prepared: Prepared, position: int, sample: Any, for_good: bool) -> Any:
+def on_the_host(prepared: PreparedCases, position: int, sample: Any, for_good: bool) -> Any:
     """The `sample` that `prepared` has opened, with nothing on a GPU. Its Volumes may stay on the host `for_good`."""
     if not isinstance(sample, dict):
         return on_device(sample, HOST)

@@ -1,4 +1,4 @@
-"""How much memory prepared cases take, and whether all of them will fit."""
+"""How much memory prepared cases take, and how much they may take."""
 
 from __future__ import annotations
 
@@ -13,12 +13,10 @@ import numpy as np
 import torch
 
 from .._core.arrays import plain
-from .._core.warnings import warn_once
 from ..index.compact import CompactIndex
 from ..volumes.volume import Volume
 
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
-_SURELY_TOO_MUCH = 1.5  # cases differ in size, so a projection needs a margin
 
 
 def buffers_of(value: Any) -> dict[int, int]:
@@ -76,30 +74,22 @@ def _table(path: Path) -> dict[str, int]:
     return {line.split()[0]: int(line.split()[1]) for line in path.read_text().splitlines()}
 
 
-class MemoryWatch:
-    """Projects the need of `cases` from those prepared so far. Each of `copies` processes here holds all of them."""
+class MemoryBudget:
+    """Lets prepared cases take a `share` of the memory that is free now, among the ranks on this machine."""
 
-    def __init__(self, cases: int, copies: int) -> None:
-        self._cases, self._copies = cases, copies
-        self._done = self._total = 0
-        self.refusal: MemoryError | None = None
+    def __init__(self, share: float) -> None:
+        free = available_bytes()
+        self._most = free * share / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self._least_free = 0 if math.isinf(free) else free * (1 - share)  # others take memory too
+        self._sizes: dict[int, int] = {}
+        self._taken = 0
 
-    def add(self, case: Any, sample: Any) -> None:
+    def admits(self, position: int, case: Any, sample: Any) -> bool:
+        """Whether `sample` may be kept for `position`, in the place of any earlier one. What `case` holds is free."""
         given = buffers_of(case)
         size = sum(size for address, size in buffers_of(sample).items() if address not in given)
-        self._done += 1
-        self._total += size
-        done, free = self._done, available_bytes()
-        mean = self._total / done
-        needed = mean * (self._cases - done) * self._copies
-        if needed <= free:
-            return
-        advice = (
-            f"The prepared cases need about {mean * self._cases * self._copies / 1e9:,.1f} GB of memory, and only "
-            f"{free / 1e9:,.1f} GB are left after {done} of {self._cases}. Give PatchLoader a cache_dir, so that they "
-            "are kept on disk."
-        )
-        if (done >= 3 and needed > _SURELY_TOO_MUCH * free) or free < 4 * mean * self._copies:
-            self.refusal = MemoryError(advice)
-        elif done >= 3:
-            warn_once(self, "memory", advice)
+        growth = size - self._sizes.get(position, 0)
+        if growth > 0 and (self._taken + growth > self._most or available_bytes() < self._least_free):
+            return False
+        self._sizes[position], self._taken = size, self._taken + growth
+        return True

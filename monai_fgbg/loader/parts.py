@@ -10,13 +10,13 @@ from monai.transforms import Compose
 from torch.utils.data import SequentialSampler
 
 from ..transforms.compose import split
-from .prepared import Prepared
+from .prepared import PreparedCases
 
 
 class PreparedDataset(Dataset):
     """Gives what `chain` makes of each of the `cases`, starting from the prepared one."""
 
-    def __init__(self, cases: Sequence[Any], chain: Compose, prepared: Prepared) -> None:
+    def __init__(self, cases: Sequence[Any], chain: Compose, prepared: PreparedCases) -> None:
         super().__init__(cases, chain)
         self._open = prepared.open
 

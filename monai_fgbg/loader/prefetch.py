@@ -34,6 +34,10 @@ class Prefetcher:
     def threads(self) -> int:
         return self._threads if self._gpu is None or self._gpu.fault else min(self._threads, MAX_AHEAD)
 
+    def keep_only(self, is_current: Callable[[Any], bool]) -> None:
+        """Of what was made for the next pass, drop the results of all other tasks."""
+        self._kept = {task: made for task, made in self._kept.items() if is_current(task)}
+
     def _run(self, task: Any, mark: torch.cuda.Event | None) -> Made:
         with holding_off_forks():
             if self._gpu is None or mark is None:

@@ -6,7 +6,8 @@ import json
 import os
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from torch import distributed
@@ -28,77 +29,93 @@ class RankInfo(NamedTuple):
     ranks: int
 
 
+ALONE = RankInfo(0, 1)
+
+
 def rank_info(shard: bool) -> RankInfo:
     """This process's place among those that share the cases out. Without `shard` or a process group, it is alone."""
     if shard and distributed.is_available() and distributed.is_initialized():
         return RankInfo(distributed.get_rank(), distributed.get_world_size())
-    return RankInfo(0, 1)
+    return ALONE
 
 
-class Rendezvous(NamedTuple):
-    """One check between the ranks. As with a collective, the n-th of one rank meets the n-th of each other."""
+@contextmanager
+def gathering() -> Iterator[Callable[[Any], list[Any]]]:
+    """Yields a function that sends an object to all ranks, and returns those of all.
 
-    place: RankInfo
-    name: str
+    They talk on the CPU. NCCL would send through the current GPU, which is GPU 0 on every rank unless a script sets it.
+    """
+    group = distributed.new_group(backend="gloo")
 
-    @classmethod
-    def next(cls, place: RankInfo) -> Rendezvous:
-        return cls(place, f"monai_fgbg/{store_of_ranks().add(f'monai_fgbg/meetings of {place.rank}', 1)}")
+    def from_all(value: Any) -> list[Any]:
+        gathered: list[Any] = [None] * distributed.get_world_size()
+        distributed.all_gather_object(gathered, value, group)
+        return gathered
 
-    def agree(self, cases: Sequence[Any], settings: Mapping[str, Any], seed: int, must_meet: bool) -> int | None:
-        """The seed of rank 0, or a ValueError on every rank. None if some rank does not come and we can go on alone."""
-        named = digest([replacing(case, sketch) for case in cases])
-        own = {"settings": {"the number of cases": len(cases), **settings}, "cases": named, "seed": seed}
-        if (told := self._gather("facts", own, must_meet)) is None:
-            return None
-        same_cases = len({each["cases"] for each in told}) == 1
-        if not same_cases and len({each["settings"]["the number of cases"] for each in told}) == 1:
-            # Each machine may have its copy of the data in another folder.
-            contents = self._gather("contents", digest([replacing(case, _by_content) for case in cases]), True)
-            same_cases = len(set(contents or ())) == 1
-        if not same_cases:
+    yield from_all
+    distributed.destroy_process_group(group)
+
+
+def longest_part(place: RankInfo, cases: Sequence[Any], length: int, must_meet: bool) -> int | None:
+    """None if all ranks have the same `cases`. If each has a part of its own, the greatest `length` of their loaders.
+
+    Anything else raises a ValueError on every rank.
+    """
+    meeting = _next_meeting(place, "cases")
+    told = _gather(place, meeting, [digest([replacing(case, sketch) for case in cases]), length], must_meet)
+    if told is None or len({named for named, _ in told}) == 1:
+        return None
+    # Each machine may have its copy of the data in another folder.
+    contents = [digest(replacing(case, _by_content))[:16] for case in cases]
+    lists = _gather(place, f"{meeting}/contents", contents, True) or [contents]
+    if lists.count(contents) == len(lists):
+        return None
+    parts = [set(part) for part in lists]
+    doubled = sum(map(len, parts)) - len(set().union(*parts))
+    if doubled < place.ranks and parts.count(parts[0]) < len(parts):  # partition_dataset evens parts out with doubles
+        return int(max(length for _, length in told))
+    raise ValueError(
+        "The ranks were given lists of cases that overlap but differ, or the same cases in different orders. Give "
+        "every rank the same, sorted list, which PatchLoader shares out. If each rank is to go through all of its own "
+        "list, pass shard=False."
+    )
+
+
+def agreed_seed(place: RankInfo, settings: Mapping[str, Any], seed: int, must_meet: bool) -> int | None:
+    """The seed of rank 0, or a ValueError on every rank if their `settings` differ. None if some rank does not come."""
+    if (told := _gather(place, _next_meeting(place, "settings"), [settings, seed], must_meet)) is None:
+        return None
+    for name in settings:
+        values = [theirs.get(name) for theirs, _ in told]
+        if values.count(values[0]) < len(values):
             raise ValueError(
-                "The ranks were given different cases, or the same cases in different orders. PatchLoader shares them "
-                "out itself, so give every rank the same, sorted list. If each rank is to have a list of its own, as "
-                "from partition_dataset(even_divisible=True), pass shard=False."
+                f"The ranks differ in {name} of their PatchLoader ({values!r:.200}), so they would lose cases or "
+                "wait for each other. Give them the same options and state, or pass shard=False."
             )
-        for name in own["settings"]:  # type: ignore[attr-defined]
-            values = [each["settings"][name] for each in told]
-            if values.count(values[0]) < len(values):
-                raise ValueError(
-                    f"The ranks differ in {name} of their PatchLoader ({values!r:.200}), so they would lose cases or "
-                    "wait for each other. Give them the same options and state, or pass shard=False."
-                )
-        return int(told[0]["seed"])
+    return int(told[0][1])
 
-    def compare_pass(self, number: int, order: str) -> None:
-        """Warn if another rank went through its pass `number` in another `order`. Nobody waits for this."""
-        first = store_of_ranks().compare_set(f"{self.name}/pass {number}", "", order).decode()
-        if first != order:
-            warn(
-                f"Rank {self.place.rank} has gone through {order} and another through {first}, so some cases were "
-                "missed. A pass that only one rank began counts as an epoch there. Call set_epoch on every rank "
-                "before each pass, and load a state on all of them."
-            )
 
-    def _gather(self, topic: str, value: Any, must_meet: bool) -> list[Any] | None:
-        store, start, has_warned = store_of_ranks(), time.monotonic(), False
-        keys = [f"{self.name}/{topic}/{rank}" for rank in range(self.place.ranks)]
-        store.set(keys[self.place.rank], json.dumps(value))
-        while not store.check(keys):
-            waited = time.monotonic() - start
-            if waited > store.timeout.total_seconds():
-                raise TimeoutError(f"The other ranks have not come to this PatchLoader in {waited:.0f} s. {_ALONE}")
-            if waited > PATIENCE_SECONDS and not has_warned:
-                action = "is still waiting" if must_meet else "goes on without checking its cases and seed"
-                warn(
-                    f"The other ranks have not come to this PatchLoader, and rank {self.place.rank} {action}. {_ALONE}"
-                )
-                has_warned = True
-                if not must_meet:
-                    return None
-            time.sleep(min(0.001 + waited / 10, 0.2))
-        return [json.loads(store.get(key)) for key in keys]
+def _next_meeting(place: RankInfo, topic: str) -> str:
+    """As with a collective, the n-th meeting of one rank on a `topic` is the n-th of each other."""
+    return f"monai_fgbg/{topic}/{store_of_ranks().add(f'monai_fgbg/{topic}/count of {place.rank}', 1)}"
+
+
+def _gather(place: RankInfo, meeting: str, value: Any, must_meet: bool) -> list[Any] | None:
+    store, start, has_warned = store_of_ranks(), time.monotonic(), False
+    keys = [f"{meeting}/{rank}" for rank in range(place.ranks)]
+    store.set(keys[place.rank], json.dumps(value))
+    while not store.check(keys):
+        waited = time.monotonic() - start
+        if waited > store.timeout.total_seconds():
+            raise TimeoutError(f"The other ranks have not come to this PatchLoader in {waited:.0f} s. {_ALONE}")
+        if waited > PATIENCE_SECONDS and not has_warned:
+            action = "is still waiting" if must_meet else "goes on without comparing it with theirs"
+            warn(f"The other ranks have not come to this PatchLoader, and rank {place.rank} {action}. {_ALONE}")
+            has_warned = True
+            if not must_meet:
+                return None
+        time.sleep(min(0.001 + waited / 10, 0.2))
+    return [json.loads(store.get(key)) for key in keys]
 
 
 def _by_content(value: Any) -> Any:
@@ -107,9 +124,8 @@ def _by_content(value: Any) -> Any:
         return sketch(value)
     name = os.path.basename(os.path.normpath(value))
     if os.path.isdir(value):
-        return name, [_by_content(entry.path) for entry in sorted(os.scandir(str(value)), key=str) if entry.is_file()][
-            :8
-        ]
+        files = [entry.path for entry in sorted(os.scandir(str(value)), key=str) if entry.is_file()]
+        return name, list(map(_by_content, files[:8]))
     with open(value, "rb") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(size // 2)

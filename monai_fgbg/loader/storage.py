@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
-
-import torch
 
 from ..compiler.staged import StagedChain
 from .datasets import Source
-from .gpu_cache import move_to_device
-from .prepared import Front, InMemory, OnDisk, PartlyKept, Prepared
-from .ranks import RankInfo
-from .trial import watching_for_draws
+from .memory import MemoryBudget
+from .prepared import PreparedCases
+from .ranks import ALONE, RankInfo
+from .users_steps import ending_before_random_step, ending_before_users_step, users_steps_to_keep, watching_for_draws
+
+# Of the free memory. A script that asked for no cache may need much of it for itself.
+_UNASKED_SHARE, _ASKED_SHARE = 0.5, 0.9
 
 
 class Storage(NamedTuple):
@@ -21,40 +22,40 @@ class Storage(NamedTuple):
 
     cache_rate: float | None
     cache_dir: str | os.PathLike[str] | None
-    gpu_memory: float | None
     progress: bool
 
     def patch_cache(self, source: Source) -> Mapping[str, Any]:
         """The arguments of the `PatchCacheDataset` that is to hold the cases; none if they are kept in memory."""
         return source.patch_cache if self.cache_dir is None else {"cache_dir": self.cache_dir}
 
-    def kept(self, source: Source) -> Sequence[int]:
+    def kept(self, source: Source) -> Collection[int]:
         """The positions of the cases that are kept. As in `CacheDataset`, a `cache_rate` takes the first ones."""
         if source.is_opaque and self.cache_dir is None:
             return ()
         if self.cache_rate is not None:
             return range(int(len(source.cases) * self.cache_rate))
-        return range(len(source.cases)) if source.kept is None or self.cache_dir is not None else sorted(source.kept)
+        return range(len(source.cases)) if source.kept is None or self.cache_dir is not None else source.kept
 
     def prepare(
-        self, source: Source, chain: StagedChain, threads: int, place: RankInfo, gpu: torch.device | None
-    ) -> tuple[Prepared, list[str]]:
-        """The prepared cases, and a line for each GPU that holds some."""
-        steps, rest = chain.front(), chain.rest
-        remainder, kept = chain.front_after(source.cached_steps), self.kept(source)
-        cached = source.cached if remainder is not None else {}
-        front = Front(source.cases, steps, cached, steps if remainder is None else remainder)
-        progress = self.progress and not place.rank
-        prepared: Prepared | None = None
-        with watching_for_draws(steps):
-            if kept and (arguments := self.patch_cache(source)):
-                prepared = OnDisk(source.cases, kept, chain.whole, arguments, threads, progress)
-            elif kept:  # what another rank sent would be a second copy of what the dataset has cached
-                prepared = InMemory(front, kept, threads, progress, *(RankInfo(0, 1) if source.cached else place))
-        if prepared is None or len(kept) < len(source.cases):
-            prepared = PartlyKept(front, kept, prepared)
-        if gpu is None or source.is_opaque:
-            return prepared, []
-        lines = move_to_device(prepared, kept, next(iter(rest.transforms), None), gpu, self.gpu_memory)
-        torch.cuda.synchronize(gpu)  # the side stream reads them, whichever stream or thread has written them
-        return prepared, lines
+        self, source: Source, chain: StagedChain, threads: int, place: RankInfo, is_for_training: bool
+    ) -> tuple[StagedChain, PreparedCases]:
+        """`chain` with a front whose result may be kept, and the cases after that front.
+
+        A dataset that is not for training, and has asked for no cache, has each case prepared when it is first needed.
+        """
+        kept, disk = self.kept(source), self.patch_cache(source)
+        takes_users_steps = source.dataset is None or self.cache_dir is not None
+        suspects = users_steps_to_keep(chain, source)
+        if suspects and takes_users_steps:
+            chain = ending_before_random_step(chain, suspects, source.cases[0])
+        elif suspects:
+            chain = ending_before_users_step(chain, suspects[0], is_slow=bool(kept))
+        is_asked = bool(takes_users_steps or disk or source.kept is not None or self.cache_rate is not None)
+        prepared = PreparedCases(source, chain, MemoryBudget(_ASKED_SHARE if is_asked else _UNASKED_SHARE), disk)
+        prepared.begin_pass(source, kept)
+        if kept and (is_asked or is_for_training):
+            with watching_for_draws(users_steps_to_keep(chain, source)):
+                # What another rank sent would be a second copy of what the dataset has cached.
+                shares_work = source.is_stored and not source.cached
+                prepared.prepare(threads, self.progress and not place.rank, place if shares_work else ALONE)
+        return chain, prepared

@@ -1,4 +1,4 @@
-"""The parts of `PatchLoader.summary` about time and about the classes of the patches."""
+"""The parts of `PatchLoader.summary`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,40 @@ from typing import Any
 
 from .._core.names import root_cause
 from .._core.startup import STARTUP
+from ..compiler.staged import StagedChain
+from .prepared import PreparedCases
 from .preview import class_shares
 
 COUNTED_PATCHES, _MOST_SECONDS = 128, 2.0
 _LISTED_CLASSES, _WIDTH = 8, 100
+
+
+def chain_lines(chain: StagedChain, prepared: PreparedCases) -> list[str]:
+    """What has become of each step, and where the cases are."""
+    source = prepared.source
+    is_slow = source.is_cached_slowly and prepared.uses_cache_of_dataset
+    report = chain.report(not prepared.keeps_none, source.cached_steps if is_slow else ())
+    if source.is_opaque:
+        fetching = f"{type(source.dataset).__name__} makes each of its {len(source.cases):,} items in its own way"
+        lines = [f"{fetching}, on one thread, so none of its steps is accelerated."]
+        return [*lines, *[str(report)] * bool(report.lines), *[str(prepared)] * (not prepared.keeps_none)]
+    advice = "The dataset has filled its cache at MONAI's speed. Write accelerate for its Compose, so that we fill it."
+    return [str(report), "", str(prepared), *[advice] * (is_slow and bool(source.cached_steps))]
+
+
+def gpu_advice(chain: StagedChain, fault: str | None) -> list[str]:
+    """Why the batches are not made on the GPU, or what slows that down."""
+    way_out = "draws on the host and sends its noise, which accelerate(chain, fast_noise=True) spares."
+    return [fault] if fault is not None else [f"{name} {way_out}" for name in chain.slow_noise]
+
+
+def preparation_lines(chain: StagedChain, prepared: PreparedCases, seconds: float) -> list[str]:
+    """The time of each step of the front, for a loader that took so many `seconds` to start."""
+    if not chain.front_seconds:
+        return []
+    apart = ", after the dataset had filled its cache" if prepared.uses_cache_of_dataset else ""
+    title = f"The loader took {seconds:.3f} s to start{apart}. In preparing cases, all threads have so far spent:"
+    return [title, *time_table(chain.front_seconds, chain.stage_names)]
 
 
 class Waits:

@@ -1,13 +1,10 @@
-"""From prepared cases to one batch. Each thread has a `BatchWorker`, with copies of the steps that are not folded."""
+"""From prepared cases to one batch. Each thread has a `BatchMaker`, with copies of the steps that are not folded."""
 
 from __future__ import annotations
 
-import os
-from collections import deque
 from collections.abc import Callable, Collection, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -19,7 +16,7 @@ from monai.transforms.lazy.functional import apply_pending_transforms
 from .._core.buffers import BufferPool, new_patch, own_pool
 from .._core.interop import TakesLists
 from .._core.limits import require_loadable
-from .._core.names import failed_step, file_name, root_cause
+from .._core.names import failed_step, root_cause
 from .._core.startup import charge, clocks
 from .._core.steps import keys_of, step_name
 from .._core.warnings import warn
@@ -28,29 +25,27 @@ from ..arrays.renderer import device_of
 from ..arrays.samples import Data, map_samples, materialize, samples_in
 from ..arrays.views import origin_of
 from ..cache.patch_cache import ATTEMPTS
-from ..compiler.frontend.copies import own_copy
 from ..kernels.operations import DeferredCheck, deferred_checks
 from ..preparation.loading import checked
 from ..rules.rule import RefusedError, running_chain
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator
 from ..runtime.history import HISTORY, Historian
-from ..runtime.per_thread import PerThread
 from ..runtime.program import Transform
 from ..runtime.trace_ids import Retraced
-from ..transforms.compose import with_steps
 from ..transforms.cropper import Cropperd
 from ..volumes.volume import Volume
 from .balance import Balance
+from .case_names import described, title
 from .collate import PatchCollate
 from .devices import on_device
-from .gpu import HOST, cuda_tensors, keep_for_this_stream, tensors_in
+from .gpu import HOST, cuda_tensors, keep_for_this_stream
 from .gpu_cache import on_the_host
-from .prepared import Prepared
+from .prepared import PreparedCases
 
 BatchRequest = tuple[Sequence[int], Sequence[int]]  # a seed, and the cases
 Aim = tuple[int, int] | None
-_FOLDED, _TRIAL_PATCHES = "making the patches", 2
+MAKING_PATCHES, _TRIAL_PATCHES = "making the patches", 2
 
 _SPEC = attrgetter("view.channels", "view.size", "view.dtype", "metadata.has_metadata")
 
@@ -67,23 +62,12 @@ class Batch(NamedTuple):
     checks: Sequence[tuple[DeferredCheck, str]]  # each with the cases that it is about
 
 
-def settle(checks: deque[tuple[DeferredCheck, str]], must_wait: bool) -> None:
-    """Raise for bad input that a GPU has found, in this batch or in an earlier one."""
-    while checks and (must_wait or checks[0][0].numbers.has_arrived()):
-        check, cases = checks.popleft()
-        try:
-            check.settle()
-        except ValueError as error:
-            raise RuntimeError(f"{_FOLDED} failed on case {cases}: {error}") from error
-
-
 @dataclass(frozen=True)
 class Setup:
-    """What the batch workers of all threads share."""
+    """What the batch makers of all threads share."""
 
     rest: Compose
-    cases: Sequence[object]
-    prepared: Prepared
+    prepared: PreparedCases
     balance: Balance | None
     device: torch.device | None
     collate: PatchCollate
@@ -106,7 +90,7 @@ class _Piece:
     data: Data
 
 
-class BatchWorker:
+class BatchMaker:
     """Makes batches on one thread: it seeds its generator, opens the cases, runs the stages and collates."""
 
     def __init__(self, setup: Setup, opaque: Compose) -> None:
@@ -128,6 +112,10 @@ class BatchWorker:
         self._last = {key: stage for stage in self._stages if isinstance(stage, Fused) for key in stage.array_keys}
         self._seconds: dict[str, float] = {}
         self._on_host: dict[int, str] = {}
+
+    @property
+    def _names(self) -> Sequence[object]:
+        return self._setup.prepared.source.names
 
     def make(self, entropy: Sequence[int], cases: Sequence[int]) -> Batch:
         """Made again from the same seed if a step needs the host, or an entry of the patch cache was damaged."""
@@ -165,16 +153,17 @@ class BatchWorker:
         ]
         at_work = [cases[0]]  # an error names the case in that list
         with self._timed("reading the prepared case", at_work):
+            opened = self._setup.prepared.open_each([case for case, _ in draws], self._only_read)
             for case, aim in draws:
                 at_work[0] = case
-                sample, handle = self._setup.prepared.open(case, self._only_read)
+                sample, handle = next(opened)
                 handles.append(handle)
                 if self._on_gpu or self._setup.leaves_gpu:
                     keep_for_this_stream(sample)
                 if self._setup.leaves_gpu:
                     sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
                 if self._historian and isinstance(sample, dict):
-                    sample = sample | {HISTORY: (self._title(case),)}
+                    sample = sample | {HISTORY: (title(self._names, case),)}
                 pieces.append(_Piece(case, aim, sample))
 
         filled: dict[Hashable, torch.Tensor] = {}
@@ -190,7 +179,7 @@ class BatchWorker:
             self._make_patches(last, pieces, filled)
         with self._timed("collation", cases):
             values = on_device(self._collated(pieces, filled), self._setup.device, self._setup.metadata)
-        return Batch(values, self._seconds, [(check, self._all_named(cases)) for check in checks])
+        return Batch(values, self._seconds, [(check, described(self._names, cases)) for check in checks])
 
     def _run(self, stage: Transform, pieces: Sequence[_Piece]) -> None:
         rest, at = self._setup.rest, self._stages.index(stage)
@@ -237,7 +226,7 @@ class BatchWorker:
     def _make_patches(
         self, stage: Fused, pieces: Sequence[_Piece], filled: dict[Hashable, torch.Tensor] | None
     ) -> None:
-        with self._timed(_FOLDED, [piece.case for piece in pieces]):
+        with self._timed(MAKING_PATCHES, [piece.case for piece in pieces]):
             for piece in pieces if self._setup.is_trial else ():
                 piece.data = _listed(piece.data)[:_TRIAL_PATCHES] if isinstance(piece.data, list) else piece.data
             samples = samples_in(stage.left([piece.data for piece in pieces]))
@@ -287,26 +276,11 @@ class BatchWorker:
             samples += _listed(piece.data)
             cases += [piece.case] * (len(samples) - len(cases))
         if setup.collate_fn is None:
-            return setup.collate._batch(samples, filled, lambda at: f"case {self._named(cases[at])}")
+            return setup.collate._batch(samples, filled, lambda at: f"case {described(self._names, [cases[at]])}")
         if setup.balance is None:
             return setup.collate_fn([piece.data for piece in pieces])
         count = setup.balance.count  # the patches that stand for one case may come from several
         return setup.collate_fn([samples[first : first + count] for first in range(0, len(samples), count)])
-
-    def _all_named(self, cases: Sequence[int]) -> str:
-        return " or ".join(map(self._named, dict.fromkeys(cases)))
-
-    def _named(self, case: int) -> str:
-        return f"{case} ({', '.join(self._files(case)) or 'in memory':.300})"
-
-    def _title(self, case: int) -> str:
-        return " ".join([f"case {case}", *map(os.path.basename, self._files(case)[:1])])
-
-    def _files(self, case: int) -> list[str]:
-        given = self._setup.cases[case]
-        values = list(given.values()) if isinstance(given, Mapping) else [given]
-        flat = [own for value in values for own in (value if isinstance(value, list) else [value])]
-        return [str(own) for own in flat if isinstance(own, (str, os.PathLike))] or [*filter(None, [file_name(*flat)])]
 
     @contextmanager
     def _timed(self, name: str, cases: Sequence[int]) -> Iterator[None]:
@@ -315,7 +289,7 @@ class BatchWorker:
         try:
             yield
         except Exception as error:
-            cause, which = root_cause(error), self._all_named(cases)
+            cause, which = root_cause(error), described(self._names, cases)
             kind = RefusedError if isinstance(cause, RefusedError) else RuntimeError
             raise kind(f"{failed_step(error) or name} failed on case {which}: {cause}") from error
         charge(self._seconds, name, began)
@@ -354,39 +328,3 @@ def _taken_by_first_stage(rest: Compose) -> tuple[Hashable, ...]:
     if not isinstance(first, Fused):
         return ()
     return (*(first.crops[0].keys if first.groups[0].crop_at == 0 else ()), *first.index_keys)
-
-
-class BatchWorkers:
-    """Lends each thread a `BatchWorker` with a copy of the `opaque` stages."""
-
-    def __init__(self, setup: Setup, opaque: PerThread) -> None:
-        self._setup, self._opaque = setup, opaque
-        self._by_chain: dict[tuple[int, bool], BatchWorker] = {}
-
-    def __reduce__(self) -> tuple[type, tuple[Setup, PerThread]]:
-        return BatchWorkers, (self._setup, self._opaque)
-
-    def make(self, task: BatchRequest, device: torch.device | None) -> Batch:
-        """If the setup is for a GPU, `device` is that or the host."""
-        with self._opaque.borrow() as opaque:
-            name = id(opaque), device == HOST
-            if name not in self._by_chain:
-                self._by_chain[name] = BatchWorker(_for_device(self._setup, device), opaque)
-            return self._by_chain[name].make(*task)
-
-
-def _for_device(setup: Setup, device: torch.device | None) -> Setup:
-    return replace(setup, device=HOST, leaves_gpu=True) if device == HOST else setup
-
-
-def trial_batch(setup: Setup, _: object, device: torch.device | None) -> object:
-    """The arrays of the first patches of the first case, from the stages up to the first that is folded."""
-    stages = list(setup.rest.transforms)
-    stages = stages[: next((at + 1 for at, stage in enumerate(stages) if isinstance(stage, Fused)), 0)]
-    opaque = own_copy(with_steps(setup.rest, [stage for stage in stages if not isinstance(stage, Fused)]), {})
-    small = replace(setup, rest=with_steps(setup.rest, stages), balance=None, collate_fn=_arrays_of, is_trial=True)
-    return copy_context().run(BatchWorker(_for_device(small, device), opaque).make, [0], [0]).values
-
-
-def _arrays_of(data: list[Data]) -> list[torch.Tensor]:
-    return list(tensors_in(data))

@@ -19,8 +19,8 @@ from .._core.buffers import BufferPool
 from .._core.checks import number, whole_number
 from .._core.optional import import_extra
 from .._core.tables import aligned
+from ..loader.batches import SCRATCH_BUFFERS
 from ..loader.devices import checked_device
-from ..loader.loader import SCRATCH_BUFFERS
 from ..loader.memory import available_bytes
 from .boxes import Boxes
 from .cases import Cases, KeptCases

@@ -17,12 +17,13 @@ def is_users_code(step: object) -> bool:
     """Whether `step` runs code that is not MONAI's or ours, and so may do anything."""
     if getattr(step, "is_users_code", False) is True:
         return True
-    if isinstance(step, Compose) and _is_from_a_library(type(step)):
+    if isinstance(step, Compose) and is_from_a_library(type(step)):
         return any(map(is_users_code, step.transforms))
-    return isinstance(step, (Lambda, Lambdad, types.FunctionType)) or not _is_from_a_library(type(step))
+    return isinstance(step, (Lambda, Lambdad, types.FunctionType)) or not is_from_a_library(type(step))
 
 
-def _is_from_a_library(code: type | types.FunctionType) -> bool:
+def is_from_a_library(code: type | types.FunctionType) -> bool:
+    """Whether `code` is MONAI's, ours, or that of a library that both build on."""
     return (code.__module__ or "").partition(".")[0] in _LIBRARIES
 
 
@@ -45,7 +46,7 @@ def _held_by(value: object, shared: bool) -> list[object]:
     if isinstance(value, (types.MethodType, types.BuiltinMethodType)):
         return [value.__self__]
     if isinstance(value, types.FunctionType):
-        return _surroundings(value) if shared and not _is_from_a_library(value) else []
+        return _surroundings(value) if shared and not is_from_a_library(value) else []
     if not (callable(value) and hasattr(value, "__dict__")):
         return []
     return [*vars(value).values(), *([type(value).__call__] if shared else [])]

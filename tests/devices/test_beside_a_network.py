@@ -36,7 +36,7 @@ def test_a_loader_reserves_five_batches_and_the_intermediate_results_of_three(gp
 
     def reserved(threads, epochs, length):
         own = loader(CASES[:1], steps, 1, device="cuda", gpu_memory=gpu_memory, num_threads=threads, steps=length)
-        own._works_ahead = epochs > 1
+        own._batches.runs_users_code = epochs == 1  # so that it makes nothing for a next epoch
         before = start_measuring()
         for _ in range(epochs):
             for batch in own:  # the host never waits for the GPU, so it may be any number of steps ahead

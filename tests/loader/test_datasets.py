@@ -1,8 +1,13 @@
 """`PatchLoader` in the place of a `DataLoader`, on the dataset and with the keywords that a script has already."""
 
 import gc
+import random
+import warnings
 import weakref
+from collections.abc import Sequence
+from types import SimpleNamespace
 
+import h5py
 import monai.data as md
 import monai.transforms as mt
 import numpy as np
@@ -11,6 +16,7 @@ import torch
 from torch.utils import data as td
 
 import monai_fgbg as ours
+from monai_fgbg.loader.prepared import Front
 from tests.helpers import (
     CASES,
     INDEX_KEYS,
@@ -44,7 +50,7 @@ class Counting(mt.Transform):
 
 @pytest.fixture
 def counting(monkeypatch):
-    monkeypatch.setattr("monai_fgbg.loader.loader.with_random_steps_uncached", lambda chain, _: chain)  # no trial
+    monkeypatch.setattr("monai_fgbg.loader.storage.ending_before_random_step", lambda chain, *_: chain)  # no trial
     Counting.seen.clear(), Counting.made.clear()
     return Counting()
 
@@ -86,7 +92,7 @@ FRONTS = {
 def test_a_dataset_gives_the_batches_of_its_cases_and_chain(kind, front, tmp_path):
     cases = write_cases(tmp_path, 3)
     dataset = DATASETS[kind](cases, mt.Compose(FRONTS[front]()), tmp_path / "cache")
-    own, expected = ported(dataset), loader(cases, FRONTS[front]())
+    own, expected = ported(dataset, shuffle=True), loader(cases, FRONTS[front]())
     assert_same([*own, *own], [*expected, *expected])
     assert own.dataset is dataset and ("patch cache" in own.summary()) == kind.startswith("P")
 
@@ -101,10 +107,119 @@ def test_what_a_cache_dataset_holds_is_neither_prepared_nor_held_again(wrap, cou
         assert np.shares_memory(own._prepared.open(at, KEYS)[0]["image"]._in_memory(), theirs)
 
 
-def test_a_step_that_draws_is_not_frozen_by_the_cache_of_a_dataset():
+def test_a_cache_dataset_caches_what_it_does_under_a_data_loader():
     dataset = cached(CASES[:1], [mt.Lambdad("image", lambda x: x + np.random.rand()), mt.RandSpatialCropd(KEYS, -1)])
-    with warnings_are("ignore"):
-        assert len({str(batch) for batch in images(ported(dataset, steps=3))}) == 3
+    assert images(ported(dataset, batch_size=1, steps=3)) == images(md.DataLoader(dataset)) * 3
+
+
+class OwnGenerator(mt.Transform):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __call__(self, case):
+        return case | {"image": case["image"] + self.generator.random()}
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        OwnGenerator(),
+        mt.Lambdad("image", lambda x: x + np.random.default_rng().random()),
+        mt.Lambda(lambda case: case | {"image": case["image"] + (case["id"] and np.random.rand())}),
+        mt.Lambdad("image", mt.RandShiftIntensity(1, prob=1)),
+    ],
+    ids=["holds a generator", "makes one", "draws for some cases", "holds a random step"],
+)
+def test_a_plain_dataset_freezes_no_draw_of_a_user_s_step(step):
+    dataset = md.Dataset([CASES[0], *[CASES[1]] * 4], [step, mt.ShiftIntensityd("image", 1), mt.RandFlipd(KEYS)])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        own = ported(dataset, batch_size=1)
+    assert type(step).__name__ in str(caught[0].message) and "CacheDataset" in str(caught[0].message)
+    assert len({batch["image"].max().item() for batch in (*own, *own) if batch["id"]}) == 8
+    assert [line.split()[1:3] for line in own.summary().splitlines()[:2]] == [["run", "as"], ["not", "cached"]]
+
+
+@pytest.mark.parametrize("cache", ["memory", "PersistentDataset inside"])
+def test_the_steps_before_a_user_s_step_stay_cached_and_can_be_inverted(cache, tmp_path):
+    cases, args = write_cases(tmp_path, 2), SimpleNamespace(scale=1)
+    first, second = preprocessing()[:2], [mt.Lambdad("image", lambda x: x * args.scale), *preprocessing()[2:]]
+    inner = md.Dataset(cases, first) if cache == "memory" else md.PersistentDataset(cases, first, tmp_path / "cache")
+    with one_warning("Lambdad", "CacheDataset"):
+        own = ported(md.Dataset(inner, second), batch_size=1)
+    chain = mt.Compose([*first, *second])
+    for args.scale in (1, 3):
+        found = [md.decollate_batch(batch)[0] for batch in own]
+        for sample, case in zip(found, cases, strict=True):
+            torch.testing.assert_close(sample["image"].as_tensor(), chain(case)["image"].as_tensor())
+    assert own.summary().split()[:2] == ["LoadImaged", "cached"]
+    if cache == "memory":
+        assert chain.inverse(found[0])["image"].shape == (1, 20, 22, 12)
+
+
+def test_a_function_that_is_given_to_a_step_of_monai():
+    args = SimpleNamespace(level=0)
+    case = {"image": np.arange(8, dtype=np.float32).reshape(1, 8, 1)}
+    ported(md.Dataset([case], mt.CropForegroundd("image", "image", lambda x: x > 2)))  # which reads nothing
+    with one_warning("CropForegroundd"):
+        own = ported(md.Dataset([case], mt.CropForegroundd("image", "image", lambda x: x > args.level)))
+    assert [next(iter(own))["image"].shape[2] for args.level in (0, 4)] == [7, 3]
+
+
+class Picking(Sequence):
+    def __init__(self, cases):
+        self.cases, self.random = cases, random.Random(0)
+
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, at):
+        return self.random.choice(self.cases)
+
+
+def test_data_that_picks_at_random(tmp_path):
+    cases = [case | {"id": at} for at, case in enumerate(write_cases(tmp_path, 4))]
+    own, seen = ported(td.Subset(md.Dataset(Picking(cases), preprocessing()[0]), [0] * 6), batch_size=1), set()
+    for batch in (*own, *own):
+        assert batch["image"].meta["filename_or_obj"] == [cases[batch["id"]]["image"]]
+        seen.add(batch["id"].item())
+    assert len(seen) > 2
+
+
+def test_a_dataset_for_testing_gives_its_first_case_at_once_and_keeps_the_cases(tmp_path, monkeypatch):
+    prepared, usual = [], Front.__call__
+    monkeypatch.setattr(Front, "__call__", lambda front, case: prepared.append(case) or usual(front, case))
+    own = ported(md.Dataset(write_cases(tmp_path, 1) * 9, preprocessing()[0]), batch_size=1, num_threads=1)
+    batches = iter(own)
+    assert not prepared and next(batches) and len(prepared) <= 2
+    assert len([*batches, *own]) == 17 and len(prepared) == 9
+
+
+def test_arrays_that_take_longer_to_check_than_to_prepare_are_not_kept():
+    own = ported(md.Dataset([{"image": np.zeros((1, 2000, 2000), np.float32)}], mt.RandSpatialCropd("image", 4)))
+    own._prepared._dropped.clear(), own._prepared._held.clear(), own._prepared._checked.clear()  # now that it is warm
+    assert len(list(own)) == 1 and "prepared sooner than their arrays are checked" in own.summary()
+
+
+def test_a_case_that_cannot_be_checked_is_not_kept(tmp_path):
+    with h5py.File(tmp_path / "case.h5", "w") as file:
+        case = {"image": file.create_dataset("image", data=np.arange(64.0).reshape(8, 8))}
+        case["label"] = file.create_dataset("label", data=np.eye(8))
+        with one_warning("hold a Dataset", "CacheDataset"):
+            own = ported(md.Dataset([case], [ours.ToVolumed(KEYS), mt.RandCropByPosNegLabeld(KEYS, "label", 1, neg=0)]))
+        for place in (9, 20):
+            case["label"][:] = np.arange(64).reshape(8, 8) == place
+            assert next(iter(own))["image"].item() == place
+
+
+def test_the_cache_of_a_dataset_around_another_is_followed(tmp_path):
+    inner = md.Dataset(td.random_split(write_cases(tmp_path, 4), [3, 1])[0], preprocessing())
+    for dataset, place in [
+        (md.Dataset(inner, light_chain()), "3 cases are in memory"),
+        (md.PersistentDataset(inner, light_chain(), tmp_path / "cache"), "3 cases are in the patch cache"),
+        (cached(inner, light_chain(), cache_rate=0), "3 cases are prepared for each batch"),
+    ]:
+        assert place in ported(dataset).summary()
 
 
 class Overriding(md.Dataset):
@@ -140,7 +255,10 @@ def test_a_dataset_that_we_cannot_see_into_is_fetched_anew(dataset, chain):
 
 @pytest.mark.parametrize("after", [[], [mt.ShiftIntensityd("image", 1)]])
 def test_a_chain_follows_that_of_a_random_dataset(after):
-    own, expected = ported(cached(CASES, light_chain()), chain=after), loader(CASES, [*light_chain(), *after])
+    own, expected = (
+        ported(cached(CASES, light_chain()), chain=after, shuffle=True),
+        loader(CASES, [*light_chain(), *after]),
+    )
     assert images([*own, *own]) == images([*expected, *expected])
 
 
@@ -176,19 +294,36 @@ def test_new_cases_and_a_new_chain_of_the_dataset_are_followed():
     own = ported(dataset, shuffle=False)
     assert ids(own) == [0, 1]
     dataset.set_data(CASES[3:])
-    assert ids(own) == [3, 4, 5, 6]
+    assert len(own) == 2 and ids(own) == [3, 4, 5, 6]
     dataset.transform = mt.Compose([mt.RandCropByPosNegLabeld(KEYS, "label", 3)])
     assert {batch["image"].shape[2:] for batch in own} == {(3, 3, 3)}
 
 
-def test_a_plain_dataset_follows_a_change_to_its_first_steps_too(counting):
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_a_change_to_the_first_steps_is_followed_too(as_dataset, tmp_path):
     shift = mt.ShiftIntensityd("image", 0)
-    own = ported(md.Dataset(CASES[:2], [counting, shift, mt.RandSpatialCropd(KEYS, -1)]), shuffle=False)
-    before = next(iter(own))["image"]
-    assert list(own) and len(counting.seen) == 2
+    cases, steps = write_cases(tmp_path, 2), [preprocessing()[0], shift, mt.RandSpatialCropd(KEYS, -1)]
+    own = ported(md.Dataset(cases, steps)) if as_dataset else loader(cases, steps, shuffle=False)
+    (before,) = own
     shift.shifter.offset = 5
     with one_warning("prepared again"):
-        torch.testing.assert_close(next(iter(own))["image"], before + 5)
+        torch.testing.assert_close(next(iter(own))["image"], before["image"] + 5)
+
+
+@pytest.mark.parametrize("device", [None, pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize("options", [{}, {"balance": True}, {"cache_dir": "cache"}], ids=str)
+def test_a_list_whose_label_is_rewritten(options, device, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(place):
+        np.save("label.npy", np.arange(64, dtype=np.float32).reshape(1, 8, 8) == place)
+
+    write(9), np.save("image.npy", np.arange(64, dtype=np.float32).reshape(1, 8, 8))
+    steps = [mt.LoadImaged(KEYS), mt.RandCropByPosNegLabeld(KEYS, "label", 1, neg=0)]
+    own = loader([{key: f"{key}.npy" for key in KEYS}], steps, 1, steps=3, num_threads=3, device=device, **options)
+    for place in (9, 20, 21):
+        write(place)
+        assert [(batch["image"].item(), batch["label"].item()) for batch in own] == [(place, 1)] * 3
 
 
 def test_the_keywords_of_other_loaders():
@@ -256,7 +391,8 @@ def test_on_two_ranks_only_a_dataset_for_training_is_shared_out(tmp_path):
 from monai.data import CacheDataset, DistributedSampler
 training, validation = (CacheDataset(CASES[:4], steps, progress=False) for steps in (light_chain(), [mt.Flipd(KEYS)]))
 same = CacheDataset(CASES[:1] * 2, light_chain(), progress=False)
-result = [[batch["id"][0].item() for batch in ours.PatchLoader(each)] for each in (training, validation)]
+loaders = ours.PatchLoader(training, shuffle=True), ours.PatchLoader(validation)
+result = [[batch["id"][0].item() for batch in each] for each in loaders]
 result.append(images(ours.PatchLoader(same, seed=0, sampler=DistributedSampler(same))))
 """
     first, second = on_two_ranks(script, tmp_path)

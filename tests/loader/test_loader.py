@@ -151,8 +151,8 @@ def test_resuming(taken, monkeypatch):
     batches.close()
 
     resumed, made = loader(seed=99, num_threads=1), []
-    make = ours.loader.worker.BatchWorker.make
-    monkeypatch.setattr(ours.loader.worker.BatchWorker, "make", lambda *task: made.append(task[1]) or make(*task))
+    make = ours.loader.worker.BatchMaker.make
+    monkeypatch.setattr(ours.loader.worker.BatchMaker, "make", lambda *task: made.append(task[1]) or make(*task))
     resumed.load_state_dict(state)
     resumed.set_epoch(state["epoch"])
     assert images(resumed) == expected[4 + taken : 12 if taken == 4 else 8]
@@ -292,17 +292,20 @@ def test_a_cache_that_is_pruned_during_training(tmp_path):
     assert found == images(loader(steps=20))
 
 
-def test_data_that_will_not_fit(monkeypatch):
-    prepared_cases = []
-    grow = mt.Lambda(lambda _: prepared_cases.append(1) or {"image": np.ones((1, 500, 500), np.float32)})
-    monkeypatch.setattr(memory, "available_bytes", lambda: 50e6)
-    with pytest.raises(MemoryError, match="1.0 GB.*cache_dir"):
-        loader([{}] * 1000, [grow], num_threads=1)
-    assert len(prepared_cases) == 2 + 3  # a user's step is first tried twice
-    with one_warning("cache_dir"):
-        loader([{}] * 60, [grow])
-    monkeypatch.undo()
-    assert memory.available_bytes() <= (psutil.virtual_memory().total if sys.platform == "linux" else np.inf)
+@pytest.mark.parametrize(("as_dataset", "kept"), [(True, 5), (False, 9)])
+def test_cases_that_do_not_fit_are_prepared_for_each_batch(as_dataset, kept, monkeypatch, tmp_path):
+    np.save(tmp_path / "one.npy", np.random.rand(1, 500, 500).astype(np.float32))
+    cases = [{"image": str(tmp_path / "one.npy"), "id": at} for at in range(12)]
+    steps = [mt.LoadImaged("image"), mt.RandSpatialCropSamplesd("image", 4, 2)]
+    expected = images(loader(cases, steps))
+    monkeypatch.setattr(memory, "available_bytes", lambda: 10.5e6)
+    with one_warning("do not fit", "cache_dir"):
+        given = [md.Dataset(cases, steps), None] if as_dataset else [cases, steps]
+        own = ours.PatchLoader(*given, 2, shuffle=True, seed=0, progress=False, num_threads=1)
+        assert images(own) == expected
+    assert (
+        f"{kept} cases are in memory" in own.summary() and f"{12 - kept} cases are prepared for each" in own.summary()
+    )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import types
 
+import monai.data as md
 import monai.transforms as mt
 import numpy as np
 import pytest
@@ -15,7 +16,18 @@ from monai.apps.detection.transforms.dictionary import RandCropBoxByPosNegLabeld
 import monai_fgbg as ours
 from monai_fgbg._core import startup
 from monai_fgbg.runtime.history import HISTORY
-from tests.helpers import CASES, KEYS, blobs, images, light_chain, loader, needs_cuda, one_warning
+from tests.helpers import (
+    CASES,
+    KEYS,
+    blobs,
+    images,
+    light_chain,
+    loader,
+    needs_cuda,
+    one_warning,
+    preprocessing,
+    write_cases,
+)
 
 
 class Adding(mt.RandomizableTransform):
@@ -123,6 +135,24 @@ def test_the_summary_of_many_classes_is_a_few_short_lines():
     assert (
         sorted(int(word) for line in lines for word in line[14:].replace(",", "").split()) == np.unique(label).tolist()
     )
+
+
+def test_the_summary_tells_who_has_prepared_the_cases(tmp_path):
+    cases, steps = write_cases(tmp_path, 2), [*preprocessing(), *light_chain()]
+
+    def summary_of(dataset):
+        return " ".join(ours.PatchLoader(dataset, progress=False).summary().split())
+
+    slow, fast = (
+        summary_of(md.CacheDataset(cases, wrap(steps), progress=False)) for wrap in (mt.Compose, ours.accelerate)
+    )
+    assert slow.count("the dataset has run it, at MONAI's speed") == 4 and "it is folded" not in slow
+    assert "Write accelerate for its Compose" in slow and "MONAI's speed" not in fast
+    uncached = summary_of(md.CacheDataset(cases, steps, cache_rate=0))
+    assert "Spacingd not cached it runs at each fetch" in uncached and "A cache_dir would keep them" in uncached
+    with one_warning("cannot see how"):
+        opaque = summary_of(md.SmartCacheDataset(cases, steps, cache_num=2, progress=False))
+    assert opaque.startswith("SmartCacheDataset makes each of its 2 items") and "no steps" not in opaque
 
 
 def test_start_up_is_charged_to_no_step(monkeypatch):

@@ -77,8 +77,8 @@ def test_a_step_that_cannot_be_folded_on_this_input_follows_the_seed_on_any_thre
 
 def test_randomness_that_the_trial_cannot_place():
     fresh = mt.Lambdad("image", lambda x: x + np.random.default_rng().random())
-    with one_warning("Lambdad gives another result each time", "RandLambdad"):
-        loader(CASES, [fresh, WHOLE])
+    with one_warning("Lambdad is not cached", "another result each time"):
+        assert len({str(batch) for batch in images(loader(CASES[:1], [fresh, WHOLE], 1, steps=3))}) == 3
     with one_warning("global generator of NumPy", "Lambdad", "some cases"):
         loader(CASES, [mt.Lambdad("id", lambda number: number and np.random.rand()), WHOLE])
 

@@ -303,7 +303,7 @@ def test_the_users_chain_inverts_a_prepared_case(tmp_path):
 
 def test_the_summary_says_how_long_preparation_took_and_in_which_steps(tmp_path):
     loader = ours.PatchLoader([write_case(tmp_path)] * 3, training(), progress=False)
-    text = loader.summary().split("Preparing them took")[1]
+    text = loader.summary().split("The loader took")[1]
     assert all(f" s  {name}" in text for name in ("LoadImaged", "Spacingd", "(writing the tensors)"))
     assert not not_folded(loader._chain.whole)
 
