@@ -17,6 +17,7 @@ from .measure import HEADER
 GROUPS = (
     "recipes",
     "preparation",
+    "port",
     "postprocessing",
     "labels",
     "nnunet",
