@@ -27,8 +27,6 @@ KERNEL_SOURCES = (
     "kernels/job.py",
     "kernels/tasks.py",
     "kernels/backends/numba/*.py",
-    "postprocessing/numba_kernels.py",
-    "preparation/numba_kernels.py",
 )
 
 

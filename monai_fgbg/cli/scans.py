@@ -13,8 +13,8 @@ from monai.data import PILReader
 from monai.transforms import LoadImage
 
 from .._core.urls import is_url, without_secrets
-from ..preparation.loading import checked
 from ..rules.rule import RefusedError
+from ..transforms.checked_loading import checked
 from ..volumes.formats import format_of, is_picture
 from ..volumes.volume import Volume
 from .dataset import name_of

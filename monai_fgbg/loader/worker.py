@@ -26,7 +26,7 @@ from ..arrays.samples import Data, map_samples, materialize, samples_in
 from ..arrays.views import origin_of
 from ..cache.patch_cache import ATTEMPTS
 from ..kernels.operations import DeferredCheck, deferred_checks
-from ..preparation.loading import checked
+from ..transforms.checked_loading import checked
 from ..rules.rule import RefusedError, running_chain
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator

@@ -70,7 +70,7 @@ def winners(scores: Scores, rounds_to_half: bool = False) -> torch.Tensor:
 
 
 def _kernels() -> Any:
-    return import_kernels(f"{__package__}.numba_kernels")
+    return import_kernels("monai_fgbg.kernels.backends.numba.winners")
 
 
 def _as_block(values: Any) -> tuple[np.ndarray, int, int]:

@@ -61,7 +61,7 @@ class Scan(NamedTuple):
 
 def kernels() -> Any:
     """The module of Numba kernels, which imports Numba."""
-    return import_kernels(f"{__package__}.numba_kernels")
+    return import_kernels("monai_fgbg.kernels.backends.numba.volumes")
 
 
 def scan_of(value: Any) -> Scan:

@@ -22,8 +22,8 @@ from .._core.steps import keys_of
 from ..rules.files import changing_file, damaged_file, uneven_slices
 from ..rules.rule import RefusedError
 from ..volumes.formats.companions import with_companions
+from ..volumes.formats.dicom import itk_positions, pydicom_positions
 from ..volumes.formats.gzipped import GZIP_ERRORS, MAX_RATIO, inflate_into
-from .dicom import itk_positions, pydicom_positions
 
 Result = TypeVar("Result")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.compiled import kernel
+from ...._core.compiled import kernel
 
 _at = np.uint64  # an unsigned index needs no test for a negative one
 _RUN = 2048

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba.extending import intrinsic
 
-from .._core.compiled import kernel
+from ...._core.compiled import kernel
 
 _at = np.uint64  # an unsigned index needs no test for a negative one
 _TILE = 64
