@@ -87,6 +87,7 @@ def _shuffled(cases: Iterator[int], count: int, random: np.random.RandomState) -
 
 
 def case_weights(given: Any, cases: int) -> np.ndarray:
+    """The chance of each of so many `cases`, from the `weights` that the user has `given`."""
     values = np.array(weights(given.tolist() if hasattr(given, "tolist") else given, "weights"))
     if len(values) != cases or not values.any():
         raise ValueError(f"weights needs one number for each of the {cases} cases, and not only zeros.")

@@ -26,13 +26,13 @@ from ..arrays.samples import Data, map_samples, materialize, samples_in
 from ..arrays.views import origin_of
 from ..cache.patch_cache import ATTEMPTS
 from ..kernels.operations import DeferredCheck, deferred_checks
-from ..transforms.checked_loading import checked
 from ..rules.rule import RefusedError, running_chain
 from ..runtime.fused import Fused
 from ..runtime.generators import Reseeder, SharedGenerator
 from ..runtime.history import HISTORY, Historian
 from ..runtime.program import Transform
 from ..runtime.trace_ids import Retraced
+from ..transforms.checked_loading import checked
 from ..transforms.cropper import Cropperd
 from ..volumes.volume import Volume
 from .balance import Balance

@@ -25,6 +25,8 @@ _Base: Any = multiprocessing.get_context("forkserver" if _HAS_SERVER else "spawn
 
 
 class _Worker(_Base):
+    """A process that runs with our stand-ins for its `stages`."""
+
     stages: Collection[str]
 
     def run(self) -> None:
@@ -37,6 +39,8 @@ class _Worker(_Base):
 
 
 class _Context(SpawnContext):
+    """Takes the place of the "spawn" context, and makes such processes."""
+
     def __init__(self, stages: Collection[str]) -> None:
         self._stages = stages
 

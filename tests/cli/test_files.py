@@ -140,5 +140,5 @@ def test_label_values_keep_their_digits(tmp_path, capsys):
     assert list(check_one(capsys, tmp_path, "ids.npy", "ids.npy")["class_counts"]) == ["0", str(2**53), str(2**53 + 1)]
     np.save(tmp_path / "near.npy", np.array([[0, 0.99999994]], np.float32))
     assert "such as 0.99999994;" in check_one(capsys, tmp_path, "near.npy", "near.npy")["errors"][0]
-    with pytest.warns(UserWarning, match=r"drawn: 0\.99999994"):
+    with pytest.raises(ValueError, match=r"such as 0\.99999994"):
         ours.map_classes_to_indices(ours.Volume(tmp_path / "near.npy"), 2)

@@ -123,14 +123,11 @@ def test_the_summary_gives_the_share_of_patches_with_each_class(monkeypatch):
 def test_the_summary_of_many_classes_is_a_few_short_lines():
     label = np.arange(100, dtype=np.float32).reshape(1, 10, 10)
     label[0, :, 5:] = 7
-    own = loader([{"image": label, "label": label}], [mt.RandSpatialCropSamplesd(KEYS, (10, 6), 64)])
+    label = label.repeat(8, 1).repeat(8, 2)  # so that it is taken for a map of classes
+    own = loader([{"image": label, "label": label}], [mt.RandSpatialCropSamplesd(KEYS, (80, 48), 64)])
     lines = own.summary().split("Of the next")[1].splitlines()[1:]
-    assert lines[0].split() == [
-        "90",
-        "to",
-        "100%",
-        *["4,", "7,", "14,", "24,", "34,", "44,", "54,", "64,", "74,", "84,", "94"],
-    ]
+    nearly_always = sorted([7, *range(3, 100, 10), *range(4, 100, 10)])
+    assert lines[0].replace(",", "").split() == ["90", "to", "100%", *map(str, nearly_always)]
     assert len(lines) < 9 and max(map(len, lines)) <= 100
     assert (
         sorted(int(word) for line in lines for word in line[14:].replace(",", "").split()) == np.unique(label).tolist()

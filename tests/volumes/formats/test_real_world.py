@@ -192,12 +192,12 @@ def test_one_file_of_a_set_gives_the_set_or_says_why_not(tmp_path):
         ours.Volume(tmp_path / "z0.ome.tif")
 
 
-def test_spacing_warns_of_a_size_that_was_assumed(tmp_path):
+def test_spacing_refuses_a_size_that_was_assumed(tmp_path):
     np.save(tmp_path / "a.npy", VALUES[..., 0])
     tifffile.imwrite(tmp_path / "a.tif", VALUES[..., 0], resolution=(5000, 5000), resolutionunit="centimeter")
     for path, axes in ((h5(tmp_path), "any axis"), (tmp_path / "a.npy", "any axis"), (tmp_path / "a.tif", "axis 0,")):
-        with one_warning("states no voxel size", path.name, axes):
-            respaced(path)
+        with pytest.raises(ValueError, match=f"{path.name}.* no voxel size in its file for {axes}"):
+            respaced(path, 2.0)
     with warnings_are("error"):
         assert respaced(h5(tmp_path, name="b.h5", element_size_um=[1, 1, 1])).shape == (1, 6, 20, 18)
 
