@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,7 +82,13 @@ class DropAxis(Pass):
         return Block(given.values(self.needs(window, given.size)).squeeze(1 + self.axis))
 
 
-Action = Move | Warp | Pointwise | Cast | Retype | Pass
+class Eager(NamedTuple):
+    """Work on a whole volume that is done at once. It may use up the array of its view; see `volumes`."""
+
+    work: Callable[[View], View]
+
+
+Action = Move | Warp | Pointwise | Cast | Retype | Eager | Pass
 
 
 TO_FLOAT = Cast(torch.float32)
@@ -108,11 +115,13 @@ def merged(view: View, action: Action, merging: bool = False) -> View:
         if has_blended_edges and any(own.code not in (ADD, MULTIPLY, DIVIDE) for own in action.point_ops):
             view = view.then(FusionBarrier())
         view = view if view.dtype is torch.float32 else _cast(view, torch.float32)
-        return View(*view[:9], view.point_ops + action.point_ops, *view[10:])
+        return view._replace(point_ops=view.point_ops + action.point_ops)
     if isinstance(action, Warp):
         return _with_warp_merged(view, action) if action.merges else _warped(view, action)
     if isinstance(action, Cast):
         return _cast(view, action.dtype)
+    if isinstance(action, Eager):
+        return action.work(view)
     return view if isinstance(action, Retype) else view.then(action)
 
 

@@ -44,6 +44,7 @@ class Metadata(NamedTuple):
     has_metadata: bool = True
     needs_memory: bool = False  # of its own, even if no step changes a voxel
     is_remade: bool = False  # its source is not the Volume that the stage was given, so no cached index is of it
+    device: torch.device | None = None  # on which a whole volume is to be made, if not on that of its source
 
 
 def _of_the_view(method: Callable[..., None]) -> Any:
@@ -151,7 +152,7 @@ def cut_each(
     patch: LazyArray, plan: Plan, moves: Sequence[np.ndarray], records: Sequence[Record | None]
 ) -> list[LazyArray]:
     """A patch for each box of `plan`, none of which is padded. Each has one of the `moves` and of the `records`."""
-    view, matrix, earlier, (header, dropped, _, note, has_metadata, _, is_remade) = patch[:4]
+    view, matrix, earlier, (header, dropped, _, note, has_metadata, _, is_remade, _) = patch[:4]
     patches, of_views = [], moves if view.matrix is identity_map(len(view.size)) else list(map(view.matrix.dot, moves))
     for box, own_note, record, of_view, of_patch in zip(
         plan.boxes, plan.notes, records, of_views, of_views if matrix is view.matrix else map(matrix.dot, moves)

@@ -226,6 +226,14 @@ class _Input(NamedTuple):
         return numpy_if_on_host(out)
 
 
+def shows_a_box(view: View) -> bool:
+    """Whether `view` shows a box inside its source, which it only flips and turns."""
+    if view.linear or view.path is not None or turn_of(view.matrix) is None:
+        return False
+    ranges = extent(np.rint(view.matrix), view.size)
+    return all(low >= 0 and high < length for (low, high), length in zip(ranges, view.source_size))
+
+
 def _turn_onto(view: View, window: Window) -> Turn | None:
     """How `view` turns `window` of its source, if it shows all of that and nothing else."""
     if view.path is not None or (turn := turn_of(view.matrix)) is None:

@@ -79,6 +79,13 @@ def plain_view(source: Source) -> View:
     return View(source, identity_map(len(size)), size, values.shape[0], torch_dtype(values.dtype))
 
 
+def whole_view_of(view: View) -> View:
+    """The view that shows all of the source of `view` as it is."""
+    if not isinstance(source := view.source, PassOutput):
+        return plain_view(source)
+    return View(source, identity_map(len(source.size)), source.size, view.channels, source.dtype)
+
+
 def whole(size: Shape) -> Window:
     """The window of all of a volume of `size`."""
     return tuple(map(slice, (0,) * len(size), size))
@@ -116,6 +123,11 @@ class Pass:
 
     needs_whole_input: ClassVar[bool] = False  # then it runs once, for the whole, however many patches read it
 
+    @property
+    def only_picks(self) -> bool:
+        """Whether each voxel of its result is one of its input, or zero, and from the same place in all channels."""
+        return False
+
     def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, given.size, torch.float32
 
@@ -135,6 +147,8 @@ class Pass:
 @dataclass(frozen=True)
 class FusionBarrier(Pass):
     """A pass that gives its input as it is. To later steps, the edges of that input are the edges of the volume."""
+
+    only_picks = True
 
     def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
         return given.channels, given.size, given.dtype

@@ -70,8 +70,13 @@ def apply_point_ops(block: Array, point_ops: PointOps, out: torch.Tensor) -> Non
 
 def after_point_ops(rows: np.ndarray, point_ops: PointOps) -> np.ndarray:
     """A few values, in a row for each channel, as float32 after `point_ops`. This needs no kernel."""
-    apply_in_torch(values := torch.tensor(rows, dtype=torch.float32, device="cpu"), point_ops)
-    return values.numpy()
+    return with_point_ops_in_torch(torch.tensor(rows, dtype=torch.float32, device="cpu"), point_ops).numpy()
+
+
+def with_point_ops_in_torch(values: torch.Tensor, point_ops: PointOps) -> torch.Tensor:
+    """A copy of the channel-first float32 `values` after `point_ops`. This needs no kernel."""
+    apply_in_torch(result := values.clone(), point_ops)
+    return result
 
 
 def combine(kind: int, out: Array, *numbers: Any, source: Array | None = None, tables: Sequence[Array] = ()) -> None:
@@ -99,6 +104,15 @@ def call(function: Callable[..., None], out: Array, *inputs: Array) -> None:
         return
     with np.errstate(all="ignore"):  # as in torch
         function(*map(numpy_if_on_host, (out, *inputs)))
+
+
+def computed(function: Callable[[Any], Array], values: Array, shape: Shape, dtype: torch.dtype | None = None) -> Array:
+    """``function(values)``, which has this `shape` and `dtype`: now on the host, and in its turn on a GPU."""
+    if is_on_host(values):
+        return function(values)
+    out = cast(torch.Tensor, values).new_empty(shape, dtype=dtype)
+    call(lambda out, values: out.copy_(function(values)), out, values)
+    return out
 
 
 def median(block: Array, rank: int, out: Array) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from ..arrays.actions import Action, Effect
 from ..arrays.deferred import IntensityMap
 from ..arrays.metadata import Record, TraceId, record_of
 from ..arrays.padding import PADDINGS
+from ..arrays.samples import Sample
+from ..arrays.whole import require_liftable
 from ..geometry.grid import Shape
 from ..kernels.job import MIRROR
 
@@ -38,6 +40,7 @@ class Kind(Enum):
     FILTER = auto()  # a neighborhood
     CONVERT = auto()  # the same voxel, in another dtype or container
     REKEY = auto()  # the same voxel, under another key
+    SAMPLE = auto()  # anything in the sample, or in a file
     CHOICE = auto()  # whatever it does for the steps that are chosen
 
     @property
@@ -121,6 +124,11 @@ class Op:
     is_affine: ClassVar[bool] = True  # one matrix, of the input's rank, says where each voxel goes
 
     @property
+    def gives_metadata(self) -> bool:
+        """Whether it makes a MetaTensor of a plain tensor."""
+        return True
+
+    @property
     def key_modes(self) -> Mapping[Hashable, Mode]:
         """How it resamples each key."""
         return {}
@@ -142,6 +150,17 @@ class Op:
     def why_inexact(self) -> str | None:
         """Why it cannot give MONAI's values, so that it serves only when it is merged."""
         return None
+
+    def why_not_for_patches(self) -> str | None:
+        """Why it cannot join a group, so that only its `exact` form serves."""
+        return "it is in array form" if self.keys == (None,) else None
+
+    def exact(self) -> Op:
+        """The op for a fixed step on whole volumes, where every rounding is MONAI's, or an `UnsupportedError`.
+
+        A later step may threshold or index the result, so a difference in the last bit could move the seeded crops.
+        """
+        return self
 
     def before_a_scan_of(self, keys: frozenset[Hashable]) -> Op:
         """The op for a chain in which a later cropper draws its centers from `keys`."""
@@ -235,6 +254,34 @@ class KeyedOp(Op):
                 actions, record_of(self.trace_ids[0], spec.size, {}, False) if self.trace_ids else None
             )
         return effects
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleOp(Op):
+    """An op that works on a whole sample, with its fixed `step` at hand. A step in array form has the one key None."""
+
+    step: Any = field(repr=False)
+
+    kind = Kind.SAMPLE
+
+    def why_not_for_patches(self) -> str | None:
+        return "it needs whole arrays"
+
+    def present(self, sample: Sample) -> list[Hashable]:
+        """Those of its keys that `sample` has."""
+        return [key for key in self.keys if key in sample]
+
+    def require_suitable(self, sample: Sample) -> None:
+        """Raise an `UnsupportedError` for a `sample` that is plainly not worth folding. This is asked first."""
+        for key in self.present(sample):
+            require_liftable(sample[key])
+
+    def apply(self, sample: Sample, note: Callable[[str], None]) -> Sample:
+        """What the step makes of `sample`, in a new dictionary. It calls `note` for a part that it leaves to MONAI.
+
+        It may raise an `UnsupportedError` for as long as `sample` is as good as it was.
+        """
+        raise NotImplementedError
 
 
 def for_all(specs: ArraySpecs, *actions: Action) -> Effects:

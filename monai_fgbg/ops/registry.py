@@ -49,6 +49,7 @@ class Entry(NamedTuple):
 
     read: Callable[[Any, ReadContext], Op]
     generators: tuple[str, ...]
+    examples: Mapping[str, Example]
 
 
 REGISTRY: dict[type, Entry] = {}  # a subclass is not in it, since it may do anything
@@ -64,7 +65,7 @@ def folds(*classes: type, examples: Mapping[str, Example], generators: tuple[str
     """
 
     def register(read: Read) -> Read:
-        REGISTRY.update(dict.fromkeys(classes, Entry(read, generators)))
+        REGISTRY.update(dict.fromkeys(classes, Entry(read, generators, examples)))
         EXAMPLES.update(examples)
         return read
 

@@ -21,6 +21,7 @@ from .._core.checks import require
 from .._core.limits import within_patch_limit
 from ..arrays.actions import TO_FLOAT, Action, Effect, Warp
 from ..arrays.metadata import TraceId, record_of
+from ..arrays.resampling import Resample, resizing
 from ..arrays.views import Block, Input, Pass, Turn, View
 from ..geometry.grid import Shape
 from ..geometry.maps import resize_map
@@ -40,63 +41,9 @@ _AFFINE_ALIGNS_CORNERS = "align_corners" in inspect.signature(scale_affine).para
 _FITTING = tuple(TraceId(name, TraceKeys.NONE) for name in ("ResizeWithPadOrCrop", "CenterSpatialCrop", "SpatialPad"))
 
 
-@dataclass(frozen=True)
-class Resample(Pass):
-    """Resizes each axis by its `taps`, as torch's `interpolate` does."""
-
-    taps: tuple[Taps, ...]
-    mode: int
-
-    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
-        return given.channels, tuple(len(own.low) for own in self.taps), torch.float32
-
-    def needs(self, window: Window, size: Shape) -> Window:
-        return tuple(
-            slice(int(own.low[axis].min()), int(own.high[axis].max()) + 1) for own, axis in zip(self.taps, window)
-        )
-
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
-        block = given.values(needed := self.needs(window, given.size))
-        taps = [
-            Taps(own.low[axis] - first.start, own.high[axis] - first.start, own.share[axis])
-            for own, axis, first in zip(self.taps, window, needed)
-        ]
-        if out is None:
-            dtype = torch_dtype(block.dtype) if self.mode == NEAREST and is_on_host(block) else torch.float32
-            out = new_like(block, (len(block), *[len(own.low) for own in taps]), dtype)
-        resize(block, taps, self.mode, out)
-        return Block(out)
-
-    def turned(self, turn: Turn, size: Shape) -> Pass:
-        taps = []
-        for axis, flipped in zip(*turn):
-            low, high, share = own = self.taps[axis]
-            last = size[axis] - 1
-            high = np.where(share == 0, low, high) if self.mode == LINEAR else high  # so that a share of 0 stays exact
-            taps.append(Taps((last - high)[::-1], (last - low)[::-1], (1 - share)[::-1]) if flipped else own)
-        return Resample(tuple(taps), self.mode)
-
-
-@lru_cache(maxsize=1024)
-def _taps(before: int, length: int, name: str, align_corners: bool, is_float64: bool) -> Taps:
-    """With torch's rounding, which picks the voxel where a coordinate is whole."""
-    numbers, real = np.arange(length), np.float64 if is_float64 else np.float32
-    if name == "area":
-        return Taps(numbers * before // length, -(-(numbers + 1) * before // length) - 1, np.zeros(length, np.float32))
-    step = real(before - 1) / real(max(length - 1, 1)) if align_corners else real(before) / real(length)
-    if name.endswith("linear"):
-        places = numbers * float(step) if align_corners else np.maximum((numbers + 0.5) * float(step) - 0.5, 0)
-        return linear_taps(places.astype(real).clip(0, before - 1), before)
-    places = ((numbers + 0.5 * (name == "nearest-exact")) * float(step)).astype(np.float32)
-    low = np.minimum(places.astype(np.int64), before - 1)
-    return Taps(low, low, np.zeros(length, np.float32))
-
-
 def resampling(before: Shape, size: Shape, mode: Mode) -> Resample:
     """The pass that resizes an input of the size `before` to `size` in this `mode`."""
-    settings = str(mode.name), bool(mode.align_corners), mode.dtype is torch.float64
-    taps = tuple(_taps(*lengths, *settings) for lengths in zip(before, size))
-    return Resample(taps, LINEAR if mode.linear else AREA if mode.blends else NEAREST)
+    return resizing(before, size, str(mode.name), bool(mode.align_corners), mode.dtype is torch.float64)
 
 
 @dataclass(frozen=True, kw_only=True)
