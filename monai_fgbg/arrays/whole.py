@@ -6,7 +6,7 @@ MONAI's own step can make its metadata, by running on a *stand-in*: a MetaTensor
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from monai.data import MetaTensor, get_track_meta
 
-from .._core.arrays import numpy_if_on_host, plain
+from .._core.arrays import as_tensor_for_reading, numpy_if_on_host, plain
 from .._core.checks import require
 from .._core.copies import replicate, with_metadata_of
 from ..geometry.grid import Shape
@@ -23,7 +23,7 @@ from ..geometry.maps import identity_map
 from ..volumes.sources import affine_of, default_header
 from .lazy_array import LazyArray, Metadata, finished, why_not_lazy
 from .views import View, origin_of, plain_view
-from .volumes import rendered_whole
+from .volumes import narrow_values, rendered_whole, settled
 
 SMALLEST = 1 << 17  # voxels; on fewer, MONAI's own steps take no longer than ours
 
@@ -67,6 +67,18 @@ def lifted(value: Any) -> LazyArray:
     return read_only(with_header(view, header, has_metadata))
 
 
+def require_on_host(array: LazyArray) -> LazyArray:
+    """`array`, or an `UnsupportedError` if NumPy cannot hold it."""
+    is_on_host = isinstance(origin_of(array.view), np.ndarray) and array.view.dtype is not torch.bfloat16
+    require(is_on_host and (array.metadata.device or torch.device("cpu")).type == "cpu", "its input is not on the CPU")
+    return array
+
+
+def narrow_tensor(array: LazyArray) -> MetaTensor:
+    """The values of `array` with its metadata, only for reading, and in a dtype that may be smaller than its own."""
+    return _with_metadata(array, as_tensor_for_reading(narrow_values(array.view)))
+
+
 def with_header(view: View, header: MetaTensor, has_metadata: bool = True, device: Any = None) -> LazyArray:
     """The array that shows `view`, and has all metadata and the whole trace of `header`."""
     metadata = Metadata(header, has_metadata=has_metadata, device=device)
@@ -79,6 +91,17 @@ def read_only(array: LazyArray) -> LazyArray:
     if isinstance(source := origin_of(array.view), np.ndarray):
         source.flags.writeable = False
     return array
+
+
+def settle(sample: dict[Hashable, Any], key: Hashable) -> Any:
+    """Do the work that is pending at `key`, for a step that reads all voxels there, and return the new value.
+
+    A sample that holds a `LazyArray` is our own, so this changes it.
+    """
+    if type(array := sample[key]) is LazyArray:
+        view = settled(array.view)
+        sample[key] = array._replace(view=view)
+    return sample[key]
 
 
 def stand_in(array: LazyArray) -> MetaTensor:

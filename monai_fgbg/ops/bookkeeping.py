@@ -105,12 +105,10 @@ def _read_to_tensor(step: mt.ToTensord, context: ReadContext) -> Convert:
     return Convert(**context.basics(step, step), dtypes=dtypes, retype=Retype(True, keeps_trace=False))
 
 
-@folds(
-    mt.CopyItemsd,
-    examples={
-        "copied and deleted": lambda _: mt.Compose([mt.CopyItemsd("image", names="copy"), mt.DeleteItemsd("copy")])
-    },
-)
+_COPIED = {"copied and deleted": lambda _: mt.Compose([mt.CopyItemsd("image", names="copy"), mt.DeleteItemsd("copy")])}
+
+
+@folds(mt.CopyItemsd, examples=_COPIED)
 def _read_copy(step: mt.CopyItemsd, context: ReadContext) -> Rearrange:
     return Rearrange(**context.basics(step), copies=tuple(zip(step.keys * step.times, step.names)))
 
@@ -120,7 +118,7 @@ def _read_select(step: mt.SelectItemsd, context: ReadContext) -> Rearrange:
     return Rearrange(**context.basics(step))
 
 
-@folds(mt.DeleteItemsd, examples={})
+@folds(mt.DeleteItemsd, examples=_COPIED)
 def _read_delete(step: mt.DeleteItemsd, context: ReadContext) -> Rearrange:
     is_plain = not any(step.use_re) and all(isinstance(key, str) and step.sep not in key for key in step.keys)
     require(is_plain, "its keys are patterns, or lie inside other values")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -11,8 +12,9 @@ from typing import Any
 import monai.transforms as mt
 import numpy as np
 import torch
+from monai.utils import ensure_tuple_rep
 
-from .._core.checks import require
+from .._core.checks import UnsupportedError, require
 from ..arrays.actions import DropAxis, Effect, Move
 from ..arrays.metadata import Record
 from ..geometry.grid import Shape, resolve_size
@@ -114,14 +116,18 @@ def middle(target: Shape, size: Shape) -> list[slice]:
 
 @dataclass(frozen=True, kw_only=True)
 class FixedCrop(KeyedOp):
-    """Cuts its `slices`, or without those a box of `size` from the middle."""
+    """Cuts its `slices`, or without those a box from the middle: of a `size`, or of a `share` of each axis."""
 
     slices: tuple[slice, ...] | None = None
     size: Size = None
+    share: Sequence[float] | float | None = None
     kind = Kind.MOVE
 
     def _crop(self, size: Shape) -> tuple[Move, Record]:
-        return cropping(size, middle_of(self.size, size) if self.slices is None else self.slices)
+        wanted = self.size
+        if self.share is not None:
+            wanted = [math.ceil(share * length) for share, length in zip(ensure_tuple_rep(self.share, len(size)), size)]
+        return cropping(size, middle_of(wanted, size) if self.slices is None else self.slices)
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return {key: _moving(self, spec.size, *self._crop(spec.size)) for key, spec in specs.items()}
@@ -147,6 +153,9 @@ class Squeeze(KeyedOp):
     updates_affine: bool
     kind = Kind.MOVE
     is_affine = False
+
+    def exact(self, step: Any) -> Op:
+        raise UnsupportedError("MONAI's own step copies nothing")
 
     def test_input(self, key: Hashable, shape: Shape) -> TestInput:
         return TestInput(tuple(1 if axis == self.dimension % 4 - 1 else length for axis, length in enumerate(shape)))
@@ -226,6 +235,11 @@ def _read_center_crop(step: Any, context: ReadContext) -> FixedCrop:
     return FixedCrop(**context.basics(step, step.cropper), size=step.cropper.roi_size)
 
 
+@folds(mt.CenterScaleCropd, examples={"scaled crop": lambda _: mt.CenterScaleCropd(KEYS, 0.7)})
+def _read_scaled_crop(step: Any, context: ReadContext) -> FixedCrop:
+    return FixedCrop(**context.basics(step, step.cropper), share=step.cropper.roi_scale)
+
+
 @folds(
     mt.SpatialCropd,
     examples={"fixed crop": lambda rank: mt.SpatialCropd(KEYS, roi_start=(1,) * rank, roi_end=(6,) * rank)},
@@ -235,7 +249,14 @@ def _read_crop(step: Any, context: ReadContext) -> FixedCrop:
     return FixedCrop(**context.basics(step, step.cropper), slices=tuple(step.cropper.slices))
 
 
-@folds(mt.SqueezeDimd, examples={})
+@folds(
+    mt.SqueezeDimd,
+    whole_examples={
+        "one plane": lambda rank: mt.Compose(
+            [mt.CenterSpatialCropd(KEYS, (-1, -1, 1)), mt.SqueezeDimd(KEYS, -1)] if rank == 3 else []
+        )
+    },
+)
 def _read_squeeze(step: mt.SqueezeDimd, context: ReadContext) -> Squeeze:
     dimension = step.converter.dim
     require(dimension in (1, 2, 3, -1, -2, -3), "its dim is not a spatial axis")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cached_property
@@ -68,6 +68,16 @@ class ArraySpec(Protocol):
     def meta(self) -> Mapping[str, object]: ...
 
 
+class Notes(Protocol):
+    """What an op can tell the report."""
+
+    def fall_back(self, reason: str) -> None:
+        """A part of the work was left to MONAI."""
+
+    def correct(self, how: str) -> None:
+        """The result departs from MONAI's, which would be wrong."""
+
+
 ArraySpecs = Mapping[Hashable, ArraySpec]
 
 
@@ -124,6 +134,11 @@ class Op:
     is_affine: ClassVar[bool] = True  # one matrix, of the input's rank, says where each voxel goes
 
     @property
+    def is_traceable(self) -> bool:
+        """Whether its step and the inverse of that change voxels only by the calls that `tracing` knows."""
+        return self.kind in (Kind.MOVE, Kind.PAD) and self.is_affine
+
+    @property
     def gives_metadata(self) -> bool:
         """Whether it makes a MetaTensor of a plain tensor."""
         return True
@@ -155,8 +170,8 @@ class Op:
         """Why it cannot join a group, so that only its `exact` form serves."""
         return "it is in array form" if self.keys == (None,) else None
 
-    def exact(self) -> Op:
-        """The op for a fixed step on whole volumes, where every rounding is MONAI's, or an `UnsupportedError`.
+    def exact(self, step: Any) -> Op:
+        """The op for its fixed `step` on whole volumes, where every rounding is MONAI's, or an `UnsupportedError`.
 
         A later step may threshold or index the result, so a difference in the last bit could move the seeded crops.
         """
@@ -276,8 +291,8 @@ class SampleOp(Op):
         for key in self.present(sample):
             require_liftable(sample[key])
 
-    def apply(self, sample: Sample, note: Callable[[str], None]) -> Sample:
-        """What the step makes of `sample`, in a new dictionary. It calls `note` for a part that it leaves to MONAI.
+    def apply(self, sample: Sample, notes: Notes) -> Sample:
+        """What the step makes of `sample`, in a new dictionary.
 
         It may raise an `UnsupportedError` for as long as `sample` is as good as it was.
         """

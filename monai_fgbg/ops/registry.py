@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ import torch
 from monai.utils import TraceKeys
 
 from .._core.arrays import torch_dtype
+from .._core.checks import UnsupportedError
 from ..arrays.metadata import TraceId
 from .op import Op
 
@@ -54,27 +56,56 @@ class Entry(NamedTuple):
 
 REGISTRY: dict[type, Entry] = {}  # a subclass is not in it, since it may do anything
 EXAMPLES: dict[str, Example] = {}
+WHOLE_EXAMPLES: dict[str, Example] = {}
 
 
-def folds(*classes: type, examples: Mapping[str, Example], generators: tuple[str, ...] = ()) -> Callable[[Read], Read]:
+def folds(
+    *classes: type,
+    examples: Mapping[str, Example] = {},
+    whole_examples: Mapping[str, Example] = {},
+    generators: tuple[str, ...] = (),
+) -> Callable[[Read], Read]:
     """Register a function that reads a step of one of these `classes` into an op, or raises an `UnsupportedError`.
 
-    The `examples`, by their names, are steps whose arguments take the branches of the op. `monai-fgbg selftest` and the
+    The `examples`, by their names, are steps or chains whose arguments take the branches of the op, for a case with the
+    `KEYS`. `whole_examples` are those that fold only on whole volumes. The self-check, `monai-fgbg selftest` and the
     tests compare each with MONAI. `generators` are the attribute paths of the inner steps from which a random step
     draws, in the order in which its op takes them.
     """
+    assert examples or whole_examples, f"{classes[0].__name__} needs an example"
 
     def register(read: Read) -> Read:
-        REGISTRY.update(dict.fromkeys(classes, Entry(read, generators, examples)))
+        REGISTRY.update(dict.fromkeys(classes, Entry(read, generators, {**examples, **whole_examples})))
         EXAMPLES.update(examples)
+        WHOLE_EXAMPLES.update(whole_examples)
         return read
 
     return register
 
 
-def examples(rank: int) -> dict[str, Callable[[], Any]]:
+def examples(rank: int, of: Mapping[str, Example] = EXAMPLES) -> dict[str, Callable[[], Any]]:
     """For the name of each example, a function that makes its step for cases with `rank` spatial axes."""
-    return {name: partial(make, rank) for name, make in EXAMPLES.items()}
+    return {name: partial(make, rank) for name, make in of.items()}
+
+
+def op_of(step: Any, context: ReadContext | None = None) -> Op:
+    """The op of `step`, or an `UnsupportedError` that says why it has none."""
+    if type(step) not in REGISTRY:
+        base = next((known.__name__ for known in REGISTRY if isinstance(step, known)), None)
+        raise UnsupportedError(
+            f"it is a subclass of {base}, which may do anything" if base else "we have no faster code for it"
+        )
+    try:
+        return REGISTRY[type(step)].read(step, context or ReadContext({}))
+    except (AttributeError, TypeError, ValueError) as error:  # MONAI says what is wrong when the step runs
+        raise UnsupportedError(f"its arguments are not as we know them ({error})") from error
+
+
+def for_one_key(step: Any, key: Hashable, value: Any, **options: Any) -> Any:
+    """What the dictionary transform `step` makes of the `value` at one of its keys."""
+    lenient = copy.copy(step)
+    lenient.allow_missing_keys = True
+    return lenient({key: value}, **options)[key]
 
 
 def linear_mode(rank: int) -> str:

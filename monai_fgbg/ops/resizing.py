@@ -52,6 +52,8 @@ class ResizingOp(WarpOp):
 
     affine_aligns_corners: bool = True  # MONAI 1.5 leaves that out of the affine
 
+    is_traceable = True
+
     def affine_of(self, key: Hashable, before: Shape, size: Shape) -> np.ndarray:
         align_corners = bool(self.modes[key].align_corners) and (self.affine_aligns_corners or self.merges)
         if not align_corners or self.merges:

@@ -31,6 +31,8 @@ class Rotate(WarpOp):
     angles: Sequence[float] | float = ()
     rotate_order: str = "XYZ"
 
+    is_traceable = True
+
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         fires, drawn = self.fires(generators), None
         if self.prob is not None:

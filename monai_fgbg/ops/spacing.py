@@ -1,4 +1,4 @@
-"""`Spacingd` and `Orientationd` as warps that `resample_once` merges with others."""
+"""`Spacingd`, `Orientationd` and their kin. `resample_once` can merge them with other warps."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from monai.data import MetaTensor, get_track_meta
 from monai.utils import LazyAttr, MetaKeys
 
 from .._core.arrays import to_numpy
-from .._core.checks import require
+from .._core.checks import UnsupportedError, require
 from .._core.names import file_name
 from ..arrays.actions import Effect, Move
 from ..geometry.grid import Shape
 from ..geometry.maps import with_rank
 from .op import ArraySpecs, Effects, Generators
-from .registry import ReadContext, folds
+from .registry import KEYS, MODES, ReadContext, folds
+from .tracing import Traced
 from .warp_options import modes_of
 from .warps import WarpOp
 
@@ -30,6 +31,8 @@ class Regrid(WarpOp):
     """A new spacing or orientation, whose `grids` follow from the affines. Without `modes`, it only moves voxels."""
 
     grids: Callable[[ArraySpecs], Mapping[Hashable, tuple[np.ndarray, Shape]]]  # a pure function
+
+    is_traceable = True
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         for key, spec in specs.items():
@@ -63,13 +66,42 @@ def _lazy_grids(
     }
 
 
-@folds(mt.Spacingd, mt.Orientationd, examples={})
-def _read_regrid(step: Any, context: ReadContext) -> Regrid:
+@folds(
+    mt.Spacingd,
+    whole_examples={
+        "spacing": lambda rank: mt.Spacingd(KEYS, (1.7, 1.1, 2.3)[:rank], mode=MODES),
+        "spacing with zeros": lambda rank: mt.Spacingd(KEYS, (0.9, 2.6, 4.1)[:rank], False, MODES, "zeros", True),
+    },
+)
+@folds(mt.Orientationd, whole_examples={"orientation": lambda rank: mt.Orientationd(KEYS, "PRI"[:rank])})
+def _read_regrid(step: Any, context: ReadContext) -> Regrid | Traced:
+    try:
+        return _mergeable(step, context)
+    except UnsupportedError as error:
+        require(not any(isinstance(mode, int) for mode in step.mode), str(error))
+        return Traced(keys=step.keys, step=step, reason=str(error))
+
+
+@folds(
+    mt.SpatialResampled,
+    mt.ResampleToMatchd,
+    whole_examples={
+        "matched grids": lambda _: mt.Compose(
+            [mt.Spacingd("image", 1.7), mt.ResampleToMatchd("label", "image", "nearest")]
+        )
+    },
+)
+def _read_resample(step: Any, context: ReadContext) -> Traced:
+    require(not any(isinstance(mode, int) for mode in step.mode), "its mode is the order of a spline")
+    return Traced(keys=step.keys, step=step)
+
+
+def _mergeable(step: Any, context: ReadContext) -> Regrid:
     is_spacing = isinstance(step, mt.Spacingd)
     require(
         not (is_spacing and step.spacing_transform.recompute_affine), "the kernels lack recompute_affine; leave it out"
     )
-    inexact = "folding it changes its values, so pass resample_once=True to allow that"
+    inexact = "folding it into the crop changes its values, so pass resample_once=True to allow that"
     modes = modes_of(step) if is_spacing else {}
     if is_spacing:
         inner = step.spacing_transform

@@ -61,6 +61,10 @@ class WarpOp(KeyedOp):
     def why_inexact(self) -> str | None:
         return self.inexact
 
+    def exact(self, step: Any) -> WarpOp:
+        require(self.inexact is None, str(self.inexact))
+        return replace(self, scanned=frozenset(self.keys))
+
     def before_a_scan_of(self, keys: frozenset[Hashable]) -> WarpOp:
         return self if self.merges else replace(self, scanned=keys)
 
