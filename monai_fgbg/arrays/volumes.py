@@ -108,6 +108,13 @@ def narrow_values(view: View) -> Array:
     return numpy_if_on_host(_made(view, torch.uint8 if dtype is torch.bool else dtype, device_of(origin_of(view))))
 
 
+def narrowed(view: View) -> View:
+    """An equal view that reads its `narrow_values`, so that those are made only once."""
+    if (found := stored(view)) is not None and not found[1]:
+        return view
+    return plain_view(narrow_values(view))._replace(dtype=view.dtype)
+
+
 def _narrowest(view: View) -> torch.dtype:
     source = view.source
     if view.point_ops or view.linear or np.any(view.fill):

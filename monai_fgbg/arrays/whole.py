@@ -23,7 +23,7 @@ from ..geometry.maps import identity_map
 from ..volumes.sources import affine_of, default_header
 from .lazy_array import LazyArray, Metadata, finished, why_not_lazy
 from .views import View, origin_of, plain_view
-from .volumes import narrow_values, rendered_whole, settled
+from .volumes import narrow_values, narrowed, rendered_whole, settled
 
 SMALLEST = 1 << 17  # voxels; on fewer, MONAI's own steps take no longer than ours
 
@@ -101,6 +101,13 @@ def settle(sample: dict[Hashable, Any], key: Hashable) -> Any:
     if type(array := sample[key]) is LazyArray:
         view = settled(array.view)
         sample[key] = array._replace(view=view)
+    return sample[key]
+
+
+def with_narrow_values(sample: dict[Hashable, Any], key: Hashable) -> Any:
+    """As `settle`, for labels, which are kept in the smallest dtype that is known to hold them."""
+    if type(array := sample[key]) is LazyArray:
+        sample[key] = array._replace(view=narrowed(array.view))
     return sample[key]
 
 

@@ -26,8 +26,8 @@ from ..ops.op import KeyedOp
 from ..ops.registry import REGISTRY, ReadContext
 from ..rules.indices import unused_indices
 from ..rules.rule import allowing
-from ..runtime.inversion import inverse_of
 from ..runtime.random_crop import in_voxels_of, voxels_of
+from ..transforms.compose import inverse_of
 from ..transforms.options import Sample
 from ..volumes.narrow_dtypes import compacted
 from ..volumes.volume import Volume, volume_of_array

@@ -22,7 +22,8 @@ from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, Point
 from ..kernels.operations import check_when_ready, measured
 from ..kernels.tasks import LOW
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
-from .registry import NOT_FLOAT32, ReadContext, folds, is_float32, numbers
+from .registry import ReadContext, folds, is_float32, numbers
+from .value_maps import MapValues
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,9 @@ class IntensityMapOp(KeyedOp):
 
     kind = Kind.POINT
     needs_float32 = True
+
+    def exact(self, step: Any) -> MapValues:
+        return MapValues(keys=self.keys, step=step)
 
 
 def _drawn(
@@ -110,62 +114,6 @@ class IntensityWindow(IntensityMapOp):
         return for_all(specs, Pointwise(tuple(point_ops)))
 
 
-@dataclass(frozen=True)
-class OneHot(Pass):
-    """Turns one channel of class numbers into one channel for each of so many `classes`."""
-
-    classes: int
-
-    def output_spec(self, given: View) -> tuple[int, Shape, torch.dtype]:
-        return self.classes, given.size, torch.float32
-
-    def run(self, given: Input, window: Window, out: torch.Tensor | None) -> Block:
-        labels = given.values(window)
-        check_when_ready(measured(labels, moments=False), self._require_classes)
-        shape = (self.classes, *labels.shape[1:])
-        repeated = np.broadcast_to(labels, shape) if isinstance(labels, np.ndarray) else labels.expand(shape)
-        return Block(repeated, (PointOp(IS_CLASS, np.arange(self.classes)),))
-
-    def _require_classes(self, found: np.ndarray) -> None:
-        for extreme in found[0, LOW:].tolist():
-            if not -1 < extreme < self.classes:
-                raise ValueError(f"to_onehot={self.classes} has no class for the label value {digits(extreme)}.")
-
-    def turned(self, turn: Turn, size: Shape) -> Pass:
-        return self
-
-
-@dataclass(frozen=True, kw_only=True)
-class Discretize(KeyedOp):
-    """The op of `AsDiscreted`, for one-hot encoding and thresholds."""
-
-    classes: Mapping[Hashable, int | None]
-    thresholds: Mapping[Hashable, float | None]
-    kind = Kind.POINT
-
-    def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        effects = {}
-        for key in specs:
-            classes, threshold = self.classes[key], self.thresholds[key]
-            actions: list[Action] = [TO_FLOAT if classes is None else OneHot(classes)]
-            effects[key] = Effect(
-                (*actions, *([] if threshold is None else [Pointwise((PointOp(AT_LEAST, threshold),))]))
-            )
-        return effects
-
-    def test_input(self, key: Hashable, shape: Shape) -> TestInput:
-        threshold = self.thresholds[key]
-        return TestInput(shape, 1, bool(self.classes[key]), () if threshold is None else (threshold,))
-
-    def obstacle(self, specs: ArraySpecs) -> str | None:
-        for key, spec in specs.items():
-            if self.classes[key] is not None and spec.channels > 1:
-                return "its input has several channels"
-            if self.thresholds[key] is not None and spec.dtype.is_floating_point and spec.dtype is not torch.float32:
-                return "its input is not float32; cast it first"
-        return None
-
-
 @folds(
     mt.ShiftIntensityd,
     mt.RandShiftIntensityd,
@@ -189,22 +137,13 @@ def _read_shift(step: Any, context: ReadContext) -> Shift:
 @folds(
     mt.ScaleIntensityRanged, examples={"window": lambda _: mt.ScaleIntensityRanged("image", -1, 1.5, 0, 2, clip=True)}
 )
-def _read_window(step: Any, context: ReadContext) -> IntensityWindow:
+def _read_window(step: Any, context: ReadContext) -> IntensityWindow | MapValues:
     inner = step.scaler
     low, high = wanted = inner.b_min, inner.b_max
     require(numbers(inner.a_min, inner.a_max, *[end for end in wanted if end is not None]), "its bounds are arrays")
     require(inner.a_min != inner.a_max and not (inner.clip and low is high is None), "its range is empty or missing")
-    require(inner.dtype is None or is_float32(inner.dtype), NOT_FLOAT32)
+    if not (inner.dtype is None or is_float32(inner.dtype)):
+        return MapValues(keys=step.keys, step=step)
     bounds = low if inner.clip and low is not None else -math.inf, high if inner.clip and high is not None else math.inf
     wanted = (0, 1) if None in wanted else wanted
     return IntensityWindow(**context.basics(step), given=(inner.a_min, inner.a_max), wanted=wanted, bounds=bounds)
-
-
-@folds(mt.AsDiscreted, examples={"threshold": lambda _: mt.AsDiscreted("label", threshold=1.5)})
-def _read_discretize(step: mt.AsDiscreted, context: ReadContext) -> Discretize:
-    require(
-        not (any(step.argmax) or any(step.rounding) or step.converter.kwargs),
-        "it has argmax, rounding or further arguments",
-    )
-    classes, thresholds = (dict(zip(step.keys, own)) for own in (step.to_onehot, step.threshold))
-    return Discretize(**context.basics(step), classes=classes, thresholds=thresholds)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -14,9 +14,11 @@ from monai.transforms import InvertibleTransform
 
 from .._core.arrays import Array, to_numpy
 from .._core.checks import require
-from ..arrays.actions import TO_FLOAT, Effect
+from .._core.threads import map_in_threads
+from ..arrays.actions import TO_FLOAT, Eager, Effect
 from ..arrays.metadata import Record
-from ..arrays.views import Block
+from ..arrays.views import Block, View, plain_view
+from ..arrays.volumes import rendered_whole
 from ..geometry.grid import Shape
 from ..kernels.job import ADD, DIVIDE, STANDARDIZE_NONZERO, PointOp
 from ..kernels.operations import as_float32, derived, holds, measured
@@ -35,14 +37,28 @@ class Normalize(KeyedOp):
     deviations: Sequence[float] | None
     nonzero: bool
     by_channel: bool
+    is_exact: bool = field(default=False, repr=False)
     kind = Kind.STATISTIC
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         effects = {}
         for key, spec in specs.items():
             info: Record = {"channel_wise": self.by_channel, "nonzero": self.nonzero}
-            effects[key] = Effect((TO_FLOAT, Measured(partial(self._measure, info))), self.record(spec.size, info))
+            work = Eager(partial(self._in_place, info)) if self.is_exact else Measured(partial(self._measure, info))
+            effects[key] = Effect((TO_FLOAT, work), self.record(spec.size, info))
         return effects
+
+    def exact(self, step: Any) -> Normalize:
+        return replace(self, is_exact=True)
+
+    def _in_place(self, info: Record, view: View) -> View:
+        """Torch measures in float32, as in MONAI. On a whole volume, that can differ from the true mean by far."""
+        voxels = rendered_whole(view).numpy()
+        groups = voxels.reshape(len(voxels) if self.by_channel else 1, -1)
+        means, deviations = (given or [None] * len(groups) for given in (self.means, self.deviations))
+        found = map_in_threads(lambda each: _normalize(*each, self.nonzero), list(zip(groups, means, deviations)))
+        info.update(zip(("sub", "div", "zeroed_idx")[: 2 + self.nonzero], map(list, zip(*found))))
+        return plain_view(voxels)
 
     def test_input(self, key: Hashable, shape: Shape) -> TestInput:
         return TestInput(shape, len(self.means or self.deviations or (0, 0)) if self.by_channel else 2)
@@ -77,6 +93,21 @@ class Normalize(KeyedOp):
         return None if fits else "its subtrahend or divisor does not have one number for each channel"
 
 
+def _normalize(voxels: np.ndarray, mean: Any, deviation: Any, nonzero: bool) -> tuple[Any, Any, torch.Tensor | None]:
+    """Change flat `voxels` in place. Return the two numbers, and the places of values that have become zero."""
+    mask = voxels != 0 if nonzero else None
+    values = torch.from_numpy(voxels if mask is None else voxels[mask])
+    if not len(values):
+        return 0.0, 1.0, torch.empty(0, dtype=torch.int64)
+    mean = values.mean().item() if mean is None else mean
+    deviation = (values.std(unbiased=False).item() if deviation is None else deviation) or 1.0
+    changed = values.sub_(mean).div_(deviation).numpy()
+    if mask is None:
+        return mean, deviation, None
+    voxels[mask], zeroed = changed, np.flatnonzero(changed == 0)
+    return mean, deviation, torch.from_numpy(np.flatnonzero(mask)[zeroed] if len(zeroed) else zeroed)
+
+
 def _standardizing(xp: Any, found: Numbers, given: Numbers) -> Sequence[Numbers]:
     measures = (found[COUNT] == 0) | xp.isnan(given)
     mean = xp.where(measures[0], as_float32(found[MEAN]), given[0])
@@ -97,6 +128,7 @@ def _places_of(values: Array, value: float) -> np.ndarray:
 @folds(
     mt.NormalizeIntensityd,
     examples={"normalize": lambda _: on_a_copy(mt.NormalizeIntensityd("image", channel_wise=True))},
+    whole_examples={"normalize nonzero": lambda _: mt.NormalizeIntensityd("label", nonzero=True)},
 )
 def _read_normalize(step: mt.NormalizeIntensityd, context: ReadContext) -> Normalize:
     inner: Any = step.normalizer

@@ -20,6 +20,7 @@ Example = Callable[[int], Any]  # makes a step for cases with so many spatial ax
 Read = TypeVar("Read", bound=Callable[..., Op])
 
 KEYS, MODES = ["image", "label"], ("bilinear", "nearest")  # of the examples
+FOLDER = "folder"  # the key of an empty folder, in the case of a whole example
 NOT_FLOAT32 = "its dtype is not float32"
 HAS_DEVICE = "it has a device; leave that out, and give the device to PatchLoader"
 

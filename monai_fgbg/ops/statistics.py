@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,13 @@ import torch
 
 from .._core.arrays import Array, numpy_if_on_host
 from .._core.checks import require
-from ..arrays.actions import TO_FLOAT
+from ..arrays.actions import TO_FLOAT, Eager, Pointwise, merged
 from ..arrays.renderer import with_point_ops
-from ..arrays.views import Block, Input, Pass
+from ..arrays.values import view_of_coded
+from ..arrays.views import Block, Input, Pass, View
+from ..arrays.volumes import coded_of
 from ..geometry.plan import Window
+from ..kernels.coded import extremes
 from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, STANDARDIZE_NONZERO, PointOp, PointOps
 from ..kernels.operations import as_float32, combine, derived, measured
 from ..kernels.tasks import COUNT, HIGH, LOW, MEAN, PIECEWISE, POWER, VARIANCE, Numbers
@@ -53,15 +56,27 @@ class ScaleToRange(KeyedOp):
     wanted: Range
     if_constant: float
     by_channel: bool
+    is_exact: bool = field(default=False, repr=False)
     kind = Kind.STATISTIC
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
-        return for_all(specs, TO_FLOAT, Measured(self._measure))
+        return for_all(specs, TO_FLOAT, Eager(self._as_stored) if self.is_exact else Measured(self._measure))
+
+    def exact(self, step: Any) -> ScaleToRange:
+        return replace(self, is_exact=True)
 
     def _measure(self, block: Array) -> Block:
-        found = measured(block, self.by_channel, moments=False)
+        return Block(block, self._point_ops(measured(block, self.by_channel, moments=False)))
+
+    def _as_stored(self, view: View) -> View:
+        ends = extremes(coded := coded_of(view))
+        found = np.zeros((len(ends) if self.by_channel else 1, HIGH + 1))
+        found[:, LOW:] = ends if self.by_channel else (ends.min(), ends.max())
+        return merged(view_of_coded(coded), Pointwise(self._point_ops(found)))
+
+    def _point_ops(self, found: Numbers) -> PointOps:
         given = np.tile(np.array([*self.wanted, self.if_constant], np.float64), (len(found), 1))
-        return Block(block, tuple(map(PointOp, (ADD, DIVIDE, MULTIPLY, ADD), derived(_to_range, 4, found, given))))
+        return tuple(map(PointOp, (ADD, DIVIDE, MULTIPLY, ADD), derived(_to_range, 4, found, given)))
 
 
 def _to_range(xp: Any, found: Numbers, given: Numbers) -> Sequence[Numbers]:

@@ -92,9 +92,9 @@ class GroupRunner:
         for key in step.keys:
             patch = patches[key] = sample.get(key)
             if type(patch) is not LazyArray or not patch.metadata.has_metadata:
-                if reason := _lift(step, sample):
+                if reason := (not op.gives_metadata and _why_type_is_lost(step, sample)) or _lift(step, sample):
                     return self._as_it_is(step, sample, reason)
-                patches = _with_metadata(step, sample)
+                patches = _with_metadata(step, sample) if op.gives_metadata else _patches_at(step, sample)
                 break
         given = cast(dict[Hashable, LazyArray], patches)
         if may_refuse and (reason := op.obstacle(given) or _rank_obstacle(step, given)):
@@ -119,10 +119,8 @@ class GroupRunner:
     def _convert(self, step: Step, op: KeyedOp, sample: Sample) -> Data:
         """Values that are not patches, such as the class of an image, are left to the step itself."""
         _require_keys(step, sample)
-        if others := {key: sample[key] for key in step.keys if key in sample and type(sample[key]) is not LazyArray}:
-            lenient: Any = copy.copy(step.transform)
-            lenient.allow_missing_keys = True
-            sample.update(retraced(lenient(others), id_table(lenient, step.user_ids)))
+        if others := converted(step.transform, sample):
+            sample.update(retraced(others, id_table(step.transform, step.user_ids)))
         if reason := op.obstacle(patches := _patches_at(step, sample)):
             return self._as_it_is(step, sample, reason)
         return sample | {key: after(patches[key], effect) for key, effect in op.draw((), patches).items()}
@@ -130,17 +128,7 @@ class GroupRunner:
     def _rekey(self, step: Step, op: Rearrange, sample: Sample) -> Data:
         if not op.drops:
             _require_keys(step, sample)
-        origins = op.origins(list(sample))
-        for origin in {
-            origin for key, origin in origins.items() if key != origin and type(sample[origin]) is LazyArray
-        }:
-            sample[origin] = shared(sample[origin])
-        return {
-            key: sample[origin]
-            if key == origin or type(sample[origin]) is LazyArray
-            else replicate(sample[origin], 1)[0]
-            for key, origin in origins.items()
-        }
+        return rekeyed(op, sample, shared)
 
     def _choose(self, step: Step, op: Choice, children: Sequence[tuple[Runner, bool]], data: Data) -> Data:
         chosen, info = op.choose(self._source.generators(step))
@@ -172,7 +160,7 @@ class GroupRunner:
     def _as_it_is(self, step: Step, sample: Sample, reason: str) -> Data:
         """Run the transform of `step`, since its op cannot take this sample."""
         assert step.op is not None
-        step.fallbacks[reason] += 1
+        step.log.fall_back(reason)
         if self._group.boxes and step.moves_voxels and step.crop is None:
             boxes_left_behind(step.name, self._group.boxes.key, reason)
         if step.crop is None or self._group.on_source or any(each.can_merge for each in self._group.steps):
@@ -191,6 +179,27 @@ class GroupRunner:
             sample = _without_indices(sample, [step])
         result = retraced(apply_transform(live, sample, lazy=False), id_table(live, step.user_ids))
         return map_samples(partial(_after_running_as_it_is, step), result)
+
+
+def converted(transform: Any, sample: Sample) -> Sample:
+    """What the `transform` of a `Convert` makes of the values at its keys that are not lazy."""
+    others = {key: sample[key] for key in transform.keys if key in sample and type(sample[key]) is not LazyArray}
+    if not others:
+        return {}
+    lenient = copy.copy(transform)
+    lenient.allow_missing_keys = True
+    return cast(Sample, retraced(lenient(others), {id(lenient): id(transform)}))
+
+
+def rekeyed(op: Rearrange, sample: Sample, share: Callable[[LazyArray], LazyArray]) -> Sample:
+    """`sample` with the keys that `op` gives. It calls `share` for each lazy array that gets a copy."""
+    origins = op.origins(list(sample))
+    copied = {origin for key, origin in origins.items() if key != origin}
+    arrays = {origin: share(sample[origin]) for origin in copied if type(sample[origin]) is LazyArray}
+    return {
+        key: arrays[origin] if origin in arrays else sample[key] if key == origin else replicate(sample[origin], 1)[0]
+        for key, origin in origins.items()
+    }
 
 
 def _after_running_as_it_is(step: Step, sample: Sample) -> Sample:
@@ -215,6 +224,11 @@ def _with_metadata(step: Step, sample: Sample) -> dict[Hashable, Any]:
         for key in step.keys
         if type(patch := sample.get(key)) is LazyArray
     }
+
+
+def _why_type_is_lost(step: Step, sample: Sample) -> str | None:
+    keeps_type = all(isinstance(sample[key], (LazyArray, MetaTensor, Volume)) for key in step.keys if key in sample)
+    return None if keeps_type else "its input is not a MetaTensor"
 
 
 def _require_keys(step: Step, sample: Sample) -> None:

@@ -90,6 +90,11 @@ class Fused(mt.Randomizable, mt.MapTransform, mt.InvertibleTransform, TakesLists
                 sample.pop(key, None)
         return data
 
+    @property
+    def inverted_steps(self) -> list[Any]:
+        """The transforms whose inverses make its own. There are none if it undoes them by one resampling."""
+        return [] if any(group.resample_once for group in self.groups) else [step.transform for step in self.steps]
+
     def inverse(self, data: Any) -> Any:
         """Return the patches of a sample, or of each of a list, to their place in volumes of zeros."""
         if isinstance(data, (list, tuple)):

@@ -20,7 +20,7 @@ from ..arrays.renderer import render
 from ..arrays.samples import Sample
 from ..geometry.maps import as_whole_steps
 from ..kernels.job import CONSTANT
-from ..transforms.compose import leaves
+from ..transforms.compose import inverse_of
 from .program import Group
 
 
@@ -34,29 +34,6 @@ def group_inverted(group: Group, patch: Sample, allow_missing_keys: bool) -> Sam
             break
         sample = inverse_of(step.transform, sample, allow_missing_keys)
     return sample if group.boxes is None else group.boxes.moved_back(patch, sample)
-
-
-def inverse_of(step: object, data: Any, allow_missing_keys: bool) -> Any:
-    """Undo one step on a sample.
-
-    `Invertd` allows missing keys only on the steps that it can see, so this passes that on.
-    """
-    if not isinstance(step, InvertibleTransform):
-        return data
-    with _allowing_missing_keys(list(leaves(step, any_order=True)) if allow_missing_keys else []):
-        return step.inverse(data)
-
-
-@contextmanager
-def _allowing_missing_keys(steps: list[Any]) -> Iterator[None]:
-    strict = [step for step in steps if getattr(step, "allow_missing_keys", None) is False]
-    for step in strict:
-        step.allow_missing_keys = True
-    try:
-        yield
-    finally:
-        for step in strict:
-            step.allow_missing_keys = False
 
 
 def was_resampled(value: object) -> bool:

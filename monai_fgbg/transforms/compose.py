@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
+import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-from monai.transforms import Compose, RandomizableTrait, Transform
+from monai.transforms import Compose, InvertibleTransform, RandomizableTrait, Transform
 
 from .cropper import Cropper, Cropperd
 
@@ -88,3 +91,40 @@ def is_lazy(chain: Compose) -> bool:
     return any(
         is_lazy(step) if isinstance(step, Compose) else getattr(step, "lazy", False) for step in chain.transforms
     )
+
+
+def inverse_of(step: object, data: Any, allow_missing_keys: bool) -> Any:
+    """Undo one step on a sample.
+
+    `Invertd` allows missing keys only on the steps that it can see, so this passes that on.
+    """
+    if not isinstance(step, InvertibleTransform):
+        return data
+    with allowing_missing_keys(step if allow_missing_keys else None):
+        return step.inverse(data)
+
+
+_lenient, _lock = Counter[int](), threading.Lock()  # how many contexts hold each step, by its id
+
+
+@contextmanager
+def allowing_missing_keys(chain: Any) -> Iterator[None]:
+    """As MONAI's `allow_missing_keys_mode`, but a step is strict again only when no thread is in such a context."""
+    with _lock:
+        steps = [
+            step
+            for step in leaves(chain, any_order=True)
+            if id(step) in _lenient or getattr(step, "allow_missing_keys", None) is False
+        ]
+        _lenient.update(map(id, steps))
+        for step in steps:
+            step.allow_missing_keys = True
+    try:
+        yield
+    finally:
+        with _lock:
+            _lenient.subtract(map(id, steps))
+            for step in steps:
+                if id(step) in _lenient and not _lenient[id(step)]:
+                    del _lenient[id(step)]
+                    step.allow_missing_keys = False
