@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from monai.transforms import AsDiscreted, Compose
+from monai.transforms import Compose
 
 from .._core.steps import step_name
 from .._core.warnings import warn
@@ -18,14 +18,15 @@ from ..rules.rule import Allow, allowing, checked_allow
 from ..runtime.fused import Fused
 from ..runtime.generators import missing_worker_seed, note_worker_seed
 from ..runtime.hidden_draws import Uncached
-from ..runtime.program import has_patches
+from ..runtime.logs import ChainLog
+from ..runtime.program import has_patches, leaves_of
 from ..runtime.trace_ids import for_any_copy, invertible_names, traceable_parts
 from ..transforms.compose import is_lazy, runs_in_order, with_steps
 from .compile import compile, stages_of
-from .fixed_steps import POSTPROCESSING, Alone, FoldingCompose, StepLog, allowed_in, checked_front
+from .fixed_steps import Alone, FoldingCompose, allowed_in, checked_front, log_of, why_folded_differs
 from .frontend.copies import as_eager, own_copy
 from .lazy_modes import NEAREST_KEPT, with_nearest_kept
-from .report import Report, corrected, lines_of, noted
+from .report import Report, corrected, lines_of
 from .verify import why_cropper_differs
 
 
@@ -106,6 +107,7 @@ class Accelerated(FoldingCompose):
         with allowing(self._allowed):
             self._program = compile(original, ReadContext(user_ids, options.fast_noise), options.resample_once)
         self.transforms, self._lines = tuple(stages_of(self._program)), lines_of(self._program)
+        self._log = log_of(self._program.steps)
         self.refuse_if_wrong()
 
     def _warned(self, strict: bool = False) -> Accelerated:
@@ -121,13 +123,16 @@ class Accelerated(FoldingCompose):
     @property
     def report(self) -> Report:
         """What became of each step, and why. Call it with a case to time the steps."""
-        notes = ["" if self._program.is_lazy else self._log.note(stage) for stage in self.transforms]
-        is_post = any(type(stage) in POSTPROCESSING and type(stage) is not AsDiscreted for stage in self.transforms)
-        lines = [noted(line, notes[line.stage], is_post) for line in lines_of(self._program)]
-        made = [*self._log.corrections, *((name, NEAREST_KEPT) for name in self._kept_nearest)]
-        made += [each for stage in self.transforms if isinstance(stage, Alone) for each in stage.chain._log.corrections]
-        lines = [corrected(line, [how for name, how in made if name == line.name]) for line in lines]
-        return Report(lines, self._folding(StepLog()))
+        return self._report(self._program.has_cached_front)
+
+    def _report(self, is_cached: bool) -> Report:
+        """The report for a caller that does or does not cache the front."""
+        for leaf in leaves_of(self._program.steps):
+            if leaf.exact is not None:
+                why_folded_differs(leaf.transform, leaf.log)
+        lines = lines_of(self._program, is_cached)
+        lines = [corrected(line, [NEAREST_KEPT] * (line.name in self._kept_nearest)) for line in lines]
+        return Report(lines, self._folding(ChainLog()))
 
     def _names(self) -> dict[str, str]:
         """For the class of each stage, which may be one that we have added, what the report calls it."""
@@ -136,7 +141,7 @@ class Accelerated(FoldingCompose):
             names.setdefault(step_name(self.transforms[line.stage]), {})[line.name] = None
         return {stage: ", ".join(own) for stage, own in names.items()}
 
-    def _folding(self, log: StepLog) -> FoldingCompose:
+    def _folding(self, log: ChainLog) -> FoldingCompose:
         settings = self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides
         return FoldingCompose((), *settings, log=log, allowed=self._allowed).between((), self.transforms, ())
 
@@ -201,4 +206,5 @@ def _own_chain(chain: Any, uncached: Sequence[Uncached]) -> tuple[Compose, dict[
 
 def _inlined(steps: Sequence[Any]) -> Iterator[Any]:
     for step in steps:
-        yield from _inlined(step.transforms) if type(step) is Compose else [step]
+        inner = step.users_steps if type(step) is Alone else step.transforms if type(step) is Compose else None
+        yield from [step] if inner is None else _inlined(inner)

@@ -11,14 +11,16 @@ import monai.transforms as mt
 import numpy as np
 import torch
 
-from .._core.arrays import numpy_if_on_host, plain, torch_dtype
+from .._core.arrays import Array, numpy_if_on_host, plain
 from .._core.interop import edit_count
 from .._core.names import Naming
 from .._core.warnings import is_check_due
-from ..arrays.views import whole
-from ..geometry.plan import all_channels
-from ..postprocessing.scores import Scores, activated
-from ..preparation.scan import Scan
+from ..arrays.lazy_array import LazyArray
+from ..arrays.renderer import values_of
+from ..arrays.views import View, whole
+from ..arrays.volumes import stored
+from ..arrays.whole import stand_in
+from ..geometry.plan import Window
 from ..rules import labels, moves, predictions, values
 from ..rules.chain import Case, Change, Check, Link, Site, never, placed
 from ..rules.rule import allowing
@@ -61,24 +63,31 @@ def undone_by(link: Link) -> list[Link]:
 
 def voxels_of(key: Hashable, value: Any, most_read: int = MOST_READ_VOXELS) -> Voxels | None:
     """`value` for the rules, or None if it is no array of real numbers. Of a file they read `most_read` voxels."""
-    if isinstance(value, Scan):
-        read = partial(window_of, value.voxels)
-        return Voxels(
-            key, value.header, value.shape, torch_dtype(value.dtype), read, whole(value.shape[1:]), value.table
-        )
-    if isinstance(value, Scores):  # what is pending on them moves values, or blends them under rules of its own
-        shape, activations = (len(value.source), *value.header.shape[1:]), (*value.before, *value.after)
-
-        def read_scores(window: Any) -> Any:
-            return numpy_if_on_host(activated(value.source[all_channels(window)], activations))
-
-        return Voxels(key, value.header, shape, value.header.dtype, read_scores, whole(value.source.shape[1:]))
+    if type(value) is LazyArray:
+        return _voxels_of_lazy(key, value)
     if not isinstance(value, (np.ndarray, torch.Tensor, Volume)) or header_of(value).pending_operations:
         return None
     array = plain(value)
     if array.ndim < 2 or (array.dtype.kind not in "biuf" if isinstance(array, np.ndarray) else array.dtype.is_complex):
         return None
     return voxels_of_source(key, value, most_read)
+
+
+def _voxels_of_lazy(key: Hashable, array: LazyArray) -> Voxels:
+    view, has_metadata = array.view, array.metadata.has_metadata
+    header = stand_in(array) if array.records else array.metadata.header
+    if (found := stored(view)) is not None and not found[1]:
+        voxels, table = found[0]
+        return Voxels(
+            key, header, view.shape, view.dtype, partial(window_of, voxels), whole(view.size), table, has_metadata
+        )
+    return Voxels(
+        key, header, view.shape, view.dtype, partial(_window_of_view, view), whole(view.size), None, has_metadata
+    )
+
+
+def _window_of_view(view: View, window: Window) -> Array:
+    return numpy_if_on_host(values_of(view.within(window)))
 
 
 def case_of(data: Any, most_read: int = MOST_READ_VOXELS) -> Case:
@@ -175,10 +184,15 @@ class ChainChecks:
     __slots__ = ("_found", "_passed", "first", "free", "links", "spare")
 
     def __init__(
-        self, links: Sequence[Link], first: int, free: frozenset[int], spare: frozenset[int] = frozenset()
+        self,
+        links: Sequence[Link],
+        first: int,
+        free: frozenset[int],
+        spare: frozenset[int] = frozenset(),
+        are_applied: bool = True,
     ) -> None:
         self.links, self.first, self.free, self.spare = tuple(links), first, free, spare
-        self._found: dict[int, list[Check]] | None = None
+        self._found: dict[int, list[Check]] | None = None if are_applied else {}
         self._passed: dict[Any, list[Any]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -211,14 +225,14 @@ class ChainChecks:
             return
         case = case_of(data, MOST_READ_VOXELS if is_cached else FEW_VOXELS)
         arrays = [
-            value for value in case.sample.values() if isinstance(value, (np.ndarray, torch.Tensor, Volume, Scan))
+            value for value in case.sample.values() if isinstance(value, (np.ndarray, torch.Tensor, Volume, LazyArray))
         ]
         name = (is_cached, *map(_identity, arrays))
         if name in self._passed:
             return
         for check in checks:
             check(case)
-        if not any(isinstance(value, Scan) for value in arrays):  # an id is valid while its object lives
+        if not any(type(value) is LazyArray for value in arrays):  # an id is valid while its object lives
             forget = partial(_forget, self._passed, name)
             held = [value._reader if isinstance(value, Volume) else value for value in arrays]
             self._passed[name] = [

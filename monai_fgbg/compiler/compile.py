@@ -11,6 +11,7 @@ from ..runtime.fused import Fused, FusedSamples
 from ..runtime.program import Group, Program, Step, Transform, crops_in, nodes_by_stage, steps_of
 from .frontend.reader import read_chain
 from .passes.boxes import follow_boxes
+from .passes.exact import fold_exactly
 from .passes.groups import check_foldable, form_groups
 from .passes.lazy import fold_lazy_moves
 from .passes.rules import add_checks, refuse_stray_boxes
@@ -22,6 +23,7 @@ PASSES: tuple[Callable[[Program], Program], ...] = (
     check_foldable,  # why a step cannot be folded; this compares each op with the installed MONAI
     form_groups,  # the cached front with its indexers, and the groups of folded steps
     refuse_stray_boxes,  # the detection boxes must follow each step that moves their image
+    fold_exactly,  # the fixed steps that no group has taken work on whole volumes
     protect_volumes,  # cached arrays become Volumes, which nothing copies or writes to
     copy_views,  # after a crop that is not folded, patches get memory of their own
     add_unstored_front,  # indices and Volumes for a crop that comes after random steps

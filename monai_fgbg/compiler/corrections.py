@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import monai.transforms as mt
@@ -17,21 +18,29 @@ from monai.data import MetaTensor
 from monai.utils import MetaKeys, TraceKeys
 
 from .._core.arrays import plain
+from .._core.checks import UnsupportedError
 from .._core.interop import meta_state, with_meta_state
+from .._core.names import file_name
+from ..arrays.lazy_array import LazyArray
 from ..arrays.metadata import Record
-from ..preparation.scan import Sample
-from ..preparation.spatial import Resamplings
+from ..arrays.renderer import device_of
+from ..arrays.samples import Sample
+from ..arrays.scores import Unseen
+from ..arrays.views import origin_of
+from ..arrays.whole import as_tensor, header_of, with_header
+from ..ops.inversion import NO_NORMALIZATION, for_key_of
+from ..ops.registry import for_one_key
+from ..ops.tracing import Tracer
 from ..rules.chain import Case, Change, Link, Site
 from ..rules.predictions import denormalized_scores, holds_scores, missing_trace
-from ..transforms.compose import with_steps
-from .inversion import NO_NORMALIZATION, for_one_key, header_of, require_fitting_trace
-from .scores import Scores, Unseen, as_tensor
+from ..transforms.compose import allowing_missing_keys, with_steps
 
 ONLY_MOVED = "it only moves scores and labels back, where MONAI would undo the normalization of the image on them"
 BACKGROUND = "what the network never saw is background, where MONAI would take it for a logit of 0"
 PLAIN_SCORES = "it inverts scores that have no metadata, which MONAI would skip"
 LOST_TRACE = "it undoes the steps before ToTensord, whose records that step has dropped"
 
+_ANY_SIZE = "Resize"  # the record whose inverse is right for an input of any size
 _LEAVE_PARTS_OUT = ("Crop", "Affine", "Rotate", "Zoom", "Resampled", "ResampleToMatch")  # in the names of records
 
 
@@ -48,9 +57,9 @@ class Inversion(NamedTuple):
 
     def __call__(self, case: Case) -> Sample:
         link, sample = self.site.link, dict(case.sample)
-        for key in link.keys if link.keys == (None,) else link.step.key_iterator(sample):
-            step = link.step if key is None else for_one_key(link.step, link.keys.index(key))
-            sample = self._inverted(step, key, sample, case)
+        with allowing_missing_keys(link.step.transform):  # MONAI's own way of doing that is not safe for threads
+            for key in link.keys if link.keys == (None,) else link.step.key_iterator(sample):
+                sample = self._inverted(link.step if key is None else for_key_of(link.step, key), key, sample, case)
         return sample
 
     def _inverted(self, step: Any, key: Hashable, sample: Sample, case: Case) -> Sample:
@@ -59,9 +68,12 @@ class Inversion(NamedTuple):
         if not isinstance(image, MetaTensor) or voxels is None:
             self._require_nothing_to_undo(key, original, sample)
             return self._run(step, key, sample)
-        if not isinstance(sample[key], (MetaTensor, Scores)):
+        if not isinstance(sample[key], (MetaTensor, LazyArray)):
             self.note(PLAIN_SCORES)
             sample = sample | {key: MetaTensor(sample[key])}
+        elif type(scores := sample[key]) is LazyArray and not scores.metadata.has_metadata:
+            self.note(PLAIN_SCORES)
+            sample = sample | {key: with_header(scores.view, scores.metadata.header)}
         trace = image.applied_operations
         if trace and trace[0].get(TraceKeys.CLASS_NAME) == "ToTensord" and self._drops_trace(original):
             step, trace = self._with_lost_trace(step, key, original, sample, image)
@@ -74,7 +86,7 @@ class Inversion(NamedTuple):
                 denormalized_scores(self.site.link, voxels, original)
         traced = sample if trace is image.applied_operations else sample | {original: _traced(sample[original], trace)}
         if key is not None:
-            require_fitting_trace(key, original, traced)
+            _require_fitting_trace(key, original, traced)
         is_softmax = _reads_zero_as_foreground(self.site, key)
         if is_softmax is None or not any(map(_leaves_parts_out, trace)):
             result = self._run(step, key, traced)
@@ -127,20 +139,18 @@ class Inversion(NamedTuple):
         step = copy.copy(step)
         step.post_func = None if key is None else (None,)
         header, values = header_of(sample[key]), sample[key]
-        ones = torch.ones(
-            1, *header.shape[1:], device=values.source.device if type(values) is Scores else values.device
-        )
+        device = device_of(origin_of(values.view)) if type(values) is LazyArray else values.device
+        ones = torch.ones(1, *header.shape[1:], device=device)
         covered = self._run(step, key, sample | {key: with_meta_state(ones, dict(meta_state(header)))})[key]
         unseen = Unseen(plain(as_tensor(covered))[0] < 0.5, is_softmax)
         result = self._run(step, key, sample)
         scores = result[key]
         if header_of(scores).is_floating_point() and unseen.mask.any():
             self.note(BACKGROUND)
-            if isinstance(scores, Scores) and scores.spatial:
-                scores = scores._replace(unseen=unseen._replace(mask=unseen.mask.to(scores.source.device)))
+            if type(scores) is LazyArray:
+                scores = scores._replace(view=scores.view.then(unseen))
             else:
-                scores = as_tensor(scores)
-                scores = with_meta_state(unseen.filled(plain(scores), slice(None)), meta_state(scores))
+                scores = with_meta_state(unseen.filled(plain(scores)), meta_state(scores))
         return result | {key: finish(as_tensor(scores)) if callable(finish) else scores}
 
 
@@ -162,11 +172,11 @@ def _leaves_parts_out(record: Record) -> bool:
 
 
 def _traced(value: Any, trace: list[Record]) -> Any:
-    """`value`, a MetaTensor or `Scores`, with another `trace`. The two share all else."""
+    """`value`, a MetaTensor or a `LazyArray`, with another `trace`. The two share all else."""
     header = header_of(value)
     header = with_meta_state(plain(header), dict(meta_state(header)))
     header.applied_operations = trace
-    return value._replace(header=header) if isinstance(value, Scores) else header
+    return with_header(value.view, header, device=value.metadata.device) if type(value) is LazyArray else header
 
 
 def _reads_zero_as_foreground(site: Site, key: Hashable) -> bool | None:
@@ -203,10 +213,9 @@ def _replayed(
     shape = [int(length) for length in np.ravel(meta.get(MetaKeys.SPATIAL_SHAPE, ()))]
     stand_in = MetaTensor(torch.empty(0, *shape), affine=torch.as_tensor(meta[MetaKeys.ORIGINAL_AFFINE]).clone())
     try:
-        with Resamplings():
-            for link in links:
-                stand_in = _applied(link.step, key, stand_in, sample)
-    except (KeyError, RuntimeError, TypeError, ValueError):  # the step needs voxels, or a key that is gone
+        for link in links:
+            stand_in = Tracer(blends_exactly=False).run(partial(_applied, link.step, key, stand_in, sample))
+    except UnsupportedError:  # the step needs voxels, or a key that is gone
         return None
     later = [record for record in image.applied_operations[1:] if TraceKeys.ORIG_SIZE in record and goes_on]
     size = tuple(map(int, later[0][TraceKeys.ORIG_SIZE])) if later else image.shape[1:]
@@ -218,6 +227,22 @@ def _applied(step: Any, key: Hashable, stand_in: MetaTensor, sample: Sample) -> 
     if isinstance(step, mt.CropForegroundd):
         start, end = (np.asarray(sample[name]).astype(int) for name in (step.start_coord_key, step.end_coord_key))
         return cast(MetaTensor, step.cropper.crop_pad(stand_in, start, end, lazy=False))
-    lenient = copy.copy(step)
-    lenient.allow_missing_keys = True
-    return lenient({key: stand_in}, **({"lazy": False} if isinstance(step, mt.LazyTrait) else {}))[key]
+    return cast(
+        MetaTensor, for_one_key(step, key, stand_in, **({"lazy": False} if isinstance(step, mt.LazyTrait) else {}))
+    )
+
+
+def _require_fitting_trace(key: Hashable, original: Hashable, sample: Sample) -> None:
+    """Raise a ValueError if the scores at `key` are not on the grid at which the trace of `original` ends."""
+    scores, image = header_of(sample[key]), header_of(sample[original])
+    if scores.shape[1:] == image.shape[1:]:
+        return
+    names = [record.get(TraceKeys.CLASS_NAME, "") for record in image.applied_operations]
+    spatial = [name for name in names if not name.startswith(("Normalize", "Lambda", "ToTensor"))]
+    if spatial and not (spatial[-1] == _ANY_SIZE and scores.ndim == image.ndim) and not image.pending_operations:
+        where = f" of {name}" if (name := file_name(image)) else ""
+        raise ValueError(
+            f"Invertd cannot undo the trace of {original!r}{where} on {key!r}, because that trace ends at the "
+            f"spatial shape {tuple(image.shape[1:])}, and the scores have {tuple(plain(scores).shape[1:])} after "
+            "their first axis. Give it the channel-first scores of that one case, as decollate_batch makes them."
+        )

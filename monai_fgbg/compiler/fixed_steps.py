@@ -1,123 +1,35 @@
-"""A `Compose` that folds the fixed steps at its start, and its log of how that went."""
+"""A `Compose` that applies the rules, and folds the fixed steps at its start on whole volumes."""
 
 from __future__ import annotations
 
 import itertools
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import monai.transforms as mt
-from monai.data import get_track_meta
 
 from .._core.checks import UnsupportedError, require
-from .._core.compiled import is_numba_installed
 from .._core.interop import TakesLists
 from .._core.names import root_cause
-from .._core.startup import charge, clocks
-from .._core.steps import keys_of, step_name
-from ..postprocessing import scores, steps
-from ..postprocessing.corrections import Inversion
-from ..postprocessing.inversion import invert
-from ..postprocessing.scores import Scores
-from ..preparation import intensities, loading, scan, spatial
-from ..preparation.scan import Sample, Scan
+from .._core.steps import step_name
+from ..arrays.lazy_array import LazyArray
+from ..arrays.whole import as_tensor
+from ..ops.op import SampleOp
+from ..ops.registry import op_of
+from ..ops.tracing import exact_form
 from ..rules.chain import Link
 from ..rules.rule import RefusedError, allowing, running_chain
+from ..runtime.logs import ChainLog, StepLog
+from ..runtime.program import Step, leaves_of
+from ..runtime.whole import require_suitable, run_on_whole
+from ..transforms.checked_loading import checked
 from ..transforms.compose import InOrder, is_cacheable, runs_in_order, split, with_steps
 from .checks import ChainChecks, case_of, links_of, undone_by
+from .corrections import Inversion
+from .verify import why_exact_op_differs
 
-_MOVES = (
-    *(mt.Orientationd, mt.SpatialCropd, mt.CenterSpatialCropd, mt.CenterScaleCropd),
-    *(mt.SpatialPadd, mt.BorderPadd, mt.DivisiblePadd, mt.ResizeWithPadOrCropd),
-)
-_POINTWISE = (
-    *(mt.ScaleIntensityRanged, mt.ThresholdIntensityd, mt.ConvertToMultiChannelBasedOnBratsClassesd),
-    *(mt.CastToTyped, mt.EnsureTyped, mt.ToTensord),
-)
-# Each function either returns the next sample, or raises before it has changed any voxel.
-PREPARATION: dict[type, Callable[[Any, Sample], Sample]] = {
-    mt.LoadImaged: loading.load,
-    mt.EnsureChannelFirstd: loading.ensure_channel_first,
-    **dict.fromkeys(_MOVES, spatial.move),
-    mt.CropForegroundd: spatial.crop_foreground,
-    mt.Spacingd: spatial.change_spacing,
-    mt.Resized: spatial.resize,
-    **dict.fromkeys(_POINTWISE, intensities.change_values),
-    mt.ScaleIntensityd: intensities.scale,
-    mt.ScaleIntensityRangePercentilesd: intensities.scale_by_percentiles,
-    mt.NormalizeIntensityd: intensities.normalize,
-}
-POSTPROCESSING = (mt.Activationsd, mt.AsDiscreted, mt.Invertd, mt.Activations, mt.AsDiscrete)
-_ON_ARRAYS: dict[type, Callable[[Any, Any], Any]] = {mt.Activations: steps.activate, mt.AsDiscrete: steps.discretize}
-_WITHOUT_METADATA = mt.Activations, mt.Activationsd, mt.AsDiscrete, mt.AsDiscreted
 _WRITING = "(writing the tensors)"
-
-
-def _ensure_type(step: mt.EnsureTyped, sample: Sample) -> Sample:
-    """With its usual arguments, the step changes nothing about a key that is pending, and copies no other."""
-    options = step.converter
-    if options.data_type != "tensor" or not options.track_meta or options.device is not None or any(step.dtype):
-        return intensities.change_values(step, sample)
-    others = {key: sample[key] for key in step.key_iterator(sample) if not isinstance(sample[key], (Scan, Scores))}
-    return sample | {key: options(value) for key, value in others.items()}
-
-
-_ON_SAMPLES: dict[type, Callable[[Any, Sample], Sample]] = PREPARATION | {
-    mt.EnsureTyped: _ensure_type,
-    mt.Activationsd: steps.activate_each,
-    mt.AsDiscreted: steps.discretize_each,
-}
-
-
-class StepLog:
-    """The `seconds` that each step has taken in this process, and how many cases it ran on as it is, by reason."""
-
-    # With no __dict__, it stays out of the hashes that name cache entries.
-    __slots__ = ("corrections", "lock", "seconds", "unfolded")
-
-    def __init__(self) -> None:
-        self.seconds: dict[str, float] = {}
-        self.unfolded = Counter[tuple[str, str]]()
-        self.corrections: dict[tuple[str, str], None] = {}  # the name of a step, and how it has departed from MONAI's
-        self.lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return StepLog, ()
-
-    def __deepcopy__(self, _: Any) -> StepLog:
-        return self  # the copies of a chain for other threads write to one log
-
-    @contextmanager
-    def timing(self, name: str) -> Iterator[None]:
-        began = clocks()
-        yield
-        with self.lock:
-            charge(self.seconds, name, began)
-
-    def count(self, step: Any, reason: str) -> None:
-        """Note that `step`, or a part of it, has run as it is on one more case."""
-        with self.lock:
-            self.unfolded[step_name(step), reason] += 1
-
-    def correct(self, step: Any, how: str) -> None:
-        """Note `how` a `step` has departed from MONAI's."""
-        self.corrections[step_name(step), how] = None
-
-    def note(self, step: Any) -> str:
-        """What the report says of how a fixed `step` runs. It is empty for one that is never folded."""
-        if type(step) not in PREPARATION and type(step) not in POSTPROCESSING:
-            return ""
-        if type(step) in PREPARATION and not is_numba_installed():
-            return "the extra monai_fgbg[numba] would fold it"
-        with self.lock:
-            own = [(reason, count) for (name, reason), count in self.unfolded.items() if name == step_name(step)]
-        slow = isinstance(step, mt.LoadImaged) and not loading.has_libdeflate()
-        notes = [f"it ran as it is on {count:,} case(s), because {reason}" for reason, count in own]
-        return "; ".join([*(notes or ["it is folded"]), *["the extra monai_fgbg[gzip] would inflate faster"] * slow])
 
 
 class _Unit(NamedTuple):
@@ -153,7 +65,7 @@ class _Plan:
         self.end_position = starts[self.end]
         free = {starts[0], *(unit.position for unit in self.units), *(starts[at + 1] for at in eager)}
         links = [*chain._around.before, *itertools.chain(*by_stage), *chain._around.after]
-        self.checks = ChainChecks(links, starts[0], frozenset(free))
+        self.checks = ChainChecks(links, starts[0], frozenset(free), are_applied=chain._applies_rules)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -196,12 +108,13 @@ class FoldingCompose(InOrder):
 
     _around = Around()
     _plan: _Plan | None = None
+    _applies_rules = _compares = True
 
     def __init__(
-        self, *arguments: Any, log: StepLog | None = None, allowed: frozenset[str] = frozenset(), **options: Any
+        self, *arguments: Any, log: ChainLog | None = None, allowed: frozenset[str] = frozenset(), **options: Any
     ) -> None:
         super().__init__(*arguments, **options)
-        self._log, self._allowed = log or StepLog(), allowed
+        self._log, self._allowed = log or ChainLog(), allowed
 
     def part(self, start: int, stop: int) -> FoldingCompose:
         """A chain of only these stages, whose rules still know of the others."""
@@ -256,7 +169,7 @@ class FoldingCompose(InOrder):
         return self._as_it_is(data, at, end, threading, lazy)
 
     def _as_it_is(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
-        return mt.Compose.__call__(loading.checked(self), data, start, end, threading, lazy)
+        return mt.Compose.__call__(checked(self), data, start, end, threading, lazy)
 
     def _position_after(self, plan: _Plan, count: int) -> int:
         """The position among the links after the first `count` stages."""
@@ -278,70 +191,90 @@ class FoldingCompose(InOrder):
             return [self._through(plan, unit, item, threading) for item in data]
         self._check(partial(plan.checks.apply, unit.position), data)
 
+        log = self._log.of(step)
+
         def run(step: Any, data: Any) -> Any:
-            if not (owner.log_stats or owner.unpack_items) and (folded := self._folded(step, data)) is not None:
+            if (folded := self._folded(step, log, owner, data)) is not None:
                 return folded
             data = self._with_tensors(data)
             with self._log.timing(step_name(step)):
-                return mt.Compose.__call__(
-                    loading.checked(with_steps(owner, [step])), data, threading=threading, lazy=False
-                )
+                return mt.Compose.__call__(checked(with_steps(owner, [step])), data, threading=threading, lazy=False)
 
         if type(step) in (mt.Invertd, mt.Invert) and type(data) not in (list, tuple):
-            site, note = plan.checks.site(unit.position), partial(self._log.correct, step)
-            result = Inversion(site, undone_by(site.link), run, note)(case_of(self._with_tensors(data, (Scan,))))
+            site = plan.checks.site(unit.position)
+            data = self._with_tensors(data) if type(step) is mt.Invert else data
+            result = Inversion(site, undone_by(site.link), run, log.correct)(case_of(data))
             return result[None] if type(step) is mt.Invert else result
         return run(step, data)
 
-    def _folded(self, step: Any, data: Any) -> Any:
-        """What `step` makes of `data`, or None if it must run as it is."""
-        kind = type(step)
-        fold = (_ON_SAMPLES if type(data) is dict else _ON_ARRAYS).get(kind)
-        if kind is mt.Invertd and type(data) is dict:
-            fold = partial(invert, note=partial(self._log.count, step))
-        if fold is None:
-            return None
+    def _folded(self, step: Any, log: StepLog, owner: mt.Compose, data: Any) -> Any:
+        """What `step` makes of `data`, or None if it must run as it is. It is read anew, since it may have been edited."""
         try:
-            require(get_track_meta() or kind in _WITHOUT_METADATA, "track_meta is off")
-            require(len(set(keys_of(step))) == len(keys_of(step)), "it has a key twice")
-            values = data.values() if type(data) is dict else [data]
-            require(not any(getattr(value, "pending_operations", ()) for value in values), "its input is lazy")
-            if kind in POSTPROCESSING and type(data) is dict:
-                data = self._with_tensors(data, (Scan,))
+            op = exact_form(op_of(step), step)
+        except UnsupportedError:
+            return None  # the program has the reason
+        is_bare = op.keys == (None,)
+        try:
+            require(not (owner.log_stats or owner.unpack_items), "the chain has log_stats or unpack_items")
+            require(
+                type(data) not in (dict, list, tuple) if is_bare else type(data) is dict, "of the type of its sample"
+            )
+            require_suitable(op, step, sample := {None: data} if is_bare else data)
+            if self._compares and not log.is_compared and isinstance(op, SampleOp):
+                op.require_suitable(sample)
+            if self._compares and (not op.kind.is_bookkeeping or LazyArray in map(type, sample.values())):
+                require(not (difference := why_folded_differs(step, log)), str(difference))
             with self._log.timing(step_name(step)):
-                return fold(step, data)
+                sample = run_on_whole(op, step, sample, log)
+            return sample[None] if is_bare else sample
         except UnsupportedError as error:
-            self._log.count(step, str(error))
-        except (RefusedError, Warning):  # the user may have asked for warnings to be errors
-            raise
-        except Exception as error:  # if the input or an argument is at fault, MONAI's own step will say so
-            self._log.count(step, f"of {root_cause(error)!r:.200}")
-        return None
+            log.fall_back(str(error))
+            return None
 
-    def _with_tensors(self, data: Any, kinds: tuple[type, ...] = (Scan, Scores)) -> Any:
-        """`data` with a tensor for each pending value. It is our own dictionary then, so each is freed at once."""
+    def _with_tensors(self, data: Any) -> Any:
+        """`data` with a tensor for each lazy array. It is our own dictionary then, so each is freed at once."""
         if type(data) is list:
-            return [self._with_tensors(item, kinds) for item in data]
+            return [self._with_tensors(item) for item in data]
         if type(data) is not dict:
-            return self._with_tensors({None: data})[None] if isinstance(data, kinds) else data
-        for key in [key for key in data if isinstance(data[key], kinds)]:
+            return self._with_tensors({None: data})[None] if type(data) is LazyArray else data
+        for key in [key for key in data if type(data[key]) is LazyArray]:
             with self._log.timing(_WRITING):
-                data[key] = (scan if isinstance(data[key], Scan) else scores).as_tensor(data[key])
+                data[key] = as_tensor(data[key])
         return data
 
 
-class Alone(mt.Transform):
-    """Runs a fixed `step` that is not in the front with its checks and corrections, between the links around it."""
+def on_trial(steps: Sequence[Any]) -> FoldingCompose:
+    """A chain that folds fixed `steps` without applying the rules or comparing them with MONAI first."""
+    chain = FoldingCompose().between((), steps, ())
+    chain._applies_rules = chain._compares = False
+    return chain
 
-    def __init__(self, step: Any, before: Sequence[Link], after: Sequence[Link]) -> None:
-        self.users_steps, self.__name__ = (step,), step_name(step)
-        self.chain = FoldingCompose().between((), [step], ())
-        self.chain._around = Around(before, after)
+
+def why_folded_differs(step: Any, log: StepLog) -> str | None:
+    """How the exact op of a fixed `step` differs from the installed MONAI, if it does. Its `log` keeps the answer."""
+    return log.difference if log.is_compared else why_exact_op_differs(step, log, on_trial)
+
+
+class Alone(mt.Transform):
+    """Folds fixed `steps` that are not in the front. Given the links `around` them, it applies their rules too."""
 
     users_steps: tuple[Any, ...] = ()
 
+    def __init__(self, steps: Sequence[Step], around: Around | None) -> None:
+        self.users_steps, self.__name__ = (
+            tuple(step.transform for step in steps),
+            ", ".join(step.name for step in steps),
+        )
+        self.chain = FoldingCompose(log=log_of(steps)).between((), self.users_steps, ())
+        self.chain._around, self.chain._applies_rules = around or Around(), around is not None
+
     def __call__(self, data: Any) -> Any:
         return self.chain(data)
+
+
+def log_of(steps: Sequence[Step]) -> ChainLog:
+    """A log for a chain that runs `steps`, in which each writes to its own."""
+    return ChainLog((leaf.transform, leaf.log) for leaf in leaves_of(steps))
 
 
 def checked_front(chain: mt.Compose, allowed: frozenset[str] = frozenset()) -> FoldingCompose:

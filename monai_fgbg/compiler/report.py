@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ from ..runtime.program import (
     steps_of,
 )
 from ..transforms.compose import is_cacheable
+from ..volumes.formats.gzipped import has_libdeflate
 from .checks import Checked
 from .fixed_steps import FoldingCompose
 from .front import Protected
@@ -52,6 +54,8 @@ class Line(NamedTuple):
     milliseconds: float | None = None
     leaves_boxes: bool = False  # it moves the image, and the detection boxes do not follow
     is_unavoidable: bool = False  # no other order of the steps would spare that pass over a whole volume
+    is_folded: bool = False  # our code has done all its work so far, whether it is cached or not
+    fallbacks: Mapping[str, int] = {}  # for each reason, on how many samples a step that can be folded has run as it is
 
     @property
     def is_added(self) -> bool:
@@ -104,8 +108,11 @@ class Report:
     __repr__ = __str__
 
 
-def lines_of(program: Program) -> list[Line]:
-    """A line for each step of `program`, which says what has become of it so far, and why."""
+def lines_of(program: Program, is_cached: bool = True) -> list[Line]:
+    """A line for each step of `program`, which says what has become of it so far, and why.
+
+    Unless its front `is_cached`, the steps of that are only folded or not.
+    """
     lines: list[Line] = []
     earlier: list[Node] = []
     stages = nodes_by_stage(program)
@@ -113,23 +120,32 @@ def lines_of(program: Program) -> list[Line]:
         cropped = has_patches(earlier) or any(leaf.traits.crops_boxes for leaf in leaves_of(steps_of(earlier)))
         later = steps_of(node for own in stages[stage:] for node in own)
         advice = _AFTER_THE_CROP if any(step.gives_patches or step.traits.crops_boxes for step in later) else _NO_CROP
-        if isinstance(step := nodes[0], Step):
-            own = [] if isinstance(step.transform, Checked) else [_of_step(step, earlier, cropped, advice)]
+        steps = [step for step in steps_of(nodes) if not isinstance(step.transform, Checked)]
+        if isinstance(nodes[0], Step):
+            planned = [_of_step(step, earlier, cropped, advice, is_cached) for step in steps]
         else:
-            groups = [node for node in nodes if isinstance(node, Group)]
-            own = list(map(_with_fallbacks, _of_groups(groups, cropped, advice), steps_of(groups)))
+            planned = list(_of_groups([node for node in nodes if isinstance(node, Group)], cropped, advice))
+        own = list(map(_with_log, planned, steps))
         lines += [line._replace(stage=stage) for line in own]
         earlier += nodes
     return lines
 
 
-def _with_fallbacks(line: Line, step: Step) -> Line:
-    counts = {
-        f"on {count:,} sample(s), because {'' if leaf is step else f'of its {leaf.name}, '}{reason}"
-        for leaf in step.leaves()
-        for reason, count in leaf.fallbacks.copy().items()
-    }
-    return line._replace(status=AS_IT_IS, reason="; ".join(sorted(counts))) if counts else line
+def _with_log(line: Line, step: Step) -> Line:
+    """`line` with what has happened to its `step` at run time."""
+    fallbacks, differences = Counter[str](), []
+    for leaf in step.leaves():
+        inner = "" if leaf is step else f"of its {leaf.name}, "
+        fallbacks.update({inner + reason: count for reason, count in leaf.log.fallbacks.copy().items()})
+        differences += [inner + leaf.log.difference] if leaf.log.difference and not leaf.log.fallbacks else []
+    causes = [f"on {count:,} sample(s), because {reason}" for reason, count in sorted(fallbacks.items())]
+    if causes := causes + [f"because {difference}" for difference in differences]:
+        if line.status == CACHED:
+            line = line._replace(reason=f"{line.reason.partition('; ')[0]}; it runs as it is {'; '.join(causes)}")
+        else:
+            line = line._replace(status=AS_IT_IS, reason="; ".join(causes))
+    line = line._replace(is_folded=(line.is_folded or line.status == FOLDED) and not causes, fallbacks=dict(fallbacks))
+    return corrected(line, [how for leaf in step.leaves() for how in leaf.log.corrections.copy()])
 
 
 def corrected(line: Line, corrections: Sequence[str]) -> Line:
@@ -137,30 +153,28 @@ def corrected(line: Line, corrections: Sequence[str]) -> Line:
     return line._replace(reason="; ".join([line.reason, *(f"corrected: {each}" for each in corrections)]))
 
 
-def noted(line: Line, note: str, is_postprocessing: bool) -> Line:
-    """`line` with a `note` on how its step is folded, if that is a fixed one. Nothing caches post-processing."""
-    if line.status != CACHED:
-        return line
-    if is_postprocessing:
-        return line._replace(status=FOLDED if note else AS_IT_IS, reason=note or "it gets what MONAI would give it")
-    return line._replace(reason=f"{line.reason}; {note}") if note else line
-
-
 def _line(step: Step, status: str, reason: str, **flags: Any) -> Line:
     return Line(step.name, status, reason, 0, **flags)
 
 
-def _of_step(step: Step, earlier: Sequence[Node], cropped: bool, advice: str) -> Line:
+def _of_step(step: Step, earlier: Sequence[Node], cropped: bool, advice: str, is_cached: bool) -> Line:
+    is_folded = any(leaf.exact for leaf in step.leaves())
     if step.is_added:
         return _line(step, CACHED if is_in_front(step) else AS_IT_IS, step.reason)
     if not is_in_front(step):
-        return _of_unfolded(step, cropped, advice)
+        line = _of_unfolded(step, cropped, advice)
+        where = "a pass over each patch" if cropped else f"a pass over the whole volume at each fetch; {advice}"
+        return line._replace(status=FOLDED, reason=f"into {where}{_hints(step)}") if is_folded else line
+    if not is_cached and step.placement is Placement.CACHED:
+        reason = "on the whole volume" + _hints(step) if is_folded else step.reason or "it is a chain of such steps"
+        return _line(step, FOLDED if is_folded else AS_IT_IS, reason)
     reason = "it does not say that it is random" if step.traits.is_users_code else "it is the same at every fetch"
     if step.placement is Placement.DEFERRED:
         if any(each.traits.loads == "Volumes" or isinstance(each.transform, Protected) for each in steps_of(earlier)):
             return _line(step, FOLDED, "into the crop")
         reason += "; on Volumes it is folded into the crop"
-    return _line(step, CACHED, "; ".join(filter(None, [reason, step.box_path.obstacle])))
+    notes = [reason, step.box_path.obstacle, "it is folded" + _hints(step) if is_folded else None]
+    return _line(step, CACHED, "; ".join(filter(None, notes)), is_folded=is_folded)
 
 
 def _of_unfolded(step: Step, cropped: bool, advice: str) -> Line:
@@ -223,6 +237,12 @@ def _where(step: Step, before_the_crop: bool) -> str:
 def _hints(step: Step) -> str:
     if any(leaf.op is not None and leaf.op.has_faster_noise for leaf in step.leaves()):
         return "; fast_noise=True would draw it faster"
+    if step.exact is not None and not is_numba_installed():
+        return "; the extra monai_fgbg[numba] would make it faster"
+    if step.traits.loads == "arrays" and not has_libdeflate():
+        return "; the extra monai_fgbg[gzip] would inflate faster"
+    if is_in_front(step):
+        return ""
     can_merge = step.op is not None and not step.op.is_merged and step.op.merged() is not None
     return "; resample_once=True would share one pass among the warps" if can_merge else ""
 

@@ -110,12 +110,12 @@ class StagedChain:
 
     def report(self, keeps_front: bool, done_by_monai: Sequence[Any] = ()) -> Report:
         """The report for a loader, whose dataset may have run some of the steps through a plain `Compose`."""
-        report, left = self._compiled.report, sum(1 for step in done_by_monai for _ in leaves(step))
+        report, left = self._compiled._report(is_cached=True), sum(1 for step in done_by_monai for _ in leaves(step))
         lines: list[Line] = []
         for line in report.lines:
             _, separator, notes = line.reason.partition("; ")
             if line.status == CACHED and left and not line.is_added:
-                line, left = line._replace(reason="the dataset has run it, at MONAI's speed"), left - 1
+                line, left = line._replace(reason="the dataset has run it, at MONAI's speed", is_folded=False), left - 1
             elif line.status == CACHED and self._why_ended and line.stage == self._end:
                 line = line._replace(status=AS_IT_IS, reason=self._why_ended)
             elif line.status == CACHED and (line.stage > self._end or not keeps_front):

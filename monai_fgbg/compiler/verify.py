@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import copy
+import os
+import tempfile
+import threading
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,12 +23,16 @@ from .._core.compiled import on_plain_torch
 from .._core.steps import step_name
 from .._core.warnings import warn_once
 from ..arrays.samples import samples_in
+from ..arrays.whole import folding_any_size, lifted
 from ..geometry.grid import Shape
+from ..ops.inversion import Invert, inverted_example
 from ..ops.op import Kind
-from ..ops.registry import ReadContext
+from ..ops.registry import FOLDER, REGISTRY, ReadContext, op_of
 from ..runtime.fused import Fused
 from ..runtime.introspection import reachable
+from ..runtime.logs import StepLog
 from ..runtime.program import Group, Step
+from ..transforms.compose import is_cacheable, leaves, with_steps
 from .frontend.copies import parts, swapped
 from .frontend.reader import read
 
@@ -38,6 +45,13 @@ _FOR_CROPPERS |= {"num_samples": 2, "num_classes": 3, "allow_smaller": True, "_l
 _AFFINE = [[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]]
 
 
+Folding = Callable[[Sequence[Any]], Callable[[Any], Any]]  # makes a chain that folds these fixed steps
+
+_one_at_a_time = [threading.RLock()]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _one_at_a_time.__setitem__(0, threading.RLock()))
+
+
 def why_op_differs(step: Step) -> str | None:
     """How the op of `step` differs from the installed transform, if it does. That also gives a warning."""
     return _reported(step.transform, _first(_op_differences(step)))
@@ -46,6 +60,49 @@ def why_op_differs(step: Step) -> str | None:
 def why_cropper_differs(transform: Any) -> str | None:
     """How our cropper differs from MONAI's dictionary `transform`, if it does. That also gives a warning."""
     return _reported(transform, _first(_cropper_differences(transform)))
+
+
+def why_exact_op_differs(transform: Any, log: StepLog, folding: Folding) -> str | None:
+    """How the examples of the class of a fixed `transform` differ from the installed MONAI, if they do.
+
+    That also gives a warning, and `log` keeps the answer.
+    """
+    with _one_at_a_time[0]:
+        if not log.is_compared:
+            with on_plain_torch():
+                found = (example_difference(chain, type(transform), folding) for chain in _fixed_examples(transform))
+                log.difference = _reported(transform, next(filter(None, found), None))
+            log.is_compared = True
+    return log.difference
+
+
+def _fixed_examples(transform: Any) -> Iterator[mt.Compose]:
+    for example in (make(3) for make in REGISTRY[type(transform)].examples.values()):
+        if isinstance(transform, mt.Invertd) or is_cacheable(example):
+            yield mt.Compose(example)
+    if isinstance(op := op_of(transform), Invert):
+        for kind in dict.fromkeys(map(type, op.traced_steps())):
+            made = (make(3) for make in REGISTRY[kind].examples.values())
+            yield inverted_example(next(example for example in made if kind in map(type, leaves(example))))
+
+
+def example_difference(chain: mt.Compose, kind: type, folding: Folding, rank: int = 3) -> str | None:
+    """How the `chain` of an example differs from MONAI on whole volumes, if it does.
+
+    The steps before the first that shares the op of `kind` only make the input, so MONAI runs those.
+    """
+    steps, shape = list(leaves(chain)), _SHAPES[3 - rank]
+    first = next(at for at, step in enumerate(steps) if REGISTRY.get(type(step)) is REGISTRY[kind])
+    case = {"image": _image(2, shape), "label": _on_a_grid((_pattern(1, shape) % 3).float())}
+    with tempfile.TemporaryDirectory() as folder, folding_any_size():
+        case = with_steps(chain, steps[:first])(case | {FOLDER: folder})
+
+        def folded(sample: Any) -> Any:
+            arrays = {key: lifted(value) for key, value in sample.items() if isinstance(value, MetaTensor)}
+            return folding(steps[first:])(sample | arrays)
+
+        has_ties = op_of(steps[first]).kind in (Kind.WARP, Kind.FILTER, Kind.SAMPLE)
+        return _difference(with_steps(chain, steps[first:]), folded, case, _TIES * has_ties, [], [])
 
 
 def _first(differences: Iterator[str | None]) -> str | None:

@@ -10,20 +10,21 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai.data import MetaTensor
 
 from .._core.checks import UnsupportedError, require
 from .._core.warnings import warn
-from ..arrays.actions import Warp
+from ..arrays.actions import Warp, merged
+from ..arrays.scores import argmax
+from ..arrays.views import plain_view
+from ..arrays.volumes import narrow_values
 from ..geometry.maps import resize_map
 from ..kernels.job import BORDER
-from ..postprocessing.argmax import winners
-from ..postprocessing.scores import Scores
+from ..kernels.winners import FLOAT16_DIGITS, FLOAT32_DIGITS
 from .overrides import Overridden
 
 Resampling = Callable[[Any, Sequence[int]], Any]  # of channel-first logits, to a spatial shape
@@ -151,7 +152,8 @@ def _labels(resample: Resampling, manager: Any, logits: torch.Tensor, shape: tup
     is_half = torch.as_tensor(resample(logits.new_zeros(1, 2, 2, 2), (3, 3, 3))).dtype is torch.float16
 
     def best(scores: torch.Tensor) -> np.ndarray:
-        return winners(Scores(MetaTensor([]), scores, scores.device, spatial=warps), is_half)[0].numpy()
+        view = reduce(merged, warps, plain_view(scores))
+        return np.asarray(narrow_values(argmax(view, FLOAT16_DIGITS if is_half else FLOAT32_DIGITS)))[0]
 
     if manager.has_regions:  # a sigmoid is above a half where the logit is above zero
         labels = np.zeros(size, np.min_scalar_type(max(manager.regions_class_order)))

@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 import monai.transforms as mt
-import numpy as np
-import torch
 
 from .._core.checks import require
-from .._core.names import digits
-from ..arrays.actions import TO_FLOAT, Action, Effect, Pointwise
+from ..arrays.actions import Effect, Pointwise
 from ..arrays.deferred import IntensityMap
-from ..arrays.views import Block, Input, Pass, Turn, View
 from ..geometry.grid import Shape
-from ..geometry.plan import Window
-from ..kernels.job import ADD, AT_LEAST, CLIP, DIVIDE, IS_CLASS, MULTIPLY, PointOp
-from ..kernels.operations import check_when_ready, measured
-from ..kernels.tasks import LOW
+from ..kernels.job import ADD, CLIP, DIVIDE, MULTIPLY, PointOp
 from .op import ArraySpecs, Effects, Generators, KeyedOp, Kind, Range, TestInput, first_of, for_all
 from .registry import ReadContext, folds, is_float32, numbers
 from .value_maps import MapValues

@@ -145,11 +145,18 @@ def for_key_of(step: mt.Invertd, key: Hashable) -> mt.Invertd:
 
 def inverted_example(step: Any) -> mt.Compose:
     """A chain that runs the `step` of an example, and undoes it on scores and on a label."""
-    forward = mt.Compose([mt.Flipd(KEYS, 0), step]).flatten()
+    forward = mt.Compose([mt.Flipd(KEYS, 0), *leaves(step)]).set_random_state(0)
+    for each in (each for each in forward.transforms if isinstance(each, mt.RandomizableTransform)):
+        each.prob = 1
     copies = mt.CopyItemsd(KEYS, names=["scores", "classes"])
-    return mt.Compose([*forward.transforms, copies, mt.Invertd(["scores", "classes"], forward, KEYS, nearest_interp=(False, True))])
+    return mt.Compose(
+        [*forward.transforms, copies, mt.Invertd(["scores", "classes"], forward, KEYS, nearest_interp=(False, True))]
+    )
 
 
-@folds(mt.Invertd, whole_examples={"invert": lambda _: inverted_example(mt.Spacingd(KEYS, 1.7, mode=("bilinear", "nearest")))})
+@folds(
+    mt.Invertd,
+    whole_examples={"invert": lambda _: inverted_example(mt.Spacingd(KEYS, 1.7, mode=("bilinear", "nearest")))},
+)
 def _read_invert(step: mt.Invertd, context: ReadContext) -> Invert:
     return Invert(keys=step.keys, step=step)

@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any
 
 import monai.transforms as mt
@@ -15,20 +14,14 @@ import torch
 from monai.transforms.utils import scale_affine
 from monai.utils import TraceKeys, ensure_tuple, ensure_tuple_rep
 
-from .._core.arrays import torch_dtype
-from .._core.buffers import new_like
 from .._core.checks import require
 from .._core.limits import within_patch_limit
 from ..arrays.actions import TO_FLOAT, Action, Effect, Warp
 from ..arrays.metadata import TraceId, record_of
 from ..arrays.resampling import Resample, resizing
-from ..arrays.views import Block, Input, Pass, Turn, View
 from ..geometry.grid import Shape
 from ..geometry.maps import resize_map
-from ..geometry.plan import Window
-from ..kernels.job import AREA, CONSTANT, EDGED, LINEAR, NEAREST, Taps, folded, linear_taps
-from ..kernels.operations import resize
-from ..kernels.transfers import is_on_host
+from ..kernels.job import CONSTANT, EDGED, Taps, folded
 from .moves import cropping, middle
 from .op import ArraySpec, ArraySpecs, Effects, Generators, KeyedOp, Kind, Mode, Range, Size, first_of
 from .pads import fitting_info, padding

@@ -16,7 +16,7 @@ from ..arrays.actions import TO_FLOAT, Action, Cast, Eager, Effect, Pointwise
 from ..arrays.scores import activation, argmax
 from ..arrays.values import Mapped, OneHot
 from ..arrays.views import View
-from ..arrays.volumes import narrowed, narrow_values
+from ..arrays.volumes import narrow_values, narrowed
 from ..geometry.grid import Shape
 from ..kernels.job import AT_LEAST, PointOp
 from .op import ArraySpec, ArraySpecs, Effects, Generators, KeyedOp, Kind, TestInput
@@ -32,7 +32,9 @@ class Activate(KeyedOp):
     kind = Kind.POINT
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
-        return None if all(spec.dtype.is_floating_point for spec in specs.values()) else "its input is not floating-point"
+        return (
+            None if all(spec.dtype.is_floating_point for spec in specs.values()) else "its input is not floating-point"
+        )
 
     def draw(self, generators: Generators, specs: ArraySpecs) -> Effects:
         return {
@@ -151,7 +153,9 @@ def _read_discretize(step: Any, context: ReadContext) -> Discretize:
         for key, options in zip(basics["keys"], given)
     }
     for _, classes, threshold, rounding in by_key.values():
-        require(rounding in (None, "torchrounding") and (classes is None or type(classes) is int), "it has other options")
+        require(
+            rounding in (None, "torchrounding") and (classes is None or type(classes) is int), "it has other options"
+        )
         require(threshold is None or numbers(threshold), "its threshold is an array")
     dtype = inner.kwargs.get("dtype", torch.float32)
     return Discretize(**basics, by_key=by_key, dtype=None if dtype is None else torch_dtype(dtype))

@@ -73,7 +73,10 @@ def _lazy_grids(
         "spacing with zeros": lambda rank: mt.Spacingd(KEYS, (0.9, 2.6, 4.1)[:rank], False, MODES, "zeros", True),
     },
 )
-@folds(mt.Orientationd, whole_examples={"orientation": lambda rank: mt.Orientationd(KEYS, "PRI"[:rank])})
+@folds(
+    mt.Orientationd,
+    whole_examples={"orientation": lambda rank: mt.Orientationd(KEYS, "PRI"[:rank], labels=("LR", "PA", "IS"))},
+)
 def _read_regrid(step: Any, context: ReadContext) -> Regrid | Traced:
     try:
         return _mergeable(step, context)

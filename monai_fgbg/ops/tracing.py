@@ -83,18 +83,17 @@ class Tracer(TorchFunctionMode):
             self.obstacle = str(error)
 
     def run(self, step: Callable[[], Any]) -> Any:
-        """The result of `step`, which works on stand-ins. If that is not as we know it, an `UnsupportedError`."""
+        """The result of `step`, which works on stand-ins. If it fails there, an `UnsupportedError`."""
         try:
             with self:
-                result = step()
+                return step()
         except (IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
             # If it fails on the voxels too, MONAI says why.
             raise UnsupportedError(f"it needs voxels ({error!r:.100})") from error
-        require(self.obstacle is None, str(self.obstacle))
-        return result
 
     def require_explained(self, key: Hashable, array: LazyArray, header: Any) -> None:
         """Raise an `UnsupportedError` unless the actions at `key` lead from `array` to the shape of `header`."""
+        require(self.obstacle is None, str(self.obstacle))
         size = self.sizes.get(key, array.size)
         require(getattr(header, "shape", None) == (0, *size), "it does not move voxels as we know it to")
         require(all(size) and len(size) == len(array.size), "it leaves nothing of its input")

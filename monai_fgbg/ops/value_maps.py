@@ -45,7 +45,9 @@ class MapValues(KeyedOp):
         return not self.keeps_type
 
     def exact(self, step: Any) -> MapValues:
-        return MapValues(keys=self.keys, step=step, keeps_type=self.keeps_type, stacks_regions=self.stacks_regions, is_exact=True)
+        return MapValues(
+            keys=self.keys, step=step, keeps_type=self.keeps_type, stacks_regions=self.stacks_regions, is_exact=True
+        )
 
     def test_input(self, key: Hashable, shape: tuple[int, ...]) -> TestInput:
         return TestInput(shape, is_label=self.keeps_type)
@@ -80,7 +82,9 @@ class MapValues(KeyedOp):
 
 def _with_channel_axis(view: View) -> View:
     voxels, table = coded = coded_of(view)
-    return view_of_coded(Coded(voxels[None], table) if table is None or len(table) == 1 else Coded(decoded(coded)[None]))
+    return view_of_coded(
+        Coded(voxels[None], table) if table is None or len(table) == 1 else Coded(decoded(coded)[None])
+    )
 
 
 @folds(mt.ThresholdIntensityd, examples={"cut off": lambda _: mt.ThresholdIntensityd("image", 0.4, False, 0.5)})
@@ -103,7 +107,9 @@ def _read_label_filter(step: mt.LabelFilterd, context: ReadContext) -> MapValues
 
 @folds(
     mt.ConvertToMultiChannelBasedOnBratsClassesd,
-    whole_examples={"tumor regions": lambda rank: mt.Compose([mt.ConvertToMultiChannelBasedOnBratsClassesd("label")][: rank - 2])},
+    whole_examples={
+        "tumor regions": lambda rank: mt.Compose([mt.ConvertToMultiChannelBasedOnBratsClassesd("label")][: rank - 2])
+    },
 )
 def _read_brats_regions(step: Any, context: ReadContext) -> MapValues:
     return MapValues(keys=step.keys, step=step, keeps_type=True, stacks_regions=True)

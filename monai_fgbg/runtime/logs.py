@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -53,12 +52,14 @@ class ChainLog:
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChainLog, (list(self._logs.values()),)
+        return ChainLog, ()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ChainLog:
         # A chain copies its transforms before its log, and a part of a chain must not copy those of the other parts.
-        copied = copy.copy(self)
-        copied._logs = {id(each := memo.get(name, transform)): (each, log) for name, (transform, log) in self._logs.items()}
+        copied = ChainLog()
+        copied._logs = {
+            id(each := memo.get(name, transform)): (each, log) for name, (transform, log) in self._logs.items()
+        }
         copied.seconds, copied._lock = self.seconds, self._lock
         return copied
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -16,6 +15,7 @@ from .._core.tables import aligned
 from ..ops.moves import Crop
 from ..ops.op import Kind, Op
 from ..patches.boxes import BoxKeys
+from .logs import StepLog
 
 Transform = Callable[[Any], Any]
 
@@ -52,8 +52,8 @@ class BoxPath(NamedTuple):
 class Placement(Enum):
     """When and how a step outside of any group runs."""
 
-    AS_IT_IS = "run as it is"  # at each fetch
-    CACHED = "cached"  # once for each case
+    AS_IT_IS = "run as it is"  # at each fetch, by its `exact` op if it has one
+    CACHED = "cached"  # once for each case, in the same way
     DEFERRED = "deferred"  # it is noted on the cached Volumes, and the crop carries it out
 
 
@@ -78,8 +78,8 @@ class Step:
     box_path: BoxPath = BoxPath()  # noqa: RUF009
     is_lazy: bool = False  # folded, with the records and the dtype of MONAI's lazy mode
     is_added: bool = False  # by the compiler
-    # The one thing that changes at run time: for each reason, on how many samples a folded step has run as it is.
-    fallbacks: Counter[str] = field(default_factory=Counter, init=False, repr=False)
+    exact: Op | None = None  # that folds it on whole volumes, outside of any group
+    log: StepLog = field(default_factory=StepLog, repr=False)  # the one thing that changes at run time
 
     @property
     def crop(self) -> Crop | None:
@@ -189,6 +189,11 @@ class Program:
     def steps(self) -> list[Step]:
         return steps_of(self.nodes)
 
+    @property
+    def has_cached_front(self) -> bool:
+        """Whether steps follow its front. A chain of only fixed steps may as well be post-processing."""
+        return not all(map(is_in_front, self.nodes))
+
     def with_nodes(self, nodes: Iterable[Node]) -> Program:
         return replace(self, nodes=tuple(nodes))
 
@@ -196,7 +201,9 @@ class Program:
         rows = []
         for node in self.nodes:
             if isinstance(node, Step):
-                rows.append((node.placement.value, node.name, _keys_text(node), ""))
+                is_cached = node.placement is Placement.DEFERRED or (is_in_front(node) and self.has_cached_front)
+                when = node.placement.value if is_cached else "whole" if node.exact else Placement.AS_IT_IS.value
+                rows.append((when, node.name, _keys_text(node), str(node.exact or "")))
             for at, step in enumerate(node.steps if isinstance(node, Group) else ()):
                 rows.append(("" if at else "group", step.name, _keys_text(step), str(step.op)))
         return "\n".join(aligned(rows))
@@ -207,11 +214,11 @@ def _keys_text(step: Step) -> str:
 
 
 def nodes_by_stage(program: Program) -> list[list[Node]]:
-    """The nodes of each stage: one step, or all groups that follow each other."""
+    """The nodes of each stage: all groups that follow each other, steps that share a wrapper, or else one step."""
     stages: list[list[Node]] = []
-    for are_groups, nodes in itertools.groupby(program.nodes, lambda node: isinstance(node, Group)):
+    for shared, nodes in itertools.groupby(program.nodes, lambda node: isinstance(node, Group) or node.wrapper):
         run = list(nodes)
-        stages += [run] if are_groups else [[node] for node in run]
+        stages += [[node] for node in run] if shared is None else [run]
     return stages
 
 

@@ -22,7 +22,9 @@ def require_suitable(op: Op, step: Any, sample: Sample) -> None:
     require(get_track_meta() or (op.kind is Kind.POINT and op.gives_metadata), "track_meta is off")
     require(len(set(op.keys)) == len(op.keys), "it has a key twice")
     require(not any(getattr(value, "pending_operations", ()) for value in sample.values()), "its input is lazy")
-    require(len(values) == len(op.keys) or getattr(step, "allow_missing_keys", False), "the sample lacks one of its keys")
+    require(
+        len(values) == len(op.keys) or getattr(step, "allow_missing_keys", False), "the sample lacks one of its keys"
+    )
     if isinstance(op, KeyedOp) and not op.kind.is_bookkeeping:
         for value in values:
             require_liftable(value)

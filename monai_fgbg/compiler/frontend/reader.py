@@ -13,11 +13,12 @@ from ..._core.checks import UnsupportedError, require
 from ..._core.steps import keys_of, step_name
 from ...arrays.metadata import TraceId
 from ...ops.moves import Crop
-from ...ops.op import Op
-from ...ops.registry import REGISTRY, ReadContext
+from ...ops.op import Op, SampleOp
+from ...ops.registry import REGISTRY, ReadContext, op_of
 from ...runtime.fused import Fused
 from ...runtime.hidden_draws import Uncached
 from ...runtime.introspection import is_users_code
+from ...runtime.logs import StepLog
 from ...runtime.program import Program, Step, Traits
 from ...runtime.trace_ids import traceable_parts
 from ...transforms.class_crop import RandCropByLabelClassesd
@@ -54,8 +55,9 @@ def read_chain(chain: mt.Compose, context: ReadContext, resample_once: bool) -> 
     if not runs_in_order(chain):
         return Program((read(chain, context),), resample_once)
     overrides = [own for own in (chain.overrides or {}).values() if isinstance(own, dict)]
+    logs: dict[int, StepLog] = {}
     return Program(
-        tuple(read(step, context) for step in _flat(chain, chain)),
+        tuple(read(step, context, logs) for step in _flat(chain, chain)),
         resample_once,
         is_lazy(chain),
         bool(chain.lazy) and all(set(own) <= {"mode", "padding_mode"} for own in overrides),
@@ -68,10 +70,14 @@ def _flat(chain: mt.Compose, outer: mt.Compose) -> Iterator[Any]:
         yield from _flat(step, outer) if runs_in_order(step) and acts_as_flat(step, outer) else [step]
 
 
-def read(transform: Any, context: ReadContext) -> Step:
-    """The step for one `transform`: with its op, or with the `reason` that it has none."""
+def read(transform: Any, context: ReadContext, logs: dict[int, StepLog] | None = None) -> Step:
+    """The step for one `transform`: with its op, or with the `reason` that it has none.
+
+    `logs` gains its log, by its id, so that a transform which occurs twice in a chain has one.
+    """
+    logs = {} if logs is None else logs
     is_container, is_random = isinstance(transform, mt.Compose), isinstance(transform, mt.Randomizable)
-    children = tuple(read(each, context) for each in transform.transforms) if is_container else ()
+    children = tuple(read(each, context, logs) for each in transform.transforms) if is_container else ()
     require_within_limits(transform)
     entry, op, reason = REGISTRY.get(type(transform)), None, ""
     try:
@@ -83,11 +89,12 @@ def read(transform: Any, context: ReadContext) -> Step:
         op, reason = None, "a step inside it has a prob of its own"
     crops, scans, boxes = _cropping(transform, children)
     can_be_lazy = isinstance(transform, mt.LazyTrait)
+    has_kind = not isinstance(op, SampleOp)
     traits = Traits(
         is_fixed=is_cacheable(transform),
         is_users_code=is_users_code(transform),
         is_plain_function=not isinstance(transform, mt.Transform),
-        is_spatial=not is_container and (op.kind.moves_voxels if op else isinstance(transform, _SPATIAL)),
+        is_spatial=not is_container and (op.kind.moves_voxels if op and has_kind else isinstance(transform, _SPATIAL)),
         can_be_lazy=can_be_lazy,
         may_write=any(child.traits.may_write for child in children) if is_container else not can_be_lazy,
         crops=crops,
@@ -110,6 +117,7 @@ def read(transform: Any, context: ReadContext) -> Step:
         tuple(context.user_ids.get(id(part), id(part)) for part in traceable_parts(transform)),
         boxes,
         reason,
+        log=logs.setdefault(id(transform), StepLog()),
     )
 
 
@@ -119,15 +127,7 @@ def _op_of(transform: Any, context: ReadContext) -> Op:
     if isinstance(transform, _CROPPERS) and not isinstance(transform, _NO_CROPPERS) and type(transform) not in REGISTRY:
         require(is_ours(transform), "it is not a cropper of monai_fgbg")
         return _crop(transform, context)
-    bases = [known.__name__ for known in REGISTRY if isinstance(transform, known)]
-    require(
-        type(transform) in REGISTRY,
-        f"it is a subclass of {bases[0]}, which may do anything" if bases else "we have no faster code for it",
-    )
-    try:
-        return REGISTRY[type(transform)].read(transform, context)
-    except (AttributeError, TypeError, ValueError) as error:  # MONAI says what is wrong when the step runs
-        raise UnsupportedError(f"its arguments are not as we know them ({error})") from error
+    return op_of(transform, context)
 
 
 def _crop(cropper: Any, context: ReadContext) -> Crop:

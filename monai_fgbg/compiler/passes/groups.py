@@ -34,6 +34,8 @@ def _why_not_folded(step: Step, program: Program) -> str | None:
     is_eager_crop = step.crop is not None and not step.crop.can_be_pending
     if program.obstacle or (program.is_lazy and step.traits.can_be_lazy and not (step.is_lazy or is_eager_crop)):
         return program.obstacle or LAZY
+    if reason := step.op.why_not_for_patches():
+        return reason
     if step.box_path.left_behind and not all(leaf.op is None or leaf.op.is_affine for leaf in step.leaves()):
         return "no box can follow it"
     if step.children and step.boxes:
