@@ -69,7 +69,8 @@ def why_exact_op_differs(transform: Any, log: StepLog, folding: Folding) -> str 
     """
     with _one_at_a_time[0]:
         if not log.is_compared:
-            with on_plain_torch():
+            with on_plain_torch(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # not all kinds, since other threads may be at work
                 found = (example_difference(chain, type(transform), folding) for chain in _fixed_examples(transform))
                 log.difference = _reported(transform, next(filter(None, found), None))
             log.is_compared = True

@@ -64,13 +64,13 @@ class Tracer(TorchFunctionMode):
             call = self._grid | given if function is functional.grid_sample else given
             before, size = tuple(call["input"].shape[2:]), _size_of(call)
             self._note(size, partial(_resampling, before, size, call, self.blends_exactly))
-            return call["input"].new_empty(1, 0, *size)
+            return torch.empty(1, 0, *size, dtype=call["input"].dtype, device="cpu")
         if function not in _MOVES or args[0].ndim < 3 or args[0].numel():
             return function(*args, **kwargs)
         if function is functional.pad:  # torch takes no empty input for most modes
             move = _padded(tuple(args[0].shape[2:]), *args[1:], **kwargs)
             self._note(move.size, partial(_fitting, move, tuple(args[0].shape[2:])))
-            return args[0].new_empty(1, 0, *move.size)
+            return torch.empty(1, 0, *move.size, dtype=args[0].dtype, device="cpu")
         result, before = function(*args, **kwargs), tuple(args[0].shape[1:])
         self._note(tuple(result.shape[1:]), lambda: [_MOVES[function](before, *args[1:], **kwargs)])
         return result

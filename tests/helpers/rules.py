@@ -7,7 +7,7 @@ import pytest
 from monai.data import Dataset
 
 import monai_fgbg as ours
-from monai_fgbg.preparation import scan
+from monai_fgbg.arrays import whole
 from tests.helpers import KEYS, refused, warnings_are
 
 LOAD, MODES = mt.LoadImaged(KEYS, ensure_channel_first=True), ("bilinear", "nearest")
@@ -45,7 +45,7 @@ WAYS = {
 
 @pytest.fixture(params=[0, 1 << 17], ids=["folded", "small"])
 def any_size(request, monkeypatch):
-    monkeypatch.setattr(scan, "SMALLEST", request.param)
+    monkeypatch.setattr(whole, "SMALLEST", request.param)
 
 
 def assert_refused(rule, steps, case, *phrases, **options):

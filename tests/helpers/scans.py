@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
-from monai_fgbg.preparation import scan
+from monai_fgbg.arrays import whole
 
 
 @pytest.fixture
 def folds_small_cases(monkeypatch):
-    monkeypatch.setattr(scan, "SMALLEST", 0)
+    monkeypatch.setattr(whole, "SMALLEST", 0)
 
 
 def affine(sizes, angles=(0, 0, 0), axes=(0, 1, 2), shear=0.0):
@@ -49,3 +49,13 @@ def write_case(folder, grid="3 mm", dtype="<i2", channels=None, scaling=None, en
         files[key] = str(folder / f"{key}{ending}")
         nibabel.save(nifti, files[key])
     return files
+
+
+def not_folded(fast):
+    """The steps that can be folded, and have run as they are."""
+    return [f"{line.name}: {line.reason}" for line in fast.report.lines if line.fallbacks]
+
+
+def assert_folded(fast):
+    lines = [line for line in fast.report.lines if not line.is_added and line.name not in ("Peek", "Lambdad")]
+    assert lines and [f"{line.name}: {line.reason}" for line in lines if not line.is_folded] == []

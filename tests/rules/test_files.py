@@ -15,7 +15,7 @@ import SimpleITK
 from monai.data import Dataset, NibabelReader
 
 import monai_fgbg as ours
-from monai_fgbg.preparation import scan
+from monai_fgbg.arrays import whole
 from monai_fgbg.rules.rule import RefusedError
 from tests.helpers import AFFINE, assert_same
 from tests.helpers.commands import VERSION_2, check, check_one, sample
@@ -57,7 +57,7 @@ every_way = pytest.mark.parametrize("way", WAYS.values(), ids=list(WAYS))
 @pytest.fixture(params=["small", "large", "large, no extras"])
 def size(request, monkeypatch):
     if request.param != "small":
-        monkeypatch.setattr(scan, "SMALLEST", 1)
+        monkeypatch.setattr(whole, "SMALLEST", 1)
     if "no extras" in request.param:
         monkeypatch.setitem(sys.modules, "imagecodecs", None)
 
@@ -93,7 +93,7 @@ def test_members_and_what_follows_them(end, tmp_path):
     (path := tmp_path / "a.nii.gz").write_bytes(b"".join(members) + end)
     chain = ours.accelerate([load()])
     np.testing.assert_array_equal(chain({"image": path})["image"][0], VOXELS)
-    assert ("ran as it is" in str(chain.report)) == (scan.SMALLEST > 1)
+    assert any(line.fallbacks for line in chain.report.lines) == (whole.SMALLEST > 1)
 
 
 @every_way

@@ -17,9 +17,11 @@ from hypothesis import strategies as st
 from monai.data import CacheDataset, MetaTensor, PersistentDataset
 
 import monai_fgbg as ours
-from monai_fgbg.preparation import loading, sampling_grid, scan
+from monai_fgbg.arrays import whole
+from monai_fgbg.compiler import report
+from monai_fgbg.kernels import grid_sample
 from tests.helpers import KEYS, assert_same, entries, raises_inside_compose
-from tests.helpers.scans import AFFINES, write_case
+from tests.helpers.scans import AFFINES, assert_folded, not_folded, write_case
 
 pytestmark = pytest.mark.usefixtures("folds_small_cases")
 MODES = "bilinear", "nearest"
@@ -41,10 +43,6 @@ def spleen():
     ]
 
 
-def not_folded(fast):
-    return [f"{line.name}: {line.reason}" for line in fast.report.lines if "ran as it is" in line.reason]
-
-
 def compare(steps, case, folded=True):
     fast = ours.accelerate(steps)
     found, expected = fast(copy.deepcopy(case)), mt.Compose(steps)(copy.deepcopy(case))
@@ -53,7 +51,8 @@ def compare(steps, case, folded=True):
     for key in KEYS:
         traces = (getattr(each.get(key), "applied_operations", ()) for each in (found, expected))
         assert all(mine["id"] == theirs["id"] for mine, theirs in zip(*traces))
-    assert not folded or not not_folded(fast)
+    if folded:
+        assert_folded(fast)
     return fast
 
 
@@ -69,6 +68,14 @@ STEPS = {
     "normalize given": lambda: mt.NormalizeIntensityd("image", 30.0, 7.0, nonzero=True),
     "threshold": lambda: mt.ThresholdIntensityd("image", 40, above=False, cval=40),
     "cast": lambda: mt.CastToTyped(KEYS, (np.float64, torch.uint8)),
+    "half": lambda: mt.CastToTyped("image", torch.float16),
+    "mapped labels": lambda: mt.MapLabelValued("label", (1, 4), (4, 3)),
+    "filtered labels": lambda: mt.LabelFilterd("label", (2, 4)),
+    "edge": lambda: mt.SpatialPadd(KEYS, 30, mode=("edge", "reflect")),
+    "flip": lambda: mt.Flipd(KEYS, (0, 2)),
+    "turn": lambda: mt.Rotate90d(KEYS, 3, (0, 2)),
+    "rotation": lambda: mt.Rotated(KEYS, (0.3, 0, 0.1), mode=MODES),
+    "zoom": lambda: mt.Zoomd(KEYS, 0.8, ("trilinear", "nearest")),
     "BraTS": lambda: mt.ConvertToMultiChannelBasedOnBratsClassesd("label"),
     "orientation": lambda: mt.Orientationd(KEYS, "SLP"),
     "foreground": lambda: mt.CropForegroundd(KEYS, "label", allow_smaller=True, margin=(1, 9, 0)),
@@ -164,13 +171,13 @@ def test_percentiles_of_more_than_a_million_voxels(tmp_path):
 
 
 def test_without_libdeflate_the_report_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "has_libdeflate", lambda: False)
+    monkeypatch.setattr(report, "has_libdeflate", lambda: False)
     assert "monai_fgbg[gzip]" in str(compare(spleen(), write_case(tmp_path)).report)
 
 
-def test_without_numba_all_steps_run_as_they_are(tmp_path, monkeypatch):
+def test_without_numba_the_steps_fold_and_the_report_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
-    assert str(compare(spleen(), write_case(tmp_path), folded=False).report).count("monai_fgbg[numba]") == 7
+    assert str(compare(spleen(), write_case(tmp_path)).report).count("monai_fgbg[numba]") == 7
 
 
 def test_another_format_is_read_by_monai_and_the_later_steps_fold(tmp_path):
@@ -203,38 +210,37 @@ def test_a_users_step_gets_what_monai_would_give_it(tmp_path):
 @pytest.mark.parametrize(
     ("step", "reason"),
     [
-        (mt.Spacingd(KEYS, 2, mode=(3, 0)), "the order of a spline"),
+        (mt.Spacingd(KEYS, 2, mode=(3, 0)), "the kernels lack the mode '3'"),
         (mt.Spacingd(KEYS, 2, mode=MODES, padding_mode="reflection"), "its padding_mode is reflection"),
-        (mt.SpatialPadd(KEYS, 30, mode="edge"), "another mode than constant"),
-        (mt.CastToTyped(KEYS, torch.float16), "it works on torch.float16"),
-        (mt.EnsureTyped(KEYS, track_meta=False), "its result is not a MetaTensor"),
+        (mt.SpatialPadd(KEYS, 30, mode="minimum"), "it does not move voxels as we know it to"),
+        (mt.SpatialPadd(KEYS, 30, mode="wrap"), "the kernels pad only with"),
     ],
 )
 def test_the_report_says_why_a_step_ran_as_it_is(step, reason, tmp_path):
-    (line,) = not_folded(compare([load(), step], write_case(tmp_path), folded=False))
-    assert line.startswith(type(step).__name__) and "on 1 case(s)" in line and reason in line
+    _, line = compare([load(), step], write_case(tmp_path), folded=False).report.lines
+    assert (line.name, line.status, line.is_folded) == (type(step).__name__, "run as it is", False)
+    assert reason in line.reason
 
 
 def test_small_cases_are_left_to_monai(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "SMALLEST", 1 << 17)
+    monkeypatch.setattr(whole, "SMALLEST", 1 << 17)
     lines = not_folded(compare(spleen(), write_case(tmp_path), folded=False))
     assert len(lines) == 6 and all("its input is small" in line for line in lines)
 
 
-def test_a_torch_that_rounds_otherwise_is_noticed(tmp_path, monkeypatch):
+def test_a_spacing_folds_where_torch_rounds_in_a_way_of_its_own(tmp_path, monkeypatch):
     exact = torch.nn.functional.grid_sample
 
     def off_by_one_bit(values, grid, *arguments):
         return exact(values, grid.nextafter(torch.ones(())), *arguments)
 
-    assert sampling_grid._is_fused.__wrapped__(torch.float64) is not None
-    monkeypatch.setattr(torch.nn.functional, "grid_sample", off_by_one_bit)
-    assert sampling_grid._is_fused.__wrapped__(torch.float64) is None
-    monkeypatch.undo()
-    monkeypatch.setattr(scan, "SMALLEST", 0)
-    monkeypatch.setattr(sampling_grid, "_is_fused", lambda _: None)
-    (line,) = not_folded(compare(spleen(), write_case(tmp_path), folded=False))
-    assert "Spacingd" in line and "this build of torch" in line
+    with monkeypatch.context() as patched:
+        patched.setattr(torch.nn.functional, "grid_sample", off_by_one_bit)
+        chosen = grid_sample._is_fused.__wrapped__(torch.float64)
+    monkeypatch.setattr(grid_sample, "_is_fused", lambda _: chosen)
+    steps, case = [load(), mt.Spacingd(KEYS, (1.7, 1.3, 2.3), mode=MODES)], write_case(tmp_path, "oblique")
+    assert_same((fast := ours.accelerate(steps))(case), mt.Compose(steps)(case), rounding=1e-5)
+    assert_folded(fast)
 
 
 def test_a_truncated_file_raises_monais_error(tmp_path):
@@ -279,7 +285,7 @@ def test_seeded_patches_under_each_dataset(kind, tmp_path):
 def test_an_entry_that_monais_steps_have_made_stays_fresh(tmp_path, monkeypatch):
     case = write_case(tmp_path, "oblique")
     with monkeypatch.context() as patched:
-        patched.setattr(scan, "SMALLEST", 1 << 30)
+        patched.setattr(whole, "SMALLEST", 1 << 30)
         ours.PatchCacheDataset([case], ours.accelerate(training()), tmp_path / "cache")[0]
     before = {path: path.read_bytes() for path in entries(tmp_path / "cache")}
     fast = ours.accelerate(training())

@@ -14,9 +14,9 @@ from monai.engines import SupervisedEvaluator
 from scipy.ndimage import uniform_filter
 
 import monai_fgbg as ours
-from monai_fgbg.postprocessing import scores as scores_module
+from monai_fgbg.arrays import volumes
 from tests.helpers import KEYS, assert_same, needs_cuda, unless_old_monai
-from tests.helpers.scans import AFFINES, write_case
+from tests.helpers.scans import AFFINES, assert_folded, not_folded, write_case
 
 pytestmark = pytest.mark.usefixtures("folds_small_cases")
 MODES = "bilinear", "nearest"
@@ -24,7 +24,7 @@ MODES = "bilinear", "nearest"
 
 @pytest.fixture(autouse=True)
 def several_slabs(monkeypatch):
-    monkeypatch.setattr(scores_module, "SLAB_VALUES", {"cpu": 3000, "cuda": 20000})
+    monkeypatch.setattr(volumes, "SLAB_VALUES", {"cpu": 3000, "cuda": 20000})
 
 
 def spacing(**options):
@@ -61,14 +61,11 @@ def invert(chain, nearest=False, **options):
     return mt.Invertd("pred", chain, "image", nearest_interp=nearest, **options)
 
 
-def not_folded(fast):
-    return [f"{line.name}: {line.reason}" for line in fast.report.lines if "ran as it is" in line.reason]
-
-
 def compare(steps, case, rounding=0.0, ties=0.0, folded=True):
     fast = ours.accelerate(steps)
     found, expected = fast(copy.deepcopy(case)), mt.Compose(steps)(copy.deepcopy(case))
-    assert not folded or not not_folded(fast)
+    if folded:
+        assert_folded(fast)
     if ties:
         assert found["pred"].shape == expected["pred"].shape
         assert (found["pred"].as_tensor() != expected["pred"].as_tensor()).float().mean() <= ties
@@ -170,9 +167,9 @@ def test_a_trace_that_an_accelerated_chain_has_written(front, tmp_path):
 
 
 def test_a_record_that_we_do_not_know_is_undone_by_monai_and_reported(tmp_path):
-    chain, case = prepared(tmp_path, [spacing(), mt.Rotated(KEYS, (0.2, 0, 0), mode=MODES), mt.Flipd(KEYS, 0)])
+    chain, case = prepared(tmp_path, [spacing(), mt.Affined(KEYS, (0.2, 0, 0), mode=MODES), mt.Flipd(KEYS, 0)])
     (line,) = not_folded(compare([invert(chain), ARGMAX], case, ties=1e-4, folded=False))
-    assert "MONAI undid Rotated" in line
+    assert "MONAI undid Affined" in line
 
 
 @unless_old_monai("does not invert it")
@@ -184,9 +181,9 @@ def test_a_normalization_is_undone_before_the_scores_grow(tmp_path, monkeypatch)
 
 
 def watch_results(monkeypatch):
-    sizes, new_tensor = [], scores_module.new_tensor
+    sizes, new_tensor = [], volumes.new_tensor
     monkeypatch.setattr(
-        scores_module, "new_tensor", lambda shape, *more: sizes.append(shape) or new_tensor(shape, *more)
+        volumes, "new_tensor", lambda shape, *more: sizes.append(shape) or new_tensor(shape, *more)
     )
     return sizes
 
@@ -231,11 +228,11 @@ def test_the_array_forms(steps, wrap, tracked):
     set_track_meta(tracked)
     for data in (scores, [scores, scores]):
         assert_same(fast(data), mt.Compose(steps)(data))
-    assert {(line.status, line.reason) for line in fast.report.lines} == {("folded", "it is folded")}
+    assert {(line.status, line.is_folded) for line in fast.report.lines} == {("folded", True)}
 
 
-def test_a_label_that_is_no_class_raises_as_in_monai():
-    with pytest.raises(RuntimeError, match="AsDiscrete"):
+def test_a_label_that_is_no_class_is_refused():
+    with pytest.raises(ValueError, match="to_onehot=2 has no class for the label value 2"):
         ours.accelerate([mt.AsDiscrete(to_onehot=2)])(torch.full((1, 4, 4, 4), 2.0))
 
 
