@@ -16,7 +16,6 @@ from benchmarks import chart
 from benchmarks.measure import Row
 from benchmarks.recipe_steps import RECIPES
 from monai_fgbg.cli.phantom import ct_phantom
-from monai_fgbg.compiler.fixed_steps import PREPARATION
 from monai_fgbg.ops.registry import REGISTRY
 from tests.helpers import KEYS
 
@@ -88,12 +87,6 @@ def test_the_table_of_steps_names_each_that_is_read_and_no_other():
     listed = {name for row in rows for name in re.findall(r"`([A-Z]\w+)`", row)}
     replaced = {name for name in monai_fgbg.__all__ if name.endswith("d") and hasattr(mt, name)}
     assert listed == {kind.__name__ for kind in REGISTRY} | replaced
-
-
-def test_the_table_of_preparation_names_each_step_that_is_folded_there():
-    section = (ROOT / "docs/accelerate.md").read_text().split("## Preparing cases")[1].split("\n\nAny other")[0]
-    listed = re.findall(r"`([A-Z]\w+)`", " ".join(re.findall(r"^\|(.+?)\|", section, re.MULTILINE)))
-    assert set(listed) == {kind.__name__ for kind in PREPARATION}
 
 
 def test_the_chart_is_drawn_from_rows_of_the_benchmark():

@@ -15,7 +15,7 @@ from .._core.compiled import has_numba
 from .._core.tables import aligned
 from ..kernels.backends.triton.validation import WRONG_VALUES, is_validated, usual_variants, verdicts
 from ..loader.devices import checked_device
-from .trials import loader_differences, nnunet_differences, step_differences, timings
+from .trials import loader_differences, nnunet_differences, step_differences, timings, whole_differences
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = _device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    checks = dict([*step_differences(device), *loader_differences(device), *nnunet_differences(device)])
+    checks = dict(
+        [*step_differences(device), *whole_differences(), *loader_differences(device), *nnunet_differences(device)]
+    )
     for variant in usual_variants() if device.type == "cuda" else ():
         is_validated(variant, device)
     measured = dict(timings(device))

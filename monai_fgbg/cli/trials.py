@@ -20,6 +20,8 @@ from monai.data import CacheDataset, MetaTensor, list_data_collate
 from .._core.compiled import on_plain_torch
 from .._core.names import root_cause
 from ..compiler.accelerate import accelerate
+from ..compiler.fixed_steps import on_trial
+from ..compiler.verify import example_difference, whole_trials
 from ..loader.devices import on_device
 from ..loader.loader import PatchLoader
 from ..nnunet.cases import PreprocessedCase
@@ -48,6 +50,12 @@ def step_differences(device: torch.device) -> Iterator[Outcome]:
     for shape in SHAPES:
         for name, step in examples(len(shape)).items():
             yield f"{name}, {len(shape)}D", _guarded(partial(_step_difference, step, _case(shape), device))
+
+
+def whole_differences() -> Iterator[Outcome]:
+    """For each fixed step and each inverse: how it differs from MONAI's on whole volumes, if it does."""
+    for name, chain, kind in whole_trials():
+        yield f"{name}, whole", _guarded(partial(example_difference, chain, kind, on_trial))
 
 
 def _step_difference(step: Callable[[], Any], case: dict[str, MetaTensor], device: torch.device) -> str | None:

@@ -87,12 +87,25 @@ def _fixed_examples(transform: Any) -> Iterator[mt.Compose]:
             yield inverted_example(next(example for example in made if kind in map(type, leaves(example))))
 
 
-def example_difference(chain: mt.Compose, kind: type, folding: Folding, rank: int = 3) -> str | None:
+def whole_trials() -> Iterator[tuple[str, mt.Compose, type]]:
+    """Each example that is folded on whole volumes, and each inverse: its name, its chain and the class that it tries."""
+    seen = set()
+    for kind, entry in REGISTRY.items():
+        for name in [name for name in entry.examples if name not in seen and not issubclass(kind, mt.Compose)]:
+            seen.add(name)
+            if is_cacheable(example := entry.examples[name](3)):
+                yield name, mt.Compose(example), kind
+            steps = [step for step in leaves(example) if REGISTRY.get(type(step)) is entry]
+            if op_of(steps[0]).is_traceable:
+                yield f"{name}, inverted", inverted_example(entry.examples[name](3)), mt.Invertd
+
+
+def example_difference(chain: mt.Compose, kind: type, folding: Folding) -> str | None:
     """How the `chain` of an example differs from MONAI on whole volumes, if it does.
 
     The steps before the first that shares the op of `kind` only make the input, so MONAI runs those.
     """
-    steps, shape = list(leaves(chain)), _SHAPES[3 - rank]
+    steps, shape = list(leaves(chain)), _SHAPES[0]
     first = next(at for at, step in enumerate(steps) if REGISTRY.get(type(step)) is REGISTRY[kind])
     case = {"image": _image(2, shape), "label": _on_a_grid((_pattern(1, shape) % 3).float())}
     with tempfile.TemporaryDirectory() as folder, folding_any_size():

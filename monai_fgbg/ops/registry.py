@@ -57,7 +57,6 @@ class Entry(NamedTuple):
 
 REGISTRY: dict[type, Entry] = {}  # a subclass is not in it, since it may do anything
 EXAMPLES: dict[str, Example] = {}
-WHOLE_EXAMPLES: dict[str, Example] = {}
 
 
 def folds(
@@ -78,15 +77,14 @@ def folds(
     def register(read: Read) -> Read:
         REGISTRY.update(dict.fromkeys(classes, Entry(read, generators, {**examples, **whole_examples})))
         EXAMPLES.update(examples)
-        WHOLE_EXAMPLES.update(whole_examples)
         return read
 
     return register
 
 
-def examples(rank: int, of: Mapping[str, Example] = EXAMPLES) -> dict[str, Callable[[], Any]]:
-    """For the name of each example, a function that makes its step for cases with `rank` spatial axes."""
-    return {name: partial(make, rank) for name, make in of.items()}
+def examples(rank: int) -> dict[str, Callable[[], Any]]:
+    """For the name of each example for patches, a function that makes its step for cases with `rank` spatial axes."""
+    return {name: partial(make, rank) for name, make in EXAMPLES.items()}
 
 
 def op_of(step: Any, context: ReadContext | None = None) -> Op:

@@ -93,7 +93,11 @@ def _read_random_rotation(step: mt.RandRotated, context: ReadContext) -> Rotate:
     return Rotate(**context.basics(step, step, inner, "Rotate"), **fields, keeps_size=inner.keep_size, ranges=ranges)
 
 
-@folds(mt.Rotated, examples={"fixed rotation": lambda _: mt.Rotated(KEYS, 0.3, mode=MODES, padding_mode="reflection")}, whole_examples={"rotation of a volume": lambda _: mt.Rotated(KEYS, 0.3, False, MODES)})
+@folds(
+    mt.Rotated,
+    examples={"fixed rotation": lambda _: mt.Rotated(KEYS, 0.3, mode=MODES, padding_mode="reflection")},
+    whole_examples={"rotation of a volume": lambda _: mt.Rotated(KEYS, 0.3, False, MODES)},
+)
 def _read_rotation(step: mt.Rotated, context: ReadContext) -> Rotate:
     inner = step.rotator
     fields = grid_sample_fields(with_defaults(modes_of(step), inner))

@@ -10,7 +10,6 @@ from typing import Any
 
 import monai.transforms as mt
 import nibabel
-import numpy as np
 from monai.utils import MetaKeys
 
 from .._core.arrays import plain
@@ -62,7 +61,7 @@ class _ReadBack(mt.MapTransform):
 
     def __call__(self, data: Any) -> Any:
         files: Any = {key: nibabel.load(data[key].meta[MetaKeys.SAVED_TO]) for key in self.keys}
-        return data | {f"{key} file": (file.header.binaryblock, np.array(file.dataobj)) for key, file in files.items()}
+        return data | {f"{key} file": (file.header.binaryblock, file.get_fdata()) for key, file in files.items()}
 
 
 def _example(_: int) -> mt.Compose:

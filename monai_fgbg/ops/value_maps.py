@@ -50,7 +50,7 @@ class MapValues(KeyedOp):
         )
 
     def test_input(self, key: Hashable, shape: tuple[int, ...]) -> TestInput:
-        return TestInput(shape, is_label=self.keeps_type)
+        return TestInput(shape, values=(0, 6))  # which gives whole numbers, as a label has
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
         fits = all(self._pass(key, spec) for key, spec in specs.items())

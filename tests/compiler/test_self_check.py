@@ -13,7 +13,7 @@ from monai_fgbg.compiler.verify import why_op_differs
 from monai_fgbg.kernels.job import CLIP, MULTIPLY, PointOp
 from monai_fgbg.ops.bookkeeping import Rearrange
 from monai_fgbg.ops.containers import Choice
-from monai_fgbg.ops.registry import REGISTRY, ReadContext
+from monai_fgbg.ops.registry import EXAMPLES, REGISTRY, ReadContext
 from monai_fgbg.transforms.compose import leaves
 from tests.helpers import KEYS, assert_close, one_warning, two_channel_case, unfolded, warnings_are
 
@@ -67,7 +67,8 @@ def test_a_changed_cropper_is_not_replaced(monkeypatch):
     assert_close(fast(case), chain(case))
 
 
-CHECKED = set(REGISTRY) - {mt.Spacingd, mt.Orientationd}  # these two are folded only on request
+CHECKED = {kind for kind, entry in REGISTRY.items() if entry.examples.keys() & EXAMPLES.keys()}  # on patches
+CHECKED = CHECKED - {mt.Activations, mt.AsDiscrete} | {mt.SqueezeDimd}
 
 
 def public_steps():
@@ -93,6 +94,11 @@ def public_steps():
         mt.AsDiscreted("label", to_onehot=14),
         mt.AsDiscreted("label", threshold=0.5),
         mt.AsDiscreted("label", threshold=127),
+        mt.Activationsd("image", sigmoid=True),
+        mt.ThresholdIntensityd("image", 0.1),
+        mt.MapLabelValued("label", (1, 2), (2, 1)),
+        mt.LabelFilterd("label", (2, 3)),
+        mt.CenterScaleCropd(KEYS, 0.8),
         mt.Flipd(KEYS, 2),
         mt.Rotate90d(KEYS),
         mt.BorderPadd(KEYS, 16),

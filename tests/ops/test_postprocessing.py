@@ -14,6 +14,7 @@ from monai.engines import SupervisedEvaluator
 from scipy.ndimage import uniform_filter
 
 import monai_fgbg as ours
+from monai_fgbg._core.compiled import is_on_plain_torch
 from monai_fgbg.arrays import volumes
 from tests.helpers import KEYS, assert_same, needs_cuda, unless_old_monai
 from tests.helpers.scans import AFFINES, assert_folded, not_folded, write_case
@@ -181,10 +182,14 @@ def test_a_normalization_is_undone_before_the_scores_grow(tmp_path, monkeypatch)
 
 
 def watch_results(monkeypatch):
+    """The shapes of the tensors that are made, apart from those of the comparison with MONAI."""
     sizes, new_tensor = [], volumes.new_tensor
-    monkeypatch.setattr(
-        volumes, "new_tensor", lambda shape, *more: sizes.append(shape) or new_tensor(shape, *more)
-    )
+
+    def watched(shape, *more, **options):
+        sizes.extend([] if is_on_plain_torch() else [shape])
+        return new_tensor(shape, *more, **options)
+
+    monkeypatch.setattr(volumes, "new_tensor", watched)
     return sizes
 
 

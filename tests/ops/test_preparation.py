@@ -200,7 +200,7 @@ def test_a_users_step_gets_what_monai_would_give_it(tmp_path):
 
     class Peek(mt.Transform):
         def __call__(self, data):
-            seen.append(copy.deepcopy(data))
+            seen.append(pickle.loads(pickle.dumps(data)))  # a deep copy shares pixdim, which Spacingd edits
             return data
 
     compare([*spleen()[:4], Peek(), *spleen()[4:]], write_case(tmp_path, "oblique"))
