@@ -96,7 +96,7 @@ def whole_trials() -> Iterator[tuple[str, mt.Compose, type]]:
             if is_cacheable(example := entry.examples[name](3)):
                 yield name, mt.Compose(example), kind
             steps = [step for step in leaves(example) if REGISTRY.get(type(step)) is entry]
-            if op_of(steps[0]).is_traceable:
+            if any(op_of(step).is_traceable for step in steps):
                 yield f"{name}, inverted", inverted_example(entry.examples[name](3)), mt.Invertd
 
 

@@ -168,7 +168,7 @@ class Op:
 
     def why_not_for_patches(self) -> str | None:
         """Why it cannot join a group, so that only its `exact` form serves."""
-        return "it is in array form" if self.keys == (None,) else None
+        return None
 
     def exact(self, step: Any) -> Op:
         """The op for its fixed `step` on whole volumes, where every rounding is MONAI's, or an `UnsupportedError`.

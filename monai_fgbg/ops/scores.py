@@ -22,6 +22,8 @@ from ..kernels.job import AT_LEAST, PointOp
 from .op import ArraySpec, ArraySpecs, Effects, Generators, KeyedOp, Kind, TestInput
 from .registry import ReadContext, folds, numbers
 
+_ARRAY_FORM = "it is in array form"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Activate(KeyedOp):
@@ -30,6 +32,9 @@ class Activate(KeyedOp):
     is_softmax: Mapping[Hashable, bool]
 
     kind = Kind.POINT
+
+    def why_not_for_patches(self) -> str | None:
+        return _ARRAY_FORM if self.keys == (None,) else None
 
     def obstacle(self, specs: ArraySpecs) -> str | None:
         return (
@@ -65,7 +70,7 @@ class Discretize(KeyedOp):
         is_plain = not any(each.takes_argmax or each.rounding for each in self.by_key.values())
         if not (is_plain and self.dtype is torch.float32):
             return "it has argmax, rounding or a dtype"
-        return super().why_not_for_patches()
+        return _ARRAY_FORM if self.keys == (None,) else None
 
     def exact(self, step: Any) -> Discretize:
         return replace(self, is_exact=True)

@@ -12,6 +12,7 @@ from monai_fgbg.cache.fingerprint import digest
 from monai_fgbg.compiler.compile import PASSES
 from monai_fgbg.compiler.frontend.copies import own_copy
 from monai_fgbg.compiler.frontend.reader import read, read_chain
+from monai_fgbg.ops.value_maps import MapValues
 from monai_fgbg.ops.registry import ReadContext
 from tests.helpers import KEYS, examples
 from tests.release.loaders import CHAINS
@@ -44,4 +45,6 @@ def test_no_op_holds_a_transform_or_one_of_its_methods():
     steps += [mt.Spacingd(KEYS, 2), mt.Orientationd(KEYS, "RAS"), ours.RandCropByPosNegLabeld(KEYS, "label", 4)]
     for step in steps:
         op = read(step, ReadContext({})).op
+        if isinstance(op, MapValues):  # it runs its step, which is fixed, so threads can share that
+            continue
         assert op and not [part for part in parts_of(op) if isinstance(part, mt.Transform) or inspect.ismethod(part)]

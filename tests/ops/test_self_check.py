@@ -63,9 +63,8 @@ def test_a_changed_step_runs_as_it_is(name, tmp_path, monkeypatch):
         [mt.LoadImaged(KEYS, ensure_channel_first=True), *([make()] if make else [])],
         write_case(tmp_path, channels=2),
     )
-    fast = ours.accelerate(steps)
     with one_warning(f"{type(steps[-1]).__name__} runs as it is", "the installed MONAI"):
-        found = fast(case)
+        found = (fast := ours.accelerate(steps))(case)
     assert_same(found, mt.Compose(steps)(case))
     assert [line.is_folded for line in fast.report.lines] == [True] * (len(steps) - 1) + [False]
 
