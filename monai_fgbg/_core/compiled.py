@@ -48,9 +48,11 @@ def _numba_imports() -> bool:
         return False
     try:
         with starting_up:
-            importlib.import_module("numba")
+            numba = importlib.import_module("numba")
     except ImportError as error:  # such as a NumPy that is too new for it
         warn(f"Numba cannot be imported, so slower code takes its place: {error}", stacklevel=2)
+        return False
+    if numba.config.DISABLE_JIT:  # the kernels would run as Python, and some of their parts not at all
         return False
     if _watchers.setdefault("first", mine := object()) is mine:  # several threads may have come this far
         _watch_compiling()
@@ -95,11 +97,11 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a serial function that releases the GIL. Numba's own threads would not survive a fork."""
     import numba
 
-    from .numba_cache import KernelCache
-
     def compile_lazily(function: Callable[..., Any]) -> Any:
         compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
-        with suppress(RuntimeError):  # there is no folder to which the compiled code can be written
+        with suppress(AttributeError, ImportError, RuntimeError, TypeError):  # then it is compiled in each run
+            from .numba_cache import KernelCache
+
             compiled._cache = KernelCache(function)
         return compiled
 

@@ -22,9 +22,8 @@ _PACKAGE = Path(__file__).parents[1]
 KERNEL_SOURCES = (
     "_core/compiled.py",
     "_core/threads.py",
-    "index/numba_scans.py",
-    "index/segments.py",
     "kernels/job.py",
+    "kernels/scans.py",
     "kernels/tasks.py",
     "kernels/backends/numba/*.py",
 )
@@ -71,10 +70,15 @@ class _Files:
 
 
 class KernelCache(caching.FunctionCache):
-    """The cache of one kernel. Making it raises a RuntimeError if Numba finds no folder that it can write to."""
+    """The cache of one kernel.
+
+    Making it raises a RuntimeError if Numba finds no folder that it can write to, and an AttributeError or a TypeError
+    if Numba's private class has changed.
+    """
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)
+        del self._cache_file  # else a renamed one would stay in use, and serve stale code
         self._cache_file = _Files(self.cache_path, self._impl.filename_base)
 
     def save_overload(self, sig: Any, data: Any) -> None:

@@ -11,9 +11,8 @@ from contextlib import suppress
 import torch
 
 from .. import __version__
-from .._core.compiled import has_numba
 from .._core.tables import aligned
-from ..kernels.backends.triton.validation import WRONG_VALUES, is_validated, usual_variants, verdicts
+from ..kernels.backend import kernels_in_use
 from ..loader.devices import checked_device
 from .trials import loader_differences, nnunet_differences, step_differences, timings, whole_differences
 
@@ -28,16 +27,12 @@ def run(arguments: argparse.Namespace) -> int:
     checks = dict(
         [*step_differences(device), *whole_differences(), *loader_differences(device), *nnunet_differences(device)]
     )
-    for variant in usual_variants() if device.type == "cuda" else ():
-        is_validated(variant, device)
+    kernels_in_use(device)  # which validates them, so that the timings leave that out
     measured = dict(timings(device))
     times = {name: own.milliseconds for name, own in measured.items()}
     peaks = {name: own.gpu_megabytes for name, own in measured.items() if own.gpu_megabytes is not None}
-    kernels = {"on the host": "Numba" if has_numba() else "plain torch, since Numba is not installed"}
-    for (variant, own), fault in verdicts.items():
-        if own == device:
-            kernels[str(variant)] = f"plain torch, because {fault}" if fault else "Triton"
-            checks |= {f"the kernel for each {variant}": fault} if fault == WRONG_VALUES else {}
+    kernels, faults = kernels_in_use(device)
+    checks |= {f"the kernel for each {variant}": fault for variant, fault in faults.items()}
     differences = {name: difference for name, difference in checks.items() if difference}
     versions = _versions(device)
     if arguments.json:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import operator
+import pkgutil
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from monai.transforms import Compose
@@ -16,7 +18,7 @@ from ..kernels.backend import host_backend
 from ..ops.registry import ReadContext
 from ..rules.rule import Allow, allowing, checked_allow
 from ..runtime.fused import Fused
-from ..runtime.generators import missing_worker_seed, note_worker_seed
+from ..runtime.generators import missing_worker_seed, note_worker_seed, randomizables
 from ..runtime.hidden_draws import Uncached
 from ..runtime.logs import ChainLog
 from ..runtime.program import has_patches, leaves_of
@@ -107,8 +109,34 @@ class Accelerated(FoldingCompose):
         with allowing(self._allowed):
             self._program = compile(original, ReadContext(user_ids, options.fast_noise), options.resample_once)
         self.transforms, self._lines = tuple(stages_of(self._program)), lines_of(self._program)
-        self._log = log_of(self._program.steps)
+        self._stages, self._log = self.transforms, log_of(self._program.steps)
         self.refuse_if_wrong()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """It pickles as the user's chain, its options and its generators, and so names none of our modules."""
+        if self.transforms is not self._stages:  # a copy that holds a part of the chain
+            return super().__reduce_ex__(protocol)
+        generators = [part.R for part in randomizables(self._seeded)]
+        return _Exported("accelerate"), (), (self._users_chain, self._options._asdict(), generators)
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+            return
+        chain, options, generators = state
+        Accelerated.__init__(self, chain, Options(**options))
+        for part, generator in zip(randomizables(self._seeded), generators):
+            part.R = generator
+        self.R = generators[0]
+
+    def __copy__(self) -> Accelerated:
+        vars(twin := object.__new__(type(self))).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Accelerated:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _warned(self, strict: bool = False) -> Accelerated:
         """Say what is slow or suspect about it."""
@@ -192,6 +220,18 @@ class Accelerated(FoldingCompose):
             for own, user in zip(traceable_parts(step.transform), step.user_ids)
         }
         return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
+
+
+class _Exported(NamedTuple):
+    """A function of the package, which pickles under its public name, and not under that of its module."""
+
+    name: str
+
+    def __call__(self) -> Any:
+        return pkgutil.resolve_name(f"monai_fgbg:{self.name}")()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (f"monai_fgbg:{self.name}",)
 
 
 def _own_chain(chain: Any, uncached: Sequence[Uncached]) -> tuple[Compose, dict[int, int]]:

@@ -1,7 +1,7 @@
 """The steps that `accelerate` adds to the cached front of a chain.
 
-Cache keys hash the names of these classes and of their attributes, and the name of the module that they are pickled
-under, so those must not change.
+The names of the entries of the patch cache hash the names of these classes and of their attributes, so those must not
+change.
 """
 
 from __future__ import annotations
@@ -188,7 +188,3 @@ class Copied(MapTransform):
         if not isinstance(data, Mapping):
             return with_own_memory(data)
         return {**data, **{key: with_own_memory(data[key]) for key in self.key_iterator(data)}}
-
-
-for _step in (Unstored, Protected, Deferring, Indexing, Copied):
-    _step.__module__ = "monai_fgbg.chains.front"

@@ -29,6 +29,7 @@ from ..ops.inversion import Invert, inverted_example
 from ..ops.op import Kind
 from ..ops.registry import FOLDER, REGISTRY, ReadContext, op_of
 from ..runtime.fused import Fused
+from ..runtime.generators import randomizables
 from ..runtime.introspection import reachable
 from ..runtime.logs import StepLog
 from ..runtime.program import Group, Step
@@ -151,7 +152,7 @@ def _op_differences(step: Step) -> Iterator[str | None]:
         ours = copy.copy(chain)
         ours.transforms = (Fused([Group((*(read(each, ReadContext({})) for each in earlier), own))]),)
         ties = _TIES if step.op.kind in (Kind.WARP, Kind.FILTER) else 0
-        yield _difference(chain, ours, data, ties, _randomizables(theirs), _randomizables(mine))
+        yield _difference(chain, ours, data, ties, randomizables(theirs), randomizables(mine))
 
 
 def _cropper_differences(transform: Any) -> Iterator[str | None]:
@@ -201,16 +202,12 @@ def _small_slice(given: slice) -> slice:
     return slice(start, given.stop and (3 if given.stop > 0 else -1), given.step)
 
 
-def _randomizables(transform: Any) -> list[mt.Randomizable]:
-    return [part for part in reachable(transform) if isinstance(part, mt.Randomizable)]
-
-
 def _twins(transform: Any) -> list[Any]:
     """Two copies whose generators are alike, and yet each is unlike the others of its copy."""
-    generators = [part.R for part in _randomizables(transform)]
+    generators = [part.R for part in randomizables(transform)]
     twins = [copy.deepcopy(transform, {id(each): each for each in generators}) for _ in range(2)]
     for twin in twins:
-        for seed, part in enumerate(_randomizables(twin)):
+        for seed, part in enumerate(randomizables(twin)):
             part.R = np.random.RandomState(seed)
     return twins
 

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
 from .._core.arrays import Array, copy_as_tensor, numpy_if_on_host, to_numpy, torch_dtype
-from .._core.compiled import has_numba, import_kernels, is_compilable
 from .._core.interop import as_plain_tensors
 from .._core.limits import require_scannable
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
 from ..geometry.plan import Window, all_channels
+from ..kernels.scans import scan_kernels
 from ..volumes.formats.memory import MemoryReader, layout_grain
 from ..volumes.sources import Source
 from ..volumes.volume import Volume
@@ -155,13 +153,7 @@ def beside(values: Array, other: Array) -> Any:
 
 
 def compiled_scans(voxels: int, *inputs: Source | None) -> Any:
-    """The module of Numba scans, if they can read `inputs` and are worth loading for so many `voxels`; else None.
-
-    A loader's worker may live for only one epoch, so it uses them only if it has inherited them.
-    """
-    name = f"{__package__}.numba_scans"
-    if voxels < (COMPILED_VOXELS if name in sys.modules else math.inf if get_worker_info() else 8 * COMPILED_VOXELS):
+    """The module of Numba scans, if they can read `inputs` and are worth loading for so many `voxels`; else None."""
+    if voxels < COMPILED_VOXELS:
         return None
-    arrays = [readable(data) for data in inputs if data is not None]
-    usable = all(is_compilable(array) and array.ndim <= 4 and array.strides[-1] == array.itemsize for array in arrays)
-    return import_kernels(name) if usable and has_numba() else None
+    return scan_kernels(voxels, COMPILED_VOXELS, [readable(data) for data in inputs if data is not None])

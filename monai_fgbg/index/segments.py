@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.arrays import to_numpy
+from ..kernels.scans import ROW_BITS as ROW_BITS
+from ..kernels.scans import ROW_BYTES as ROW_BYTES
+from ..kernels.scans import BitRows as BitRows
 
-ROW_BITS = 2048
-ROW_BYTES = ROW_BITS // 8
 BITS_PER_RUN = 96  # what a solid segment costs to store
 
 _NO_ROWS = np.empty((0, ROW_BYTES), np.uint8)
@@ -34,14 +35,6 @@ class Piece(NamedTuple):
     counts: np.ndarray
     mixed: np.ndarray
     rows: np.ndarray
-
-
-class BitRows(NamedTuple):
-    """Rows of bits, with the flat position at which each starts and the number that are set."""
-
-    starts: np.ndarray
-    bits: np.ndarray
-    counts: np.ndarray
 
 
 def in_rows(blocks: Sequence[np.ndarray]) -> np.ndarray:

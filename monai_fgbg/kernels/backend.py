@@ -14,6 +14,7 @@ from .._core.compiled import has_numba, import_kernels, is_compilable
 from ..geometry.grid import Shape
 from .backends.torch import TORCH
 from .backends.triton import TRITON
+from .backends.triton.validation import WRONG_VALUES, is_validated, usual_variants, verdicts
 from .job import Job, PointOps, Taps
 from .tasks import Combine, Numbers
 from .transfers import is_on_host
@@ -72,3 +73,13 @@ def host_backend() -> Backend:
 @cache
 def _numba() -> Backend:
     return cast(Backend, import_kernels(f"{__package__}.backends.numba.backend"))
+
+
+def kernels_in_use(device: torch.device) -> tuple[dict[str, str], dict[str, str]]:
+    """For each kind of kernel on `device`, what does its work; and the faults of those that gave wrong values."""
+    for variant in usual_variants() if device.type == "cuda" else ():
+        is_validated(variant, device)
+    found = {str(variant): fault for (variant, where), fault in verdicts.items() if where == device}
+    in_use = {name: f"plain torch, because {fault}" if fault else "Triton" for name, fault in found.items()}
+    on_host = "Numba" if has_numba() else "plain torch, since Numba is not installed or is turned off"
+    return {"on the host": on_host} | in_use, {name: fault for name, fault in found.items() if fault == WRONG_VALUES}

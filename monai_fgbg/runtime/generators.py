@@ -75,7 +75,7 @@ class Reseeder:
 
     def __init__(self, chain: Any, random: np.random.RandomState | None = None) -> None:
         self.random = random or np.random.RandomState()
-        steps = _randomizables(chain)
+        steps = randomizables(chain)
         for step in steps:
             step.R = self.random
         self._own_ways = list(filter(_seeds_in_its_own_way, steps))
@@ -105,7 +105,7 @@ def missing_worker_seed(chain: Randomizable) -> int | None:
 
 def unseeded_generators(step: Any) -> list[Any]:
     """The generators that `step` may draw from, and that a `Reseeder` does not reach."""
-    seeded = _randomizables(step)
+    seeded = randomizables(step)
     if any(map(_seeds_in_its_own_way, seeded)):
         return []
     reached = {id(each.R) for each in seeded}
@@ -124,7 +124,8 @@ def warn_of_unseeded_steps(chain: Any) -> None:
             )
 
 
-def _randomizables(chain: Any) -> list[Randomizable]:
+def randomizables(chain: Any) -> list[Randomizable]:
+    """All that `chain` holds, however deep, in an order that is the same in every copy of it."""
     return [each for each in reachable(chain) if isinstance(each, Randomizable)]
 
 

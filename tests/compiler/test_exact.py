@@ -65,6 +65,15 @@ def test_the_original_is_left_as_it_is():
     assert pickle.dumps(chain.transforms[1:]) == before
 
 
+def test_a_pickle_names_none_of_our_modules_and_goes_on_with_the_same_draws():
+    fast = ours.accelerate(augmented(), fast_noise=True, allow="blended-classes").set_random_state(4)
+    fast(small_case())
+    twin = pickle.loads(pickled := pickle.dumps(fast))
+    assert b"monai_fgbg." not in pickled and twin._options == fast._options
+    for _ in range(3):
+        assert_close(twin(small_case()), fast(small_case()))
+
+
 @pytest.mark.parametrize(
     "twin", [lambda fast: fast, copy.deepcopy, lambda fast: pickle.loads(pickle.dumps(fast)), ours.accelerate]
 )

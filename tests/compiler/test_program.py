@@ -12,8 +12,8 @@ from monai_fgbg.cache.fingerprint import digest
 from monai_fgbg.compiler.compile import PASSES
 from monai_fgbg.compiler.frontend.copies import own_copy
 from monai_fgbg.compiler.frontend.reader import read, read_chain
-from monai_fgbg.ops.value_maps import MapValues
 from monai_fgbg.ops.registry import ReadContext
+from monai_fgbg.ops.value_maps import MapValues
 from tests.helpers import KEYS, examples
 from tests.release.loaders import CHAINS
 

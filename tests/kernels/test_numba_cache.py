@@ -4,6 +4,7 @@ import ast
 import errno
 import importlib
 import importlib.util
+import subprocess
 import sys
 from pathlib import Path
 
@@ -88,3 +89,20 @@ def test_the_hash_covers_each_file_from_which_a_kernel_imports():
 
 def imports_of(path):
     return [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ImportFrom) and node.level]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setup", "has_kernels"),
+    [("os.environ['NUMBA_DISABLE_JIT'] = '1'", False), ("import numba.core.caching as c; del c.FunctionCache", True)],
+)
+def test_a_numba_that_is_turned_off_or_has_another_cache(setup, has_kernels):
+    script = f"""
+import os
+{setup}
+import monai.transforms as mt, torch, monai_fgbg
+from monai_fgbg._core.compiled import has_numba
+chain, case = mt.Compose([mt.RandSpatialCropd("image", 8), mt.RandFlipd("image", 1)]), {{"image": torch.rand(1, 9, 9, 9)}}
+assert torch.equal(monai_fgbg.accelerate(chain)(case)["image"], chain(case)["image"]) and has_numba() == {has_kernels}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

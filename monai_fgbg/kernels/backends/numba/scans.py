@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.compiled import flat_view, kernel
-from .segments import ROW_BITS, ROW_BYTES, BitRows
+from ...._core.compiled import flat_view, kernel
+from ...scans import ROW_BITS, ROW_BYTES, BitRows
 
 _GATHER_BITS = np.uint64(0x8040201008040201)  # as a factor, it moves the bit of byte i to bit 63 - i
 

@@ -1,1 +1,0 @@
-"""Only the stored name of `compiler.front`."""
