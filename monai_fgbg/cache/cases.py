@@ -78,12 +78,17 @@ class CacheItems:
             return None
         if stat.S_ISREG(status.st_mode):
             return _file_stamps(status)
-        if path not in self._folder_stamps:  # too slow to repeat at every fetch
+        if (stamps := self._folder_stamps.get(path)) is None:  # too slow to repeat at every fetch
             if not (stat.S_ISDIR(status.st_mode) and self._is_source_folder(key, path)):
                 return None
             inside = [(name, *_file_stamps(os.stat(file))) for name, file in files_in(path)]
-            self._folder_stamps[path] = digest([each[:2] for each in inside]), digest([each[2] for each in inside])
-        return self._folder_stamps[path]
+            stamps = digest([each[:2] for each in inside]), digest([each[2] for each in inside])
+            self._folder_stamps[path] = stamps
+        return stamps
+
+    def forget_folders(self) -> None:
+        """Have each source that is a folder looked through again."""
+        self._folder_stamps.clear()
 
     def _is_source_folder(self, key: Hashable, path: str) -> bool:
         """Other fields may name a folder for results, which changes all the time."""

@@ -16,6 +16,7 @@ import torch
 
 from .._core.interop import edit_count
 from ..cache.fingerprint import digest
+from ..cache.read_values import values_read_by
 from ..compiler.staged import StagedChain
 from ..runtime.hidden_draws import GENERATORS
 from ..transforms.compose import leaves
@@ -45,7 +46,7 @@ def settings_of(chain: object) -> list[object]:
 def front_digest(chain: StagedChain) -> str | None:
     """A hash of the cached front of `chain`, with the values that its functions read. None if it has none."""
     with suppress(RecursionError, ValueError):  # a step may refer to a whole trainer, or to a variable that is unset
-        return digest(chain.front().transforms)
+        return digest((chain.front().transforms, values_read_by(chain.front()).hashes))
     return None
 
 

@@ -252,7 +252,8 @@ class PatchLoader:
         """Whether batches for the next epoch may be made in this one: only if we will see what changes between them."""
         source, prepared = self._prepared.source, self._prepared
         is_known = source.is_stored and prepared.keeps_all and self._order.sampler is None
-        return is_known and not self._batches.runs_users_code
+        may_read_files = self._front_is_users and bool(self._storage.patch_cache(source))
+        return is_known and not (self._batches.runs_users_code or may_read_files)
 
     def _upcoming(self, count: int) -> Iterator[list[Any]]:
         return self._batches.with_history(self._epochs.upcoming(count))

@@ -57,10 +57,14 @@ class Front:
 
 
 class _Held(NamedTuple):
-    """A prepared `sample`, and the `stamp` of its case. Beside a patch cache, it has only the volumes on a GPU."""
+    """A prepared `sample`, and the `stamp` of its case.
+
+    Beside a patch cache, it has only the volumes on a GPU, and the id of the `entry` that they were read from.
+    """
 
     stamp: object
     sample: Any
+    entry: str | None = None
 
 
 class PreparedCases:
@@ -114,10 +118,14 @@ class PreparedCases:
         if self._disk is None or position not in self._kept:
             return self._from_memory(position, only_read), None
         if self._is_stored and not self.is_unchanged(position):
+            if position in self._held:
+                self._disk._front.cases.forget_folders()
             self._hold(position, self._stamp(position, self._case(position)), {})
         sample, entry = self._disk._fetch(position, lambda *opened: opened)
-        on_gpu = self._held[position].sample if position in self._held else None
-        return ({**sample, **on_gpu} if on_gpu else sample), entry
+        if (held := self._held.get(position)) is not None and held.entry != entry.header["id"]:
+            self._held[position] = held = _Held(held.stamp, {}, entry.header["id"])
+            self.are_new = True
+        return ({**sample, **held.sample} if held and held.sample else sample), entry
 
     def open_each(self, positions: Sequence[int], only_read: Container[Hashable]) -> Iterator[tuple[Any, Any]]:
         """`open` for the cases of one batch, which a dataset may fetch together."""

@@ -16,7 +16,8 @@ import torch
 from monai.data import MetaTensor
 
 from .._core.arrays import plain
-from .._core.interop import edit_count
+from .._core.interop import edit_count, meta_state
+from ..cache.fingerprint import digest
 from ..index.compact import CompactIndex
 from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr
@@ -74,7 +75,7 @@ def _marks(value: Any, is_read: bool, is_thorough: bool) -> Iterator[object]:
 
 def _contents(value: Any, is_read: bool) -> Iterator[object]:
     if isinstance(value, MetaTensor):
-        yield _checksum(value.affine)
+        yield digest(meta_state(value))
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         yield from _marks(value.tolist(), is_read, True)
     elif isinstance(value, (np.ndarray, torch.Tensor)):

@@ -1,14 +1,16 @@
 """The loader reads the user's random steps again at each pass."""
 
+import os
 from types import SimpleNamespace
 
 import monai.transforms as mt
 import numpy as np
 import pytest
 import torch
+from monai.data import Dataset, MetaTensor, NumpyReader
 
 import monai_fgbg as ours
-from tests.helpers import KEYS, images, light_chain, loader
+from tests.helpers import KEYS, images, light_chain, loader, needs_cuda
 
 
 def chain_with(prob, size=6):
@@ -77,3 +79,59 @@ def test_a_value_that_a_function_reads_from_around_it(threads, at):
     own = loader(steps_of_chain=chain, num_threads=threads, cache_rate=rate)
     for level in range(3):
         assert levels(own) == {level}
+
+
+ARGS = SimpleNamespace(level=0, path=None)
+READERS = {
+    "object": lambda x: x * 0 + ARGS.level,
+    "environment": lambda x: x * 0 + int(os.environ["LEVEL_OF_A_TEST"]),
+    "file": lambda x: x * 0 + int(ARGS.path.read_text()),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*has changed")
+@pytest.mark.parametrize(
+    ("read", "place", "device"),
+    [
+        ("object", "memory", None),
+        *((read, "disk", None) for read in READERS),
+        pytest.param("file", "disk", "cuda", marks=needs_cuda),
+    ],
+)
+def test_what_a_kept_step_reads_is_followed_in_the_very_next_pass(read, place, device, tmp_path, monkeypatch):
+    def set_level(level):
+        if read == "object":
+            monkeypatch.setattr(ARGS, "level", level)
+        monkeypatch.setenv("LEVEL_OF_A_TEST", str(level * (read == "environment")))
+        ARGS.path.write_text(str(level))
+
+    monkeypatch.setattr(ARGS, "path", tmp_path / "level.txt")
+    set_level(0)
+    chain, folder = [mt.Lambdad("image", READERS[read]), light_chain()[0]], tmp_path / "cache"
+    own = loader(steps_of_chain=chain, num_threads=4, cache_dir=folder if place == "disk" else None, device=device)
+    for level in range(3):
+        set_level(level)
+        assert levels(own) == levels(own) == {level}
+
+
+def test_a_folder_that_is_rewritten_under_a_patch_cache(tmp_path):
+    (folder := tmp_path / "series").mkdir()
+    np.save(folder / "slice.npy", np.zeros((1, 4, 4), np.float32))
+
+    class FolderReader(NumpyReader):
+        def read(self, data):
+            return np.load(os.path.join(data[0], "slice.npy"))
+
+    own = loader([{"image": str(folder)}], [mt.LoadImaged("image", FolderReader())], cache_dir=tmp_path / "cache")
+    assert levels(own) == {0}
+    np.save(folder / "slice.npy", np.ones((1, 4, 4), np.float32))
+    assert levels(own) == {1}
+
+
+def test_a_plain_dataset_whose_metadata_is_edited(monkeypatch):
+    monkeypatch.setattr("monai_fgbg.loader.prepared.time.thread_time", lambda: 0)  # so checking never costs too much
+    image = MetaTensor(torch.ones(2, 3, 4), meta={"original_channel_dim": 0})
+    own = ours.PatchLoader(Dataset([{"image": image}], mt.Compose([mt.EnsureChannelFirstd("image")])))
+    assert [batch["image"].shape for batch in own] == [(1, 2, 3, 4)]
+    image.meta["original_channel_dim"] = -1
+    assert [batch["image"].shape for batch in own] == [(1, 4, 2, 3)]
