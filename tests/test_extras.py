@@ -39,7 +39,6 @@ def test_the_package_imports_without_any_extra():
         "h5py",
         "imagecodecs",
         "indexed_gzip",
-        "isal",
         "matplotlib",
         "tifffile",
         "tqdm",

@@ -115,9 +115,8 @@ class StepLog:
             return "the extra monai_fgbg[numba] would fold it"
         with self.lock:
             own = [(reason, count) for (name, reason), count in self.unfolded.items() if name == step_name(step)]
-        slow = isinstance(step, mt.LoadImaged) and not loading.has_libdeflate()
         notes = [f"it ran as it is on {count:,} case(s), because {reason}" for reason, count in own]
-        return "; ".join([*(notes or ["it is folded"]), *["the extra monai_fgbg[gzip] would inflate faster"] * slow])
+        return "; ".join(notes or ["it is folded"])
 
 
 class _Unit(NamedTuple):

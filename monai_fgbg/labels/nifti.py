@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
-import importlib
-import importlib.util
 import io
 import math
 import os
@@ -17,6 +14,7 @@ from typing import Any, BinaryIO
 
 import nibabel
 import numpy as np
+from isal.igzip import IGzipFile
 
 _SLAB_VOXELS = 1 << 23  # transposed at once; a thinner slab would use too little of each cache line that it reads
 _TILE_VOXELS = 1 << 16  # these stay in the cache
@@ -63,8 +61,7 @@ def _in_file_order(voxels: np.ndarray) -> Iterator[np.ndarray]:
 
 def _compressing(file: BinaryIO) -> Any:
     """At its fastest levels, ISA-L packs labels ten times as fast as zlib, and more tightly."""
-    kind = importlib.import_module("isal.igzip").IGzipFile if importlib.util.find_spec("isal") else gzip.GzipFile
-    return kind(filename="", mode="wb", compresslevel=1, fileobj=file, mtime=0)
+    return IGzipFile(filename="", mode="wb", compresslevel=1, fileobj=file, mtime=0)
 
 
 @contextmanager

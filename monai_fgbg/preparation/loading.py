@@ -20,12 +20,12 @@ from .._core.compiled import has_numba
 from .._core.interop import NiftiHeaderReader, loader_of
 from .._core.threads import map_in_threads
 from ..transforms.checked_loading import Files, checked
-from ..volumes.formats.gzipped import has_libdeflate, require_plausible
+from ..volumes.formats.gzipped import require_plausible
 from ..volumes.formats.reader import stamp_of
 from . import scan as scans
 from .scan import Sample, Scan, coded, scan_of, supported
 
-__all__ = ["checked", "ensure_channel_first", "has_libdeflate", "load"]
+__all__ = ["checked", "ensure_channel_first", "load"]
 
 
 def load(step: mt.LoadImaged, sample: Sample) -> Sample:

@@ -3,7 +3,6 @@
 import gzip
 import os
 import signal
-import sys
 import tracemalloc
 from pathlib import Path
 
@@ -76,8 +75,7 @@ def test_a_loaded_scan_goes_back_as_by_monai(tmp_path_factory, change, resample)
     assert_same_files(tmp_path_factory, image.numpy(), dict(image.meta), resample=resample)
 
 
-def test_small_labels_stand_for_a_wider_dtype_and_isal_is_optional(tmp_path_factory, monkeypatch):
-    monkeypatch.setitem(sys.modules, "isal", None)
+def test_small_labels_stand_for_a_wider_dtype(tmp_path_factory):
     assert_same_files(
         tmp_path_factory,
         LABEL.float(),

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from monai.data import CacheDataset, MetaTensor, PersistentDataset
 
 import monai_fgbg as ours
-from monai_fgbg.preparation import loading, sampling_grid, scan
+from monai_fgbg.preparation import sampling_grid, scan
 from tests.helpers import KEYS, assert_same, entries, raises_inside_compose
 from tests.helpers.scans import AFFINES, write_case
 
@@ -161,11 +161,6 @@ def test_percentiles_of_more_than_a_million_voxels(tmp_path):
     voxels = np.random.default_rng(0).integers(-30000, 30000, (101, 100, 100), np.int16)
     nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), name := tmp_path / "large.nii")
     compare([load(), STEPS["percentiles"](), mt.ScaleIntensityd("label")], dict.fromkeys(KEYS, name))
-
-
-def test_without_libdeflate_the_report_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "has_libdeflate", lambda: False)
-    assert "monai_fgbg[gzip]" in str(compare(spleen(), write_case(tmp_path)).report)
 
 
 def test_without_numba_all_steps_run_as_they_are(tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import sys
 
 import h5py
 import monai.transforms as mt
@@ -54,12 +53,10 @@ WAYS = {
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=list(WAYS))
 
 
-@pytest.fixture(params=["small", "large", "large, no extras"])
+@pytest.fixture(params=["small", "large"])
 def size(request, monkeypatch):
     if request.param != "small":
         monkeypatch.setattr(scan, "SMALLEST", 1)
-    if "no extras" in request.param:
-        monkeypatch.setitem(sys.modules, "imagecodecs", None)
 
 
 def flipped(data, at):
@@ -86,7 +83,7 @@ def test_other_gzip_files_are_checked_too(name, tmp_path):
         fast([step], path)
 
 
-@pytest.mark.parametrize("end", [b"", bytes(7), b"signed"])
+@pytest.mark.parametrize("end", [b"", bytes(7), b"signed", b"signed by its sender"])
 @pytest.mark.usefixtures("size")
 def test_members_and_what_follows_them(end, tmp_path):
     members = [gzip.compress(CONTENT[at : at + 5000]) for at in range(0, len(CONTENT) + 5000, 5000)]

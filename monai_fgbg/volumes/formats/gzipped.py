@@ -9,11 +9,13 @@ import io
 import math
 import os
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
+from isal import igzip, isal_zlib
 from nibabel.fileslice import calc_slicedefs, read_segments, threshold_heuristic
 
 from ..._core.limits import require_loadable
@@ -24,12 +26,8 @@ from .reader import Stamp, require_unchanged
 MAX_RATIO = 1032  # deflate cannot compress further
 SEEK_POINTS = 64  # each keeps 32 KiB
 MIN_SPACING = 1 << 18
-GZIP_ERRORS = gzip.BadGzipFile, EOFError, zlib.error
-
-
-def has_libdeflate() -> bool:
-    """Whether imagecodecs is installed, whose libdeflate inflates about three times as fast as Python's zlib."""
-    return importlib.util.find_spec("imagecodecs") is not None
+BLOCK_BYTES = 1 << 20
+GZIP_ERRORS = gzip.BadGzipFile, EOFError, zlib.error, isal_zlib.error
 
 
 def has_seek_index() -> bool:
@@ -63,9 +61,9 @@ def read_window(
         if is_whole or not has_seek_index():
             if not is_whole:
                 _say_once_that_gzip_is_slow()
-            with gzip.open(file) as stream:
+            with igzip.open(file) as stream:
                 values = cut(stream)
-                _read_to_the_end(stream)
+                stream.seek(0, os.SEEK_END)  # only the checksum at the end shows that the voxels are right
             return values
         with _indexed(file, spacing) as stream:
             stream.import_index(fileobj=io.BytesIO(_seek_points(path, stamp, spacing)))
@@ -77,27 +75,21 @@ def inflate_into(path: str, content: Any) -> int:
 
     All members are read to their ends, so a wrong checksum or length raises one of `GZIP_ERRORS`.
     """
-    memory, length = memoryview(content), 0
-    if len(memory) and has_libdeflate():  # it reads one member, and only into memory that holds all of it
-        with open(path, "rb") as file, suppress(RuntimeError, ValueError):
-            if len(importlib.import_module("imagecodecs").gzip_decode(file.read(), out=content)) == len(memory):
-                return len(memory)
-    with gzip.open(path) as stream:
+    with suppress(gzip.BadGzipFile, EOFError):
+        return _inflate(igzip.open, path, memoryview(content))
+    return _inflate(gzip.open, path, memoryview(content))  # ISA-L cannot tell damage from bytes after the last member
+
+
+def _inflate(opened: Callable[[str], Any], path: str, memory: memoryview) -> int:
+    length, rest = 0, bytearray(BLOCK_BYTES)
+    with opened(path) as stream:
         try:
-            while block := stream.read1(1 << 20):
-                room = memory[length : length + len(block)]
-                room[:] = block[: len(room)]
-                length += len(block)
+            while count := stream.readinto1(memory[length : length + BLOCK_BYTES] or rest):
+                length += count
         except gzip.BadGzipFile as error:  # other bytes may follow the last member, as gzip itself allows
-            if length < max(len(memory), 1) or not str(error).startswith("Not a gzipped file"):
+            if opened is not gzip.open or length < max(len(memory), 1) or not str(error).startswith("Not a gzipped"):
                 raise
     return length
-
-
-def _read_to_the_end(stream: Any) -> None:
-    """Only the checksum at the end shows that the voxels are right."""
-    while stream.read(1 << 20):
-        pass
 
 
 def _indexed(file: Any, spacing: int) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from packaging.version import InvalidVersion, Version
 
 from ..._core.limits import require_shallow
 from .calibration import Axis
@@ -115,10 +117,10 @@ def _what_it_is(attributes: dict[str, Any]) -> str:
 def _version(stated: Any) -> int | None:
     if stated is None:
         return None
-    found = re.match(r"0\.(\d{1,9})", str(stated))
-    if not found or not 1 <= int(found[1]) <= NEWEST:
-        raise ValueError(f"it has the OME-Zarr version {stated!r}, and this release reads 0.1 to 0.{NEWEST}")
-    return int(found[1])
+    with suppress(InvalidVersion):
+        if (version := Version(str(stated))).major == 0 and 1 <= version.minor <= NEWEST:
+            return version.minor
+    raise ValueError(f"it has the OME-Zarr version {stated!r}, and this release reads 0.1 to 0.{NEWEST}")
 
 
 def _letter(axis: dict[str, Any]) -> str:

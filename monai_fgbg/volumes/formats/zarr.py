@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from packaging.version import Version
 
 from ..._core.limits import parsed_json, require_loadable
 from ..._core.optional import import_extra
@@ -36,7 +37,7 @@ def _open(path: str) -> Any:
     zarr = import_extra("zarr", "zarr", "Reading Zarr")
     if not is_url(path):
         return zarr.open(path, mode="r")
-    if zarr.__version__.startswith("2."):  # it reads a failed request as an empty chunk
+    if Version(zarr.__version__).major < 3:  # it reads a failed request as an empty chunk
         raise ImportError("Reading Zarr from a URL needs zarr 3, and so Python 3.11.")
     import_extra("fsspec", "remote", "Reading Zarr from a URL")
     try:
