@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
@@ -15,6 +15,7 @@ from monai.data import MetaTensor, NibabelReader, correct_nifti_header_if_necess
 from monai.metrics.hausdorff_distance import _compute_percentile_hausdorff_distance
 from monai.transforms import Lambda, Lambdad, LoadImage, LoadImaged
 from nibabel.volumeutils import apply_read_scaling
+from torch.utils import _pytree
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
 
@@ -61,6 +62,20 @@ def edit_count(tensor: torch.Tensor) -> int:
 def pinned(batch: Any) -> Any:
     """`batch` with its tensors in pinned memory, as a DataLoader with `pin_memory` gives it."""
     return pin_memory(batch)
+
+
+def leaves_in(tree: Any) -> list[Any]:
+    """All that lies in the mappings, lists and tuples of `tree`, also in those of classes that torch does not know."""
+    found = []
+    for leaf in _pytree.tree_leaves(tree):
+        is_container = isinstance(leaf, (Mapping, list, tuple))
+        found += leaves_in([*(leaf.values() if isinstance(leaf, Mapping) else leaf)]) if is_container else [leaf]
+    return found
+
+
+def map_leaves(change: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree` in new containers of the same types, with `change` applied to all that torch does not know as one."""
+    return _pytree.tree_map(change, tree)
 
 
 def store_of_ranks() -> Any:

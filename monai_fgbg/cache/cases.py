@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from .._core.interop import leaves_in
 from .._core.names import file_name
 from .._core.urls import is_url, secrets_in, without_secrets
 from ..volumes.formats.companions import files_in, with_companions
@@ -134,11 +135,9 @@ def contents(case: CacheItem) -> dict[str, str]:
 
 def _named_paths(value: Any) -> Iterator[str]:
     """Every string or path inside `value`, with the files that belong to it."""
-    if isinstance(value, (str, os.PathLike)):
-        yield from with_companions(os.path.expanduser(os.fspath(value)))
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _named_paths(item)
+    for leaf in leaves_in(value):
+        if isinstance(leaf, (str, os.PathLike)):
+            yield from with_companions(os.path.expanduser(os.fspath(leaf)))
 
 
 def _file_stamps(status: os.stat_result) -> tuple[list[int], list[int]]:

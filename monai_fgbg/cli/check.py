@@ -12,10 +12,10 @@ from .._core.optional import progress_bar
 from .._core.tables import aligned
 from ..index.masks import LabelRule
 from .datalist import read_datalist
-from .dataset import Dataset
+from .dataset import CaseList
 from .flags import add_file_arguments, check_size, file_options
 from .folders import cases_in_folders
-from .inspection import Report, Settings, compare_with_dataset, inspect_case, warn_of_shared_cases
+from .inspection import Findings, Settings, compare_with_dataset, inspect_case, warn_of_shared_cases
 
 CLASSES_SHOWN = 5
 
@@ -63,15 +63,15 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
-def _dataset(arguments: argparse.Namespace) -> Dataset:
+def _dataset(arguments: argparse.Namespace) -> CaseList:
     if arguments.datalist and not (arguments.images or arguments.labels):
         return read_datalist(arguments.datalist, arguments.root)
     if arguments.images and arguments.labels and not arguments.datalist:
-        return Dataset(cases_in_folders(arguments.images, arguments.labels))
+        return CaseList(cases_in_folders(arguments.images, arguments.labels))
     raise ValueError("Give either a datalist, or both --images and --labels.")
 
 
-def _print_table(reports: Sequence[Report]) -> None:
+def _print_table(reports: Sequence[Findings]) -> None:
     rows = [("case", "status", "shape", "index", "voxels per class"), *map(_row, reports)]
     for line, report in zip(aligned(rows), (None, *reports)):
         print(line)
@@ -80,7 +80,7 @@ def _print_table(reports: Sequence[Report]) -> None:
                 print(f"    {kind}: {problem}")
 
 
-def _row(report: Report) -> tuple[str, ...]:
+def _row(report: Findings) -> tuple[str, ...]:
     counts = [f"{value}: {count:,}" for value, count in report.class_counts.items()]
     if len(counts) > CLASSES_SHOWN:
         counts[CLASSES_SHOWN:] = [f"and {len(counts) - CLASSES_SHOWN} more"]

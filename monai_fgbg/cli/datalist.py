@@ -7,10 +7,10 @@ from typing import Any
 
 from .._core.limits import parsed_json
 from . import nnunet
-from .dataset import Case, Dataset, is_scan, typed_path
+from .dataset import CaseFiles, CaseList, is_scan, typed_path
 
 
-def read_datalist(path: Path, root: Path | None = None) -> Dataset:
+def read_datalist(path: Path, root: Path | None = None) -> CaseList:
     """The dataset in a JSON list of cases: the Decathlon's, nnU-Net's or MONAI's.
 
     Paths count from `root`, or else from its folder.
@@ -31,7 +31,7 @@ def read_datalist(path: Path, root: Path | None = None) -> Dataset:
         if "file_ending" in sections and not any(file.exists() for case in cases for file in case.images):
             return nnunet.version_2(sections, root)
         if cases:
-            return nnunet.version_1(sections, cases) or Dataset(cases)
+            return nnunet.version_1(sections, cases) or CaseList(cases)
     except ValueError as error:
         raise ValueError(f"{path} is not a valid nnU-Net dataset: {str(error).rstrip('.')}.") from error
     raise ValueError(
@@ -56,7 +56,7 @@ def _lists_cases(section: str, entries: list[Any]) -> bool:
     return known or any(isinstance(entry, dict) and "image" in entry for entry in entries)
 
 
-def _case(entry: Any, root: Path, section: str, position: int) -> Case:
+def _case(entry: Any, root: Path, section: str, position: int) -> CaseFiles:
     fields = entry if isinstance(entry, dict) else {"image": entry}
     paths = {key: _paths(value, root) for key, value in fields.items()}
     images, labels, given = paths.pop("image", ()), paths.pop("label", ()), fields.get("label")
@@ -64,12 +64,14 @@ def _case(entry: Any, root: Path, section: str, position: int) -> Case:
     if are_numbers or ("box" in fields and not any(map(is_scan, labels or ()))):
         labels = ()  # they are the classes of the image or of its boxes
     if not images or labels is None:
-        return Case((), (), f'expected paths under "image" and "label", got {entry!r:.200}', f"{section}[{position}]")
+        return CaseFiles(
+            (), (), f'expected paths under "image" and "label", got {entry!r:.200}', f"{section}[{position}]"
+        )
     others = tuple((key, own) for key, own in paths.items() if own and all(map(is_scan, own)))
-    return Case(images, labels, others=others, section=section)
+    return CaseFiles(images, labels, others=others, section=section)
 
 
-def _needing_a_label(case: Case) -> Case:
+def _needing_a_label(case: CaseFiles) -> CaseFiles:
     if case.labels or case.problem or case.section.lower().startswith("test"):
         return case
     return case._replace(problem=f'it is listed under "{case.section}" with no "label"')

@@ -19,7 +19,7 @@ _SCAN = re.compile(
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net's case_0000, case_0001
 
 
-class Case(NamedTuple):
+class CaseFiles(NamedTuple):
     """The image and label files of one case, or the `problem` that keeps them from being paired."""
 
     images: tuple[Path, ...]
@@ -40,12 +40,12 @@ class Case(NamedTuple):
         return set(numbers) if are_channels and len(set(names)) == 1 and None not in numbers else set()
 
 
-class Dataset(NamedTuple):
+class CaseList(NamedTuple):
     """The cases that a command works on. nnU-Net's also state their `channels` and `labels`, by number, and a label
     that is `ignored`. It has SimpleITK read them unless it names another reader.
     """
 
-    cases: Sequence[Case]
+    cases: Sequence[CaseFiles]
     channels: dict[int, str] | None = None
     labels: dict[int, str] | None = None
     ignored: int | None = None

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .dataset import Case, case_and_channel, stem
+from .dataset import CaseFiles, case_and_channel, stem
 
 _NOT_IMAGES = (".json", ".txt", ".csv", ".md", ".db", ".ini", ".raw", ".zraw", ".img", ".img.gz", ".pkl")
 
 
-def cases_in_folders(images: Path, labels: Path, ending: str = "") -> list[Case]:
+def cases_in_folders(images: Path, labels: Path, ending: str = "") -> list[CaseFiles]:
     """Files paired by name, whatever their extension, unless one `ending` is asked for."""
     by_name: dict[str, tuple[list[Path], list[Path]]] = {}
     for path in files_in(labels, ending):
@@ -28,7 +28,7 @@ def cases_in_folders(images: Path, labels: Path, ending: str = "") -> list[Case]
             problem = f"no label of this name in {labels}" if own_images else f"no image of this name in {images}"
         elif len(own_labels) > 1:
             problem = f"several labels have this name: {', '.join(path.name for path in own_labels)}"
-        cases.append(Case(tuple(own_images), tuple(own_labels[:1]), problem))
+        cases.append(CaseFiles(tuple(own_images), tuple(own_labels[:1]), problem))
     return cases
 
 

@@ -20,14 +20,14 @@ from ..index.runs import find_runs
 from ..rules.files import sheared_affine
 from ..volumes.formats.nifti import nibabel_image
 from ..volumes.volume import Volume
-from .dataset import Case, Dataset, name_of
+from .dataset import CaseFiles, CaseList, name_of
 from .flags import Options
 from .grids import grid_mismatch
 from .scans import is_read_rows_first, one_line, open_files
 
 
 @dataclass
-class Report:
+class Findings:
     """What ``monai-fgbg check`` found in one case. Its fields are those of the JSON output."""
 
     case: str
@@ -52,10 +52,10 @@ class Settings(NamedTuple):
     is_read_by_itk: bool
 
 
-def inspect_case(case: Case, settings: Settings) -> Report:
+def inspect_case(case: CaseFiles, settings: Settings) -> Findings:
     """Open the files of `case`, and report what they hold and what is wrong with them."""
     images, labels = ([without_secrets(name_of(path)) for path in paths] for paths in (case.images, case.labels))
-    report = Report(case.title, images, labels)
+    report = Findings(case.title, images, labels)
     if case.problem:
         report.errors.append(case.problem)
     image = label = None
@@ -84,7 +84,7 @@ def inspect_case(case: Case, settings: Settings) -> Report:
     return report
 
 
-def compare_with_dataset(dataset: Dataset, reports: Sequence[Report]) -> None:
+def compare_with_dataset(dataset: CaseList, reports: Sequence[Findings]) -> None:
     """Add errors for the channels that a case lacks, and for label values that the dataset does not name."""
     numbers = [case.channel_numbers() for case in dataset.cases]
     expected = set(dataset.channels or ()) or set().union(*numbers)
@@ -100,7 +100,7 @@ def compare_with_dataset(dataset: Dataset, reports: Sequence[Report]) -> None:
             report.errors.append(f"the dataset does not name the label values {', '.join(unnamed[:10])}")
 
 
-def warn_of_shared_cases(cases: Sequence[Case], reports: Sequence[Report]) -> None:
+def warn_of_shared_cases(cases: Sequence[CaseFiles], reports: Sequence[Findings]) -> None:
     """Add a warning to each case of a validation or test list whose images are in a training list too."""
     names = [tuple(map(os.path.realpath, case.images)) for case in cases]
     trained = {own: case.section for own, case in zip(names, cases) if case.section.lower().startswith("train")}
@@ -123,7 +123,7 @@ def _require_finite(scan: Volume, name: str) -> None:
 
 
 @contextmanager
-def _noting_errors(report: Report, prefix: str = "") -> Iterator[None]:
+def _noting_errors(report: Findings, prefix: str = "") -> Iterator[None]:
     try:
         yield
     except (OSError, ImportError) as error:
@@ -132,7 +132,7 @@ def _noting_errors(report: Report, prefix: str = "") -> Iterator[None]:
         report.errors.append(prefix + one_line(error))
 
 
-def _inspect_label(label: Volume, rule: LabelRule, report: Report) -> None:
+def _inspect_label(label: Volume, rule: LabelRule, report: Findings) -> None:
     def count(_: int, block: np.ndarray) -> tuple[np.ndarray, ...]:
         lengths, values = find_runs(flatten(block))[1:]
         by_channel = [[np.count_nonzero(channel) for channel in block if len(block) > 1]]
@@ -173,7 +173,7 @@ def _totals(values: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndar
     return distinct, np.bincount(rows, counts, len(distinct))
 
 
-def _compare_with_patch(shape: list[int], size: list[int], padded: bool, report: Report) -> None:
+def _compare_with_patch(shape: list[int], size: list[int], padded: bool, report: Findings) -> None:
     size = size * len(shape) if len(size) == 1 else size
     if len(size) != len(shape):
         report.errors.append(f"the patch {size} and the shape {shape} differ in their number of axes")

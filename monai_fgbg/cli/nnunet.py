@@ -8,11 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .dataset import Case, Dataset, stem, typed_path
+from .dataset import CaseFiles, CaseList, stem, typed_path
 from .folders import cases_in_folders, channels_by_case
 
 
-def version_2(content: dict[str, Any], root: Path) -> Dataset:
+def version_2(content: dict[str, Any], root: Path) -> CaseList:
     """The dataset in a ``dataset.json`` of nnU-Net 2, which lists its cases only if they are not in imagesTr and
     labelsTr.
     """
@@ -23,7 +23,7 @@ def version_2(content: dict[str, Any], root: Path) -> Dataset:
         cases = [_listed_case(name, entry, root) for name, entry in _mapping(content, "dataset").items()]
     else:
         cases = cases_in_folders(root / "imagesTr", root / "labelsTr", ending)
-        cases += [Case(images, ()) for images in channels_by_case(root / "imagesTs", ending).values()]
+        cases += [CaseFiles(images, ()) for images in channels_by_case(root / "imagesTs", ending).values()]
     stated = _mapping(content, "labels")
     labels: dict[int, str] = {}
     # A region is a list of values. Plain labels come last, so that they name the values that they share.
@@ -37,17 +37,17 @@ def version_2(content: dict[str, Any], root: Path) -> Dataset:
         "SimpleITKIO",
         "SimpleITKIOWithReorient",
     )
-    return Dataset(cases, channels, dict(sorted(labels.items())), ignored, is_read_by_itk)
+    return CaseList(cases, channels, dict(sorted(labels.items())), ignored, is_read_by_itk)
 
 
-def version_1(content: dict[str, Any], cases: Sequence[Case]) -> Dataset | None:
+def version_1(content: dict[str, Any], cases: Sequence[CaseFiles]) -> CaseList | None:
     """The dataset in a ``dataset.json`` of nnU-Net 1, or None for any other.
 
     It is a Decathlon list whose ``case.nii.gz`` stands for ``case_0000.nii.gz`` and so on. None if this is not.
     """
     channels_in = cache(channels_by_case)
 
-    def with_channels(case: Case) -> Case:
+    def with_channels(case: CaseFiles) -> CaseFiles:
         if len(case.images) != 1 or os.path.exists(image := case.images[0]) or not os.path.isdir(image.parent):
             return case
         return case._replace(images=channels_in(image.parent).get(stem(image), case.images))
@@ -56,15 +56,15 @@ def version_1(content: dict[str, Any], cases: Sequence[Case]) -> Dataset | None:
     if found == list(cases):
         return None
     channels, labels = (_numbered(content, name) if name in content else None for name in ("modality", "labels"))
-    return Dataset(found, channels, labels, is_read_by_itk=True)
+    return CaseList(found, channels, labels, is_read_by_itk=True)
 
 
-def _listed_case(name: str, entry: Any, root: Path) -> Case:
+def _listed_case(name: str, entry: Any, root: Path) -> CaseFiles:
     images, label = (entry.get("images"), entry.get("label")) if isinstance(entry, dict) else (None, None)
     if not (isinstance(images, list) and images and all(isinstance(each, str) for each in (*images, label))):
-        return Case((), (), f'expected paths under "images" and "label", got {entry!r:.200}', name or "(no name)")
+        return CaseFiles((), (), f'expected paths under "images" and "label", got {entry!r:.200}', name or "(no name)")
     paths = [typed_path(os.path.expandvars(str(each)), root) for each in (*images, label)]
-    return Case(tuple(paths[:-1]), (paths[-1],), None, name)
+    return CaseFiles(tuple(paths[:-1]), (paths[-1],), None, name)
 
 
 def _mapping(content: dict[str, Any], name: str) -> dict[str, Any]:

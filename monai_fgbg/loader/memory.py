@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import plain
+from .._core.interop import leaves_in
 from ..index.compact import CompactIndex
 from ..volumes.volume import Volume
 
@@ -21,24 +24,18 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 
 def buffers_of(value: Any) -> dict[int, int]:
     """The address and size of each block of the host's memory that `value` keeps alive."""
-    if isinstance(value, Volume):
-        return buffers_of(getattr(value._reader, "tensor", None))
-    if isinstance(value, torch.Tensor):
-        storage = plain(value).untyped_storage()
-        return {storage.data_ptr(): storage.nbytes()} if storage.device.type == "cpu" else {}
-    if isinstance(value, np.ndarray):
-        return {value.ctypes.data: value.nbytes}
-    if isinstance(value, (Mapping, list, tuple)):
-        items = value.values() if isinstance(value, Mapping) else value
-        return {address: size for item in items for address, size in buffers_of(item).items()}
-    return {id(value): value.nbytes} if isinstance(value, CompactIndex) else {}
+    sizes = {}
+    for leaf in leaves_in(value):
+        leaf = getattr(leaf._reader, "tensor", None) if isinstance(leaf, Volume) else leaf
+        if isinstance(leaf, torch.Tensor) and (storage := plain(leaf).untyped_storage()).device.type == "cpu":
+            sizes[storage.data_ptr()] = storage.nbytes()
+        elif isinstance(leaf, (np.ndarray, CompactIndex)):
+            sizes[leaf.ctypes.data if isinstance(leaf, np.ndarray) else id(leaf)] = leaf.nbytes
+    return sizes
 
 
 def available_bytes() -> float:
-    """What this process can still take: the least that the machine, its container and its own limits leave it.
-
-    Outside Linux, only the size of the machine's memory is known, and on Windows nothing.
-    """
+    """What this process can still take: the least that the machine, its container and its own limits leave it."""
     found = [math.inf]
     for measure in (_of_machine, _of_groups, _of_address_space):
         with suppress(OSError, KeyError, ValueError, AttributeError):
@@ -47,8 +44,10 @@ def available_bytes() -> float:
 
 
 def _of_machine() -> Iterator[int]:
-    yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    yield _table(_PROC / "meminfo")["MemAvailable:"] * 1024
+    if sys.platform == "linux":
+        yield _table(_PROC / "meminfo")["MemAvailable:"] * 1024
+    else:  # only other systems require psutil
+        yield importlib.import_module("psutil").virtual_memory().available
 
 
 def _of_groups() -> Iterator[int]:

@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 
 from .._core.arrays import Array
 from .._core.copies import replicate, with_metadata_of
+from .._core.interop import map_leaves
 from .._core.steps import keys_of
 from .._core.warnings import warn_once
 from ..cache.fingerprint import digest
@@ -335,11 +336,7 @@ def _may_run_on_arrays(step: Any, front: Compose) -> bool:
 
 def _own(value: Any) -> Any:
     """Other objects, such as open files, may refuse to be copied."""
-    if type(value) is dict:
-        return {key: _own(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_own, value))
-    return replicate(value, 1)[0] if isinstance(value, Array) else value
+    return map_leaves(lambda leaf: replicate(leaf, 1)[0] if isinstance(leaf, Array) else leaf, value)
 
 
 def _sharing_values(value: Any) -> Any:
