@@ -19,8 +19,9 @@ from .._core.arrays import to_numpy
 from .._core.permissions import Readers
 from ..index.blocks import map_blocks
 from ..index.masks import LabelRule
-from ..volumes.sources import affine_of, header_of
-from .picture import Overview, draw_overview, overview_step
+from ..loader.slices import window_of_draw
+from ..volumes.sources import affine_of, grid_of, header_of
+from .picture import Overview, Tile, draw_overview, overview_step
 
 TABLE, PICTURE = "centers.csv", "overview.png"
 _PATCH = re.compile(r"patch_\d{3,}_(image|label)\.nii\.gz")
@@ -48,7 +49,8 @@ def write_outputs(
     readers: Readers,
 ) -> None:
     """Write the patches of `samples`, their centers and a picture of them into `folder`, replacing `earlier` files."""
-    patches = [_planes(sample, rule) for sample in samples]
+    grid = grid_of(case["label"], "label")
+    patches = [Tile(*_planes(own, rule), window_of_draw(grid_of(own["label"], "label"), grid)) for own in samples]
     centers = np.array([sample["label"].meta["crop_center"] for sample in samples])
     affine = to_affine_nd(3, affine_of(header_of(case["label"])))
     folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +60,7 @@ def write_outputs(
         for number, sample in enumerate(samples):
             for key in case:
                 _write_patch(sample[key], staging / f"patch_{number:03d}_{key}.nii.gz")
-        _write_table(staging / TABLE, samples, centers, affine, [int(mask.sum()) for _, mask in patches])
+        _write_table(staging / TABLE, samples, centers, affine, [np.count_nonzero(own.classes) for own in patches])
         try:
             spacing = np.linalg.norm(affine[:3, :3], axis=0).tolist()
             overview = Overview(*_planes(case, rule, step := overview_step(case["label"].shape[1:])), step)
@@ -71,21 +73,28 @@ def write_outputs(
             readers.restrict(path)
             path.replace(folder / path.name)
     extras = " and ".join(name for name in (TABLE, PICTURE) if (folder / name).exists())
-    print(f"Wrote {len(samples)} patches of {patches[0][1].shape} to {folder}, with {extras}.")
+    print(f"Wrote {len(samples)} patches of {patches[0].classes.shape} to {folder}, with {extras}.")
 
 
 def _planes(sample: dict[Any, Any], rule: LabelRule, step: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """The first channel of the image, and the foreground, at every `step`-th voxel of each axis."""
+    """The first channel of the image, and the classes of the foreground, at every `step`-th voxel of each axis."""
     label = sample["label"]
     shape = tuple(label.shape[1:])
 
     def thin(start: int, label_block: Any, image_block: Any) -> list[np.ndarray]:
         kept = (slice(None), *(slice(-at % step, None, step) for at in np.unravel_index(start, shape)))
-        return [image_block[kept][0].flatten(), rule.foreground(label_block[kept], label).ravel()]
+        return [image_block[kept][0].flatten(), _classes(label_block[kept], rule.foreground(label_block[kept], label))]
 
     parts = zip(*map_blocks(thin, (label, sample.get("image", label))))
-    image, foreground = (np.concatenate(own).reshape([-(-length // step) for length in shape]) for own in parts)
-    return image, foreground
+    image, classes = (np.concatenate(own).reshape([-(-length // step) for length in shape]) for own in parts)
+    return image, classes
+
+
+def _classes(label: np.ndarray, foreground: np.ndarray) -> np.ndarray:
+    """Flat. Foreground counts as 1 unless `label` is a map of at most 255 classes."""
+    values = np.where(foreground.ravel(), label[0].ravel() if len(label) == 1 else 1, 0)
+    is_class = (values >= 1) & (values <= 255) & (values == values // 1)
+    return np.where(is_class, values, foreground.ravel()).astype(np.uint8)
 
 
 def _write_patch(patch: MetaTensor, path: Path) -> None:

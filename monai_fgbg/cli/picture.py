@@ -9,20 +9,30 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.optional import import_extra
+from ..geometry.plan import Window
 from ..loader.preview import gray_window
+from ..loader.slices import Focus, add_legend, colors_of, draw_outlines, focus_of
 
 MAX_PATCHES = 48
 MAX_OVERVIEW_VOXELS = {2: 1 << 22, 3: 1 << 27}
 COLUMNS = 6
-ON_LABEL, OFF_LABEL, LABEL = "#ff9d00", "#35b8ff", (1.0, 0.15, 0.25)
+ON_LABEL, OFF_LABEL, LABEL = "#ff9d00", "#35b8ff", "#ff2640"
 
 
 class Overview(NamedTuple):
     """Every `step`-th voxel of a scan."""
 
     image: np.ndarray
-    foreground: np.ndarray
+    classes: np.ndarray
     step: int
+
+
+class Tile(NamedTuple):
+    """One patch, with the class of each voxel of its foreground, and the `window` in which its drawn voxel lies."""
+
+    image: np.ndarray
+    classes: np.ndarray
+    window: Window
 
 
 def overview_step(shape: Sequence[int]) -> int:
@@ -33,20 +43,20 @@ def overview_step(shape: Sequence[int]) -> int:
 def draw_overview(
     overview: Overview,
     centers: np.ndarray,
-    patches: Sequence[tuple[np.ndarray, np.ndarray]],
+    patches: Sequence[Tile],
     spacing: Sequence[float],
     title: str,
 ) -> Any:
-    """A matplotlib figure. Arrays are 2D or 3D with no channel axis; `patches` pairs each image with its foreground."""
+    """A matplotlib figure. Arrays are 2D or 3D with no channel axis."""
     figure_type = import_extra("matplotlib.figure", "cli", "The picture").Figure
-    image, foreground, step = overview
+    image, foreground, step = overview.image, overview.classes != 0, overview.step
     centers = centers // step
     shown = patches[:MAX_PATCHES]
     rows = math.ceil(len(shown) / COLUMNS)
-    figure = figure_type(figsize=(13, 5 + 2.4 * rows), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=(4.6, 2.4 * rows))
+    figure = figure_type(figsize=(13, 5 + 2.6 * rows), layout="constrained")
+    top, bottom = figure.subfigures(2, 1, height_ratios=(4.6, 2.6 * rows))
     title = title.encode(errors="backslashreplace").decode() + (f", thinned {step} times" if step > 1 else "")
-    top.suptitle(f"{title}\nlabel in red; centers in orange on the label and in blue off it", parse_math=False)
+    top.suptitle(f"{title}\nforeground in red; centers in orange on it and in blue off it", parse_math=False)
     inside = ((centers >= 0) & (centers < image.shape)).all(axis=1)
     on_label = inside & foreground[tuple(np.clip(centers, 0, np.subtract(image.shape, 1)).T)]
     colors = [ON_LABEL if on_label[number] else OFF_LABEL for number in range(len(centers))]
@@ -55,7 +65,8 @@ def draw_overview(
     for panel, (across, up) in zip(top.subplots(1, len(views), squeeze=False)[0], views):
         hidden = tuple(axis for axis in range(image.ndim) if axis not in (across, up))
         projection = np.nan_to_num(image.mean(axis=hidden, dtype=np.float32))
-        _show(panel, projection, foreground.any(axis=hidden), gray_window(projection), spacing[up] / spacing[across])
+        _show(panel, projection, gray_window(projection), spacing[up] / spacing[across])
+        draw_outlines(panel, foreground.any(axis=hidden).astype(np.int32), {1: LABEL}, Focus(0, ()))
         limits = panel.get_xlim(), panel.get_ylim()
         panel.scatter(centers[:, across], centers[:, up], c=colors, s=40, edgecolors="black")
         for number, center in enumerate(centers[:MAX_PATCHES]):
@@ -71,19 +82,23 @@ def draw_overview(
         window = max(window[0], low - 2 * (high - low)), min(max(window[1], high), high + 2 * (high - low))
     for panel in panels:
         panel.set_axis_off()
-    for number, (panel, (voxels, mask)) in enumerate(zip(panels, shown)):
-        caption = f"{number}: {int(mask.sum()):,} labeled"
-        if voxels.ndim == 3:
-            plane = mask.shape[2] // 2
-            if mask.any() and not mask[..., plane].any():
-                plane = int(mask.sum(axis=(0, 1)).argmax())
-            voxels, mask, caption = voxels[..., plane], mask[..., plane], f"{caption}, slice {plane}"
-        _show(panel, voxels, mask, window, spacing[1] / spacing[0])
-        panel.set_title(caption, fontsize=9)
+    focuses: list[Focus] = []
+    for tile in shown:
+        focuses.append(focus_of(tile.classes, tile.window, {focus.value for focus in focuses}))
+    planes = [(..., *focus.voxel[2:]) for focus in focuses]
+    present = sorted({value for tile, at in zip(shown, planes) for value in np.unique(tile.classes[at]).tolist()} - {0})
+    names, palette = {value: f"class {value}" for value in present}, colors_of([own.value for own in focuses], present)
+    for number, (panel, tile, focus, plane) in enumerate(zip(panels, shown, focuses, planes)):
+        _show(panel, tile.image[plane], window, spacing[1] / spacing[0])
+        draw_outlines(panel, tile.classes[plane], palette, focus)
+        place = [*(f"slice {at}" for at in focus.voxel[2:]), *[names.get(focus.value)] * (len(names) > 1)]
+        caption = f"{number}: {np.count_nonzero(tile.classes):,} labeled\n{', '.join(filter(None, place))}"
+        panel.set_title(caption.strip(), fontsize=9)
+    if len(names) > 1:
+        add_legend(figure, palette, names, 10)
     return figure
 
 
-def _show(panel: Any, plane: np.ndarray, mask: Any, window: tuple[float, float], aspect: float) -> None:
+def _show(panel: Any, plane: np.ndarray, window: tuple[float, float], aspect: float) -> None:
     style = {"origin": "lower", "aspect": aspect, "interpolation": "nearest"}
     panel.imshow(plane.T.astype(np.float32), cmap="gray", vmin=window[0], vmax=window[1], **style)
-    panel.imshow(mask.T[..., None] * np.array([*LABEL, 0.35]), **style)

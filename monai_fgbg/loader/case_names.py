@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from .._core.arrays import Array
 from .._core.names import file_name
+from ..geometry.grid import Grid
+from ..volumes.sources import grid_of
+from ..volumes.volume import Volume
+
+
+class Origin(NamedTuple):
+    """The first item of a patch's history: a `title` that fits above it, and the `grid` of its prepared case."""
+
+    title: str
+    grid: Grid | None
 
 
 def described(cases: Sequence[object], positions: Sequence[int]) -> str:
@@ -13,9 +25,11 @@ def described(cases: Sequence[object], positions: Sequence[int]) -> str:
     return " or ".join(f"{at} ({', '.join(_files(cases[at])) or 'in memory':.300})" for at in dict.fromkeys(positions))
 
 
-def title(cases: Sequence[object], position: int) -> str:
-    """A few words that fit above a patch."""
-    return " ".join([f"case {position}", *map(os.path.basename, _files(cases[position])[:1])])
+def origin_of_patches(cases: Sequence[object], position: int, prepared: Mapping[Hashable, Any]) -> Origin:
+    """What a picture needs of the case at `position`, of which the front has made the sample `prepared`."""
+    arrays = (value for value in prepared.values() if isinstance(value, (Array, Volume)) and value.ndim in (3, 4))
+    title = " ".join([f"case {position}", *map(os.path.basename, _files(cases[position])[:1])])
+    return Origin(title, next((grid_of(array, "image") for array in arrays), None))
 
 
 def _files(case: object) -> list[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from .._core.checks import number, whole_number
+from .._core.startup import charge, clocks
 from .._core.threads import thread_count
 from .._core.warnings import warn_once
 from ..compiler.staged import StagedChain, as_written
@@ -150,14 +150,15 @@ class PatchLoader:
 
     def _open(self, source: Source, chain: StagedChain, place: RankInfo) -> None:
         """Prepare the cases of `source`, together with the other ranks of `place`, and make batches of them."""
-        start, is_for_training = time.perf_counter(), source.is_random and not self._order.fixed
+        began, is_for_training = clocks(), source.is_random and not self._order.fixed
         with torch.cuda.device(gpu) if (gpu := self._options.gpu) else nullcontext(), naming_gpu_memory():
             self._chain, self._prepared = self._storage.prepare(
                 source, chain, self._options.threads, place, is_for_training
             )
             self._resident: list[str] = []
             self._move_to_gpu()
-            self._preparing_seconds = time.perf_counter() - start
+            self._starting_seconds: dict[str, float] = {}
+            charge(self._starting_seconds, "preparing", began)
             self._front_digest, self._front_is_users = front_digest(self._chain), runs_users_code(self._chain.front())
             self._start(self._chain)
             self._batches.check_gpu()
@@ -261,7 +262,7 @@ class PatchLoader:
     def preview(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A Matplotlib figure of patches from the next few batches, which is also saved if you give a `path`.
 
-        Each has its label overlaid, and names its case and the random steps that fired. The loader does not move on.
+        Each has its label outlined, and names its case and the random steps that fired. The loader does not move on.
         """
         if not self._epochs.at.has_begun:
             self._follow_edits()
@@ -279,7 +280,7 @@ class PatchLoader:
         lines = [*chain_lines(chain, self._prepared), *self._resident, *batches.setup.on_host.values()]
         if self._options.gpu is not None:
             lines += gpu_advice(chain, batches.gpu_fault)
-        lines += preparation_lines(chain, self._prepared, self._preparing_seconds)
+        lines += preparation_lines(chain, self._prepared, self._starting_seconds)
         lines += self._waits.lines(batches.threads, chain.stage_names)
         if chain.makes_patches:
             lines += class_lines(self._upcoming(COUNTED_PATCHES), chain.label_keys)

@@ -15,21 +15,32 @@ import torch
 
 from .._core.arrays import plain
 from .._core.optional import import_extra
+from ..geometry.plan import Window
 from ..rules.voxels import Content
 from ..runtime.history import HISTORY
 from ..volumes.inspection import voxels_of_source
+from ..volumes.sources import grid_of
+from .case_names import Origin
+from .slices import Focus, add_legend, colors_of, draw_outlines, focus_of, window_of_draw
 
-PREVIEWED_PATCHES, COLUMNS, MAX_CHANNELS, MAX_CLASSES, _MAX_LEGEND = 12, 6, 4, 256, 24
-_COLORS = [6, 4, 0, 2, 8, 18, 16, 12, 10, 7, 5, 1, 3, 9, 19, 17, 13, 11]  # of tab20: the strong ones first, and no gray
+PREVIEWED_PATCHES, COLUMNS, MAX_CHANNELS, MAX_CLASSES = 12, 6, 4, 256
 
 
 class Shown(NamedTuple):
-    """One patch. Its arrays are channel-first, and its `history` has the case and then the steps that fired."""
+    """One patch, with channel-first arrays, the random `steps` that fired, and the `window` of its drawn voxel."""
 
     image: np.ndarray
     label: np.ndarray | None
-    history: Sequence[str]
+    case: str
+    steps: Sequence[str]
     spacing: Sequence[float]
+    window: Window
+
+
+class _Slice(NamedTuple):
+    image: np.ndarray
+    classes: np.ndarray
+    focus: Focus
 
 
 def _label_key_of(sample: Any, named: Collection[Hashable]) -> Hashable | None:
@@ -64,8 +75,11 @@ def _shown(sample: Any, named: Collection[Hashable]) -> Shown:
     first = next(iter(arrays.values()))
     image = np.concatenate([_as_floats(own) for own in arrays.values() if own.shape[1:] == first.shape[1:]])
     spacing = np.linalg.norm(np.asarray(getattr(first, "affine", np.eye(4)))[:-1, :-1], axis=0).tolist()
-    history = sample.get(HISTORY, ("",)) if isinstance(sample, Mapping) else ("",)
-    return Shown(image, label if label is None or label.shape[1:] == image.shape[1:] else None, history, spacing)
+    origin, *steps = (sample.get(HISTORY) if isinstance(sample, Mapping) else None) or [None]
+    if not isinstance(origin, Origin):  # the dataset has made the patches itself
+        origin, steps = Origin("", None), [*filter(None, [origin]), *steps]
+    label = label if label is None or label.shape[1:] == image.shape[1:] else None
+    return Shown(image, label, origin.title, steps, spacing, window_of_draw(grid_of(first, "image"), origin.grid))
 
 
 def _classes_in(label: np.ndarray) -> list[int] | None:
@@ -115,63 +129,57 @@ def figure_of(batches: Iterable[Sequence[Any]], label_keys: Collection[Hashable]
 
 def _drawn(patches: Sequence[Shown]) -> Any:
     """All panels share their gray levels, so that a shift of intensities shows."""
-    import matplotlib
     from matplotlib.figure import Figure
-    from matplotlib.patches import Patch
 
-    labels = [own.label for own in patches if own.label is not None]
-    is_one_hot = all(len(own) > 1 and (own.sum(0) <= 1.001).all() and own[0].any() for own in labels)
-    slices = [_slice_of(own, is_one_hot) for own in patches]
-    is_rgb = all(own.image.shape[0] == 3 and own.image.ndim == 3 for own in patches)
-    count = min(MAX_CHANNELS, *(len(own.image) for own in patches))
+    labels = [patch.label for patch in patches if patch.label is not None]
+    is_one_hot = all(len(label) > 1 and (label.sum(0) <= 1.001).all() and label[0].any() for label in labels)
+    slices: list[_Slice] = []
+    for patch in patches:
+        slices.append(_slice_of(patch, is_one_hot, {each.focus.value for each in slices}))
+    present = sorted({value for each in slices for value in np.unique(each.classes).tolist()} - {0})
+    kind, first = ("channel", 0 if is_one_hot else 1) if labels and len(labels[0]) > 1 else ("class", 0)
+    names = {value: f"{kind} {value - first}" for value in present}
+    colors = colors_of([each.focus.value for each in slices], present)
+
+    is_rgb = all(patch.image.shape[0] == 3 and patch.image.ndim == 3 for patch in patches)
+    count = min(MAX_CHANNELS, *(len(patch.image) for patch in patches))
     groups = [slice(0, 3)] if is_rgb else [slice(at, at + 1) for at in range(count)]
-    windows = [gray_window(np.concatenate([image[own].ravel() for image, _, _ in slices])) for own in groups]
+    windows = [gray_window(np.concatenate([each.image[group].ravel() for each in slices])) for group in groups]
     columns = min(max(COLUMNS // len(groups), 2), len(patches))
     rows = math.ceil(len(patches) / columns)
-    size = max(2.3 * columns * len(groups), 5), 2.9 * rows + 0.4
-    figure, palette = Figure(figsize=size, layout="constrained"), matplotlib.colormaps["tab20"](_COLORS)[:, :3]
+    figure = Figure(figsize=(max(2.3 * columns * len(groups), 5), 3.1 * rows + 0.7), layout="constrained")
     panels = figure.subplots(rows, columns, squeeze=False).ravel()
     for panel in panels:
         panel.set_axis_off()
-    for panel, patch, (image, classes, place) in zip(panels, patches, slices):
-        scaled = [((image[own] - low) / (high - low)).clip(0, 1) for own, (low, high) in zip(groups, windows)]
+    for panel, patch, (image, classes, focus) in zip(panels, patches, slices):
+        scaled = [((image[group] - low) / (high - low)).clip(0, 1) for group, (low, high) in zip(groups, windows)]
         gray = np.concatenate([np.broadcast_to(np.nan_to_num(own), (3, *own.shape[1:])) for own in scaled], 1).T
-        colors = np.concatenate([palette[(classes.T - 1) % len(palette)], 0.4 * (classes.T != 0)[..., None]], -1)
-        # A picture has its first row on top. A scan has its second axis upward, as in the command `sample`.
-        style = {"origin": "upper" if patch.image.ndim == 3 else "lower", "interpolation": "nearest"}
         aspect = patch.spacing[1] / patch.spacing[0] if len(patch.spacing) > 1 and patch.spacing[0] else 1
-        panel.imshow(gray, aspect=aspect, **style)
-        panel.imshow(np.tile(colors, (1, len(groups), 1)), aspect=aspect, **style)
-        case, *steps = (own.encode(errors="backslashreplace").decode() for own in patch.history)
-        lines = [f"{case}{place}", ", ".join(steps) or "no random step fired"]
-        title = "\n".join(textwrap.fill(line, 34 * len(groups)) for line in lines)
-        panel.set_title(title, fontsize=8, parse_math=False)
-    if present := sorted({own for _, classes, _ in slices for own in np.unique(classes).tolist()} - {0}):
-        kind, first = ("class", 0) if len(labels[0]) == 1 else ("channel", 0 if is_one_hot else 1)
-        handles = [Patch(color=palette[(own - 1) % len(palette)], label=f"{kind} {own - first}") for own in present]
-        figure.legend(
-            handles=handles[:_MAX_LEGEND], loc="outside lower center", ncols=min(2 * columns, 8), frameon=False
-        )
+        # A picture has its first row on top. A scan has its second axis upward, as in the command `sample`.
+        panel.imshow(gray, aspect=aspect, origin="upper" if patch.image.ndim == 3 else "lower", interpolation="nearest")
+        for number in range(len(groups)):
+            draw_outlines(panel, classes, colors, focus, number * len(classes))
+        place = [*(f"slice {plane}" for plane in focus.voxel[2:]), *[names.get(focus.value)] * (len(names) > 1)]
+        lines = [patch.case, ", ".join(filter(None, place)), ", ".join(patch.steps) or "no random step fired"]
+        title = "\n".join(textwrap.fill(line, 34 * len(groups)) for line in lines if line)
+        panel.set_title(title.encode(errors="backslashreplace").decode(), fontsize=8, parse_math=False)
+    add_legend(figure, colors, names, min(2 * columns, 10))
     vars(figure)["_repr_png_"] = partial(_png, figure)  # a notebook then shows it without pyplot
     return figure
 
 
-def _slice_of(patch: Shown, is_one_hot: bool) -> tuple[np.ndarray, np.ndarray, str]:
-    """The image and the classes of the middle plane, unless that misses the label, and words for its place."""
+def _slice_of(patch: Shown, is_one_hot: bool, shown: Collection[int]) -> _Slice:
+    """Earlier slices have `shown` these classes."""
     label, image = patch.label, patch.image
-    if label is None:
-        classes = np.zeros(image.shape[1:], int)
-    elif len(label) == 1 or is_one_hot:
-        classes = label[0].astype(int) if len(label) == 1 else label.argmax(0)
-    else:  # of overlapping channels, the one with the fewest voxels lies on top
-        classes = np.zeros(image.shape[1:], int)
+    classes = np.zeros(image.shape[1:], np.int32)
+    if label is not None and (len(label) == 1 or is_one_hot):
+        classes[...] = label[0] if len(label) == 1 else label.argmax(0)
+    elif label is not None:  # of overlapping channels, the one with the fewest voxels lies on top
         for channel in np.argsort(-(label > 0.5).reshape(len(label), -1).sum(1)):
             classes[label[channel] > 0.5] = channel + 1
-    if image.ndim == 3:
-        return image, classes, ""
-    counts, plane = np.count_nonzero(classes, (0, 1)), image.shape[3] // 2
-    plane = int(counts.argmax()) if counts.any() and not counts[plane] else plane
-    return image[..., plane], classes[..., plane], f", slice {plane}"
+    focus = focus_of(classes, patch.window, shown)
+    plane = (..., *focus.voxel[2:])
+    return _Slice(image[plane], classes[plane], focus)
 
 
 def _png(figure: Any) -> bytes:

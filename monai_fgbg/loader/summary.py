@@ -38,13 +38,17 @@ def gpu_advice(chain: StagedChain, fault: str | None) -> list[str]:
     return [fault] if fault is not None else [f"{name} {way_out}" for name in chain.slow_noise]
 
 
-def preparation_lines(chain: StagedChain, prepared: PreparedCases, seconds: float) -> list[str]:
-    """The time of each step of the front, for a loader that took so many `seconds` to start."""
+def preparation_lines(chain: StagedChain, prepared: PreparedCases, start: Mapping[str, float]) -> list[str]:
+    """The time of each step of the front, and that of the loader's `start`, in which threads wait for one compiler."""
     if not chain.front_seconds:
         return []
     apart = ", after the dataset had filled its cache" if prepared.uses_cache_of_dataset else ""
-    title = f"The loader took {seconds:.3f} s to start{apart}. In preparing cases, all threads have so far spent:"
-    return [title, *time_table(chain.front_seconds, chain.stage_names)]
+    return [
+        f"The loader took {sum(start.values()):.3f} s to start{apart}.",
+        *_startup_lines("Of that", start),
+        "In preparing cases, all threads together have so far spent:",
+        *time_table(chain.front_seconds, chain.stage_names),
+    ]
 
 
 class Waits:
@@ -66,15 +70,20 @@ class Waits:
         waited = sum(self.seconds.values()) - startup
         share = waited / max(self.elapsed - startup, 1e-9)
         title = f"The caller waited {waited:.3f} s for {self.batches:,} batches from {threads} thread(s)"
-        return [f"{title}, which is {share:.1%} of its loop:", *time_table(self.seconds, names)]
+        table = time_table(self.seconds, names)
+        return [f"{title}, which is {share:.1%} of its loop:", *table, *_startup_lines("Beside that", self.seconds)]
 
 
 def time_table(seconds: Mapping[str, float], names: Mapping[str, str]) -> list[str]:
     """The steps under the `names` of the report, the slowest first. Start-up stands apart."""
     steps = Counter({names.get(step, step): own for step, own in seconds.items() if step != STARTUP})
-    lines = [f"{own:10.3f} s  {step}" for step, own in steps.most_common()]
-    startup = f"Beside that, loading and compiling kernels took {seconds.get(STARTUP, 0):.3f} s, which comes only once."
-    return [*lines, startup] if seconds.get(STARTUP) else lines
+    return [f"{own:10.3f} s  {step}" for step, own in steps.most_common()]
+
+
+def _startup_lines(opening: str, seconds: Mapping[str, float]) -> list[str]:
+    if (startup := seconds.get(STARTUP, 0)) < 0.001:
+        return []
+    return [f"{opening}, loading and compiling kernels took {startup:.3f} s, which comes only once."]
 
 
 def class_lines(batches: Iterable[Sequence[Any]], label_keys: Collection[Hashable]) -> list[str]:

@@ -36,7 +36,7 @@ from ..transforms.checked_loading import checked
 from ..transforms.cropper import Cropperd
 from ..volumes.volume import Volume
 from .balance import Balance
-from .case_names import described, title
+from .case_names import described, origin_of_patches
 from .collate import PatchCollate
 from .devices import on_device
 from .gpu import HOST, cuda_tensors, keep_for_this_stream
@@ -163,7 +163,7 @@ class BatchMaker:
                 if self._setup.leaves_gpu:
                     sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
                 if self._historian and isinstance(sample, dict):
-                    sample = sample | {HISTORY: (title(self._names, case),)}
+                    sample = sample | {HISTORY: (origin_of_patches(self._names, case, sample),)}
                 pieces.append(_Piece(case, aim, sample))
 
         filled: dict[Hashable, torch.Tensor] = {}
