@@ -29,6 +29,7 @@ pytest_flags=()
 workers=(-n auto --maxprocesses 4 --dist worksteal)
 export OMP_WAIT_POLICY="${OMP_WAIT_POLICY:-passive}" # else the idle torch threads of one worker spin on another's core
 export MONAI_FGBG_HAS_ALL_REQUIREMENTS=1               # so a test that cannot import one fails, and is not skipped
+export PYTHONUTF8=1                                    # tests read the manual, which is not in the code page of Windows
 quick=(-m "not slow" --hypothesis-profile quick)
 [ $# -gt 0 ] || { codeformat=true; unittests=true; }
 for flag in "$@"; do
@@ -46,7 +47,10 @@ for flag in "$@"; do
 done
 
 venv="${MONAI_FGBG_VENV:-.venv}"
-python="$venv/bin/python"
+case "$OSTYPE" in
+    msys* | cygwin*) python="$venv/Scripts/python.exe" ;; # Git's bash on Windows
+    *) python="$venv/bin/python" ;;
+esac
 [ -x "$python" ] || "${PYTHON:-python3}" -m venv "$venv"
 wanted="$(cat requirements-*.txt setup.cfg | cksum) $PWD"
 if [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ]; then

@@ -1,5 +1,8 @@
 import gc
+import inspect
 import os
+import re
+import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -13,6 +16,8 @@ from monai_fgbg.loader import summary
 from tests.helpers.commands import files, raw  # noqa: F401 (fixtures)
 from tests.helpers.rules import any_size  # noqa: F401
 from tests.helpers.scans import folds_small_cases  # noqa: F401
+
+FORKING = re.compile(r'"fork"|os\.fork|in_children|num_fds|def test_\w*fork')
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)
@@ -45,6 +50,8 @@ def pytest_sessionfinish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device; ./runtests.sh --simulated-gpu runs it on a simulated one")
+    if sys.platform != "linux" and FORKING.search(inspect.getsource(item.function)):
+        pytest.skip("it forks, which Windows cannot do, and macOS not safely")
 
 
 @pytest.fixture(autouse=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ def sketch(value: Any) -> Any:
     if not isinstance(value, (np.ndarray, torch.Tensor)):
         return value
     values = numpy_if_on_host(value)
-    if (size := int(np.prod(values.shape))) > SAMPLED_VALUES:
+    if (size := math.prod(values.shape)) > SAMPLED_VALUES:
         values = values[np.unravel_index(_FRACTIONS.dot(size).astype(np.int64), values.shape)]
     return value.shape, value.dtype, to_numpy(values), value.affine if isinstance(value, MetaTensor) else None
 

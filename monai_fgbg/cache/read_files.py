@@ -38,6 +38,11 @@ def state_of(path: str) -> State:
     return [status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns]
 
 
+def last_change(status: os.stat_result) -> int:
+    """In nanoseconds. What other systems call the time of a change is that of the file's creation on Windows."""
+    return status.st_mtime_ns if sys.platform == "win32" else status.st_ctime_ns
+
+
 def content_hash(path: str, state: Any, is_limited: bool = True) -> str:
     """A hash of the file at `path`, or of those below it, which have this `state`.
 
@@ -50,7 +55,7 @@ def content_hash(path: str, state: Any, is_limited: bool = True) -> str:
 def _content_hash(path: str, state: str, is_limited: bool) -> str:
     files = files_in(path) if os.path.isdir(path) else [("", path)]
     if is_limited and sum(os.path.getsize(file) for _, file in files) > MAX_HASHED_BYTES:
-        return digest([(name, os.stat(file).st_ctime_ns) for name, file in files])
+        return digest([(name, last_change(os.stat(file))) for name, file in files])
     hasher = hashlib.sha256()
     for name, file in files:
         hasher.update(f"{PurePath(name).as_posix()!r} {os.path.getsize(file)} ".encode())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import json
 import os
 import uuid
@@ -45,7 +46,11 @@ class Store:
                 file.flush()
                 if path is None:
                     os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
-            os.replace(part, path or self.path(key))
+            try:
+                os.replace(part, path or self.path(key))
+            except PermissionError:  # Windows replaces no file that is mapped, if only by garbage
+                gc.collect()
+                os.replace(part, path or self.path(key))
         except OSError as error:
             if error.errno is None or error.filename not in (None, *map(str, (part, *part.parents[:2]))):
                 raise  # raised while reading a source, and named there

@@ -91,11 +91,10 @@ def draw_overview(
     for number, (panel, tile, focus, plane) in enumerate(zip(panels, shown, focuses, planes)):
         _show(panel, tile.image[plane], window, spacing[1] / spacing[0])
         draw_outlines(panel, tile.classes[plane], palette, focus)
-        place = [*(f"slice {at}" for at in focus.voxel[2:]), *[names.get(focus.value)] * (len(names) > 1)]
+        place = [*(f"slice {at}" for at in focus.voxel[2:]), names.get(focus.value)]
         caption = f"{number}: {np.count_nonzero(tile.classes):,} labeled\n{', '.join(filter(None, place))}"
         panel.set_title(caption.strip(), fontsize=9)
-    if len(names) > 1:
-        add_legend(figure, palette, names, 10)
+    add_legend(figure, palette, names, 10)
     return figure
 
 

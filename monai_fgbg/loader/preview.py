@@ -159,7 +159,7 @@ def _drawn(patches: Sequence[Shown]) -> Any:
         panel.imshow(gray, aspect=aspect, origin="upper" if patch.image.ndim == 3 else "lower", interpolation="nearest")
         for number in range(len(groups)):
             draw_outlines(panel, classes, colors, focus, number * len(classes))
-        place = [*(f"slice {plane}" for plane in focus.voxel[2:]), *[names.get(focus.value)] * (len(names) > 1)]
+        place = [*(f"slice {plane}" for plane in focus.voxel[2:]), names.get(focus.value)]
         lines = [patch.case, ", ".join(filter(None, place)), ", ".join(patch.steps) or "no random step fired"]
         title = "\n".join(textwrap.fill(line, 34 * len(groups)) for line in lines if line)
         panel.set_title(title.encode(errors="backslashreplace").decode(), fontsize=8, parse_math=False)

@@ -18,6 +18,7 @@ from monai.data import MetaTensor
 from .._core.arrays import plain
 from .._core.interop import edit_count, meta_state
 from ..cache.fingerprint import digest
+from ..cache.read_files import last_change
 from ..index.compact import CompactIndex
 from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr
@@ -110,7 +111,7 @@ def _of_path(path: str, is_read: bool, is_thorough: bool) -> object:
 
 def _of_file(status: os.stat_result) -> tuple[int, ...]:
     """A second change within one tick of the clock would leave all of these as they are, so that tick is waited out."""
-    tick = _TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS
-    if 0 <= (age := time.time() - status.st_ctime) < tick:
+    tick = _TICK_SECONDS if (changed := last_change(status)) % 10**9 else _COARSE_TICK_SECONDS
+    if 0 <= (age := time.time() - changed / 1e9) < tick:
         time.sleep(tick - age)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

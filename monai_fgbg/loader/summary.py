@@ -26,7 +26,7 @@ def chain_lines(chain: StagedChain, prepared: PreparedCases) -> list[str]:
     report = chain.report(not prepared.keeps_none, source.cached_steps if is_slow else ())
     if source.is_opaque:
         fetching = f"{type(source.dataset).__name__} makes each of its {len(source.cases):,} items in its own way"
-        lines = [f"{fetching}, on one thread, so none of its steps is accelerated."]
+        lines = [f"{fetching}, on one thread, so the loader cannot speed that up."]
         return [*lines, *[str(report)] * bool(report.lines), *[str(prepared)] * (not prepared.keeps_none)]
     advice = "The dataset has filled its cache at MONAI's speed. Write accelerate for its Compose, so that we fill it."
     return [str(report), "", str(prepared), *[advice] * (is_slow and bool(source.cached_steps))]
@@ -69,7 +69,9 @@ class Waits:
         startup = self.seconds[STARTUP]
         waited = sum(self.seconds.values()) - startup
         share = waited / max(self.elapsed - startup, 1e-9)
-        title = f"The caller waited {waited:.3f} s for {self.batches:,} batches from {threads} thread(s)"
+        title = (
+            f"The caller waited {waited:.3f} s for {self.batches:,} batches from {threads} thread{'s' * (threads > 1)}"
+        )
         table = time_table(self.seconds, names)
         return [f"{title}, which is {share:.1%} of its loop:", *table, *_startup_lines("Beside that", self.seconds)]
 

@@ -60,7 +60,7 @@ def ending_before_users_step(chain: StagedChain, step: Any, is_slow: bool) -> St
             f"{step_name(step)} runs your own code, whose result may change between epochs. So it runs at each fetch, "
             "on whole volumes, as do the steps after it. If it always gives the same, keep its result by using a "
             "CacheDataset, or by giving PatchLoader a cache_dir.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return chain.with_front_ending_before(step, "it runs your own code; a CacheDataset would keep its result")
 
@@ -85,7 +85,7 @@ def ending_before_random_step(chain: StagedChain, suspects: Sequence[Any], case:
             warn(
                 f"{step_name(step)} is not cached, because {reason}. So it gets whole volumes at each fetch; move it "
                 "after the crop.",
-                stacklevel=4,
+                stacklevel=5,
             )
             return chain.with_front_ending_before(original, reason)
         data, waiting = result, waiting - {id(original)}
@@ -95,7 +95,7 @@ def ending_before_random_step(chain: StagedChain, suspects: Sequence[Any], case:
 def _is_unrepeatable(alone: Compose, data: Any, result: Any) -> bool:
     if digest(alone(copy.deepcopy(data))) == digest(result):
         return False
-    with tempfile.TemporaryDirectory() as scratch:  # this comparison allows for rounding
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # this allows for rounding
         return varies(alone, data, result, Path(scratch))
 
 
@@ -109,7 +109,7 @@ def watching_for_draws(suspects: Sequence[Any]) -> Iterator[None]:
         warn(
             f"Something drew from {drawn[0]} while the cases were prepared. If that was {names}, it is random for "
             f"some cases, and each of those keeps one outcome. {_WAY_OUT}",
-            stacklevel=4,
+            stacklevel=6,
         )
 
 

@@ -152,7 +152,7 @@ class BatchMaker:
             for draw in (balance.draws(self._reseeder.random, case) if balance else [(case, None)])
         ]
         at_work = [cases[0]]  # an error names the case in that list
-        with self._timed("reading the prepared case", at_work):
+        with self._timed("reading or preparing the case", at_work):
             opened = self._setup.prepared.open_each([case for case, _ in draws], self._only_read)
             for case, aim in draws:
                 at_work[0] = case

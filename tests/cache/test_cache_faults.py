@@ -1,10 +1,9 @@
 """No half entry is ever served, and no source is touched."""
 
 import errno
-import fcntl
+import gc
 import multiprocessing
 import os
-import resource
 import signal
 import time
 from pathlib import Path
@@ -18,11 +17,12 @@ from pydicom.uid import UID
 from pydicom.valuerep import IS, DSfloat
 
 import monai_fgbg as ours
-from monai_fgbg.cache import entry_writer
+from monai_fgbg.cache import comparison, entry_writer, freshness
 from monai_fgbg.cache.entry_format import read_header
 from tests.helpers import assert_same, entries, in_children, indexed_crop, preprocessing, write_cases
 
 pytestmark = pytest.mark.slow
+fcntl, resource = map(pytest.importorskip, ("fcntl", "resource"))
 
 
 class Logged(mt.Transform):
@@ -55,7 +55,7 @@ def assert_serves_right(dataset):
 
 def test_killed_while_writing(dataset):
     def die_after_the_voxels():
-        entry_writer.json.dumps = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+        entry_writer.checksum_of = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
         dataset[0]
 
     assert in_children(die_after_the_voxels) == [-signal.SIGKILL]
@@ -167,7 +167,9 @@ def test_an_entry_that_is_removed_during_a_fetch(tmp_path, compression):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads the maps of the process from Linux")
-def test_a_stale_entry_is_unmapped_before_it_is_replaced(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore::monai_fgbg.FgBgWarning")
+@pytest.mark.parametrize("change", ["sources", "result", "entry"])
+def test_a_stale_entry_is_unmapped_before_it_is_replaced(change, tmp_path, monkeypatch, request):
     def replace_as_on_windows(source, target, replace=os.replace):
         if str(target) in Path("/proc/self/maps").read_text():
             raise PermissionError(errno.EACCES, "Access is denied", str(source))
@@ -178,9 +180,18 @@ def test_a_stale_entry_is_unmapped_before_it_is_replaced(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "replace", replace_as_on_windows)
     cases = write_cases(tmp_path, 2)
-    for seed in range(3):
-        write_cases(tmp_path, 2, seed=seed)
-        assert_serves_right(dataset())
+    gc.disable(), request.addfinalizer(gc.enable)
+    assert_serves_right(dataset())
+    if change == "sources":
+        write_cases(tmp_path, 2, seed=1)
+    elif change == "result":
+        monkeypatch.setattr(comparison, "_values_agree", lambda *_: False)
+        monkeypatch.setattr(freshness, "random_step", lambda *_: None)
+    for path in entries(tmp_path / "cache") if change == "entry" else ():
+        with open(path, "r+b") as file:
+            file.seek(200), file.write(b"altered")
+    assert dataset().prepare(progress=False) == 2
+    assert_serves_right(dataset())
 
 
 def test_subclasses_of_strings_and_numbers_are_stored_as_their_plain_values(tmp_path):

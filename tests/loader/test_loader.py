@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import monai.data as md
 import monai.transforms as mt
@@ -104,7 +105,7 @@ def test_threads_and_cache_do_not_change_the_batches(tmp_path):
             *preprocessing(),
             *light_chain(Jitter(), mt.OneOf([mt.RandGaussianNoised("image", 1), mt.Flipd(KEYS)])),
         ]
-        steps.insert(5, mt.RandRotated(KEYS, 0.3, prob=0.5))
+        steps.insert(5, mt.RandRotated(KEYS, 0.3, prob=0.5, mode=("bilinear", "nearest")))
         own = loader(cases, ours.accelerate(steps, resample_once=True), **options)
         return images(own) + images(own)
 
@@ -316,8 +317,10 @@ def test_cases_that_do_not_fit_are_prepared_for_each_batch(as_dataset, kept, mon
         ("4:memory:/docker/1f2e", "memory", "memory.limit_in_bytes", "total_rss"),
     ],
 )
-def test_the_limit_of_a_container_is_seen(listed, folder, limit, used, monkeypatch, tmp_path):
-    assert memory.available_bytes() <= (np.inf if sys.platform == "win32" else psutil.virtual_memory().total)
+@pytest.mark.parametrize("system", sorted({sys.platform, "win32"}))
+def test_the_limit_of_a_container_is_seen(listed, folder, limit, used, system, monkeypatch, tmp_path):
+    monkeypatch.setattr(memory, "sys", SimpleNamespace(platform=system))
+    assert memory.available_bytes() <= psutil.virtual_memory().total
     for name, text in {
         "self/cgroup": listed,
         f"{folder}/{limit}": "9000",

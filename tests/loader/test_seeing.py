@@ -4,6 +4,7 @@ import logging
 import pickle
 import subprocess
 import sys
+import threading
 import types
 
 import monai.data as md
@@ -54,7 +55,7 @@ def test_the_history_names_the_case_and_the_steps_that_fired():
     for sample in samples:
         (case, *names), image = sample[HISTORY], sample["image"]
         offsets = {"RandShiftIntensityd": 1, "ShiftIntensityd": 10, "Adding": 100}
-        assert image.max() == 1000 * int(case.split()[1]) + sum(offsets.get(name, 0) for name in names)
+        assert image.max() == 1000 * int(case.title.split()[1]) + sum(offsets.get(name, 0) for name in names)
         assert ("Flipd" in names) != ("ShiftIntensityd" in names)
         assert ("RandRotate90d" in names) == image.applied_operations[-1]["do_transforms"]
     assert len({own[HISTORY][1:] for own in samples}) > 8
@@ -86,6 +87,14 @@ def test_a_preview_leaves_a_sampler_as_it_is():
     assert images(own) == images(made())
 
 
+def outlined(panel, shape):
+    """The class whose outline each pixel of `panel` lies in."""
+    classes, pixels = np.zeros(shape), list(np.ndindex(shape))
+    for lines in panel.collections:
+        classes[lines.get_paths()[0].contains_points(pixels).reshape(shape)] = int(lines.get_label())
+    return classes
+
+
 LABEL = np.zeros((1, 12, 12, 9), np.float32)
 LABEL[0, :6, :4, 1], LABEL[0, 8:, :4, 1] = 1, 2
 FORMS = {
@@ -103,11 +112,33 @@ FORMS = {
 def test_each_form_of_image_and_label(form):
     case, width, legend = FORMS[form]
     figure = loader([case | {"file": "$a_$b.nii"}], [mt.RandShiftIntensityd(next(iter(case)), 1, prob=1)], 1).preview()
-    image, overlay = (own.get_array() for own in figure.axes[0].images)
+    image = figure.axes[0].images[0].get_array()
     assert image.shape == (12, 12 * width, 3) and "$a_$b.nii" in figure.axes[0].get_title()
     assert figure.axes[0].get_title().endswith("\nRandShiftIntensityd") and len(figure._repr_png_()) > 1000
-    np.testing.assert_array_equal(overlay[:, :12, 3].T > 0, LABEL[0, ..., 1] * bool(legend) > 0)
+    np.testing.assert_array_equal(
+        outlined(figure.axes[0], (12 * width, 12)), np.tile(LABEL[0, ..., 1] * bool(legend), (width, 1))
+    )
     assert [text.get_text() for own in figure.legends for text in own.texts] == legend
+
+
+@pytest.mark.parametrize("turn", [[], [mt.RandFlipd(KEYS, 1, 2), mt.RandRotate90d(KEYS, 1, spatial_axes=(0, 2))]])
+@pytest.mark.parametrize("drawn", [2, 3, 4])
+def test_a_preview_shows_the_class_that_was_drawn(drawn, turn):
+    label = np.zeros((1, 48, 48, 48), np.float32)
+    label[0, 8:40, 8:40, 6:42] = 1  # every middle slice has this organ
+    label[0, 24, 24, 1], label[0, 46, 20, 45], label[0, 24, 24, 22] = 2, 3, 4  # the first two move a patch inward
+    crop = mt.RandCropByLabelClassesd(KEYS, "label", 32, np.eye(5)[drawn].tolist(), 5)
+    figure = loader([{"image": label, "label": label}], [crop, *turn], 1).preview()
+    for panel in figure.axes:
+        ((across, up),) = np.argwhere(outlined(panel, (32, 32)) == drawn)
+        assert f"class {drawn}" in panel.get_title() and panel.lines[0].get_xydata().tolist() == [[across, up]]
+
+
+def test_no_two_classes_of_a_preview_share_a_color():
+    label = np.arange(36, dtype=np.float32).reshape(1, 6, 6).repeat(8, 1).repeat(8, 2)
+    (legend,) = loader([{"image": label, "label": label}], [mt.RandFlipd(KEYS)], 1).preview().legends
+    assert len({line.get_color() for line in legend.get_lines()}) == len(legend.texts) == 19
+    assert legend.texts[-1].get_text() == "others"
 
 
 def test_the_summary_gives_the_share_of_patches_with_each_class(monkeypatch):
@@ -171,6 +202,22 @@ def test_start_up_is_charged_to_no_step(monkeypatch):
     assert seconds[startup.STARTUP] == pytest.approx(50 * seconds["slow"], 0.5)
     ranked = own.summary().split("of its loop:\n")[1].splitlines()
     assert ranked[0].endswith("slow") and "compiling kernels took" in ranked[-2]
+
+
+def test_compiling_on_two_threads_takes_no_longer_than_the_start(monkeypatch):
+    now, both = [0.0], threading.Barrier(2, timeout=60)
+    monkeypatch.setattr(startup, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(startup.starting_up, "_state", (0.0, None))
+
+    def compiling(image):
+        if threading.current_thread() is not threading.main_thread():  # where it is only tried
+            with startup.starting_up:
+                now[0] += 5 * (both.wait() == 0)
+                both.wait()
+        return image
+
+    summary = loader(CASES[:2], [mt.Lambdad("image", compiling), *light_chain()], num_threads=2).summary()
+    assert "took 5.000 s to start.\nOf that, loading and compiling kernels took 5.000 s" in summary
 
 
 @pytest.mark.slow

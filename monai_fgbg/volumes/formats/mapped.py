@@ -26,7 +26,7 @@ QUIET_READS = 64
 _held: WeakValueDictionary[tuple[str, Stamp], mmap.mmap] = WeakValueDictionary()
 
 
-@lru_cache(maxsize=MAX_OPEN_FILES)
+@lru_cache(maxsize=0 if os.name == "nt" else MAX_OPEN_FILES)  # there, nobody could rewrite a file that stays mapped
 def open_map(path: str, stamp: Stamp) -> mmap.mmap:
     """A read-only memory map of a file whose `stamp` was taken just now; otherwise use `mapped_file`."""
     if (held := _held.get((path, stamp))) is not None:
