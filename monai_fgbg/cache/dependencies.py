@@ -9,8 +9,9 @@ from typing import Any
 
 from monai.transforms import Compose
 
+from .._core.file_states import State, state_of
 from .cases import CacheItem
-from .read_files import State, state_of, watching_opens, what_was_read
+from .read_files import watching_opens, what_was_read
 from .read_values import is_number, values_read_by
 
 Reads = dict[str, Any]  # the field "reads" of a header

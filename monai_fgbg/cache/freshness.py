@@ -191,7 +191,7 @@ class Checker:
 def facts_of(recipe: Recipe, case: CacheItem, generation: str) -> dict[str, Any]:
     """The fields of a header that say where an entry came from."""
     steps = [step_name(step) for step in leaves(recipe.front)]
-    facts = {"chain": recipe.key, "steps": steps, "generation": generation, "cwd": os.getcwd()}
+    facts: dict[str, Any] = {"chain": recipe.key, "steps": steps, "generation": generation, "cwd": os.getcwd()}
     facts |= {"inodes": case.inodes, "contents": contents(case)}
     return facts | {"spellings": case.spellings} if case.spellings else facts
 

@@ -17,30 +17,15 @@ from functools import cache, lru_cache
 from pathlib import PurePath
 from typing import Any
 
+from .._core.file_states import State, last_change, state_of
 from ..volumes.formats.companions import files_in
 from .fingerprint import digest
 from .read_values import is_installed
 
 MAX_HASHED_BYTES = 1 << 30
 
-State = list[int] | None  # the size, the times and the inode of a file, or None if it is missing
-
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 _SYSTEM = ("/dev/", "/proc/", "/sys/", sysconfig.get_path("stdlib"), os.path.join(PurePath(__file__).parents[1], ""))
-
-
-def state_of(path: str) -> State:
-    """It differs after the file at `path` was written or replaced, even by one of the same size and time."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns]
-
-
-def last_change(status: os.stat_result) -> int:
-    """In nanoseconds. What other systems call the time of a change is that of the file's creation on Windows."""
-    return status.st_mtime_ns if sys.platform == "win32" else status.st_ctime_ns
 
 
 def content_hash(path: str, state: Any, is_limited: bool = True) -> str:

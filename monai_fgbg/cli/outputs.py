@@ -60,7 +60,7 @@ def write_outputs(
         for number, sample in enumerate(samples):
             for key in case:
                 _write_patch(sample[key], staging / f"patch_{number:03d}_{key}.nii.gz")
-        _write_table(staging / TABLE, samples, centers, affine, [np.count_nonzero(own.classes) for own in patches])
+        _write_table(staging / TABLE, samples, centers, affine, [int((own.classes > 0).sum()) for own in patches])
         try:
             spacing = np.linalg.norm(affine[:3, :3], axis=0).tolist()
             overview = Overview(*_planes(case, rule, step := overview_step(case["label"].shape[1:])), step)

@@ -85,15 +85,13 @@ def draw_overview(
     focuses: list[Focus] = []
     for tile in shown:
         focuses.append(focus_of(tile.classes, tile.window, {focus.value for focus in focuses}))
-    planes = [(..., *focus.voxel[2:]) for focus in focuses]
-    present = sorted({value for tile, at in zip(shown, planes) for value in np.unique(tile.classes[at]).tolist()} - {0})
-    names, palette = {value: f"class {value}" for value in present}, colors_of([own.value for own in focuses], present)
-    for number, (panel, tile, focus, plane) in enumerate(zip(panels, shown, focuses, planes)):
-        _show(panel, tile.image[plane], window, spacing[1] / spacing[0])
-        draw_outlines(panel, tile.classes[plane], palette, focus)
-        place = [*(f"slice {at}" for at in focus.voxel[2:]), names.get(focus.value)]
-        caption = f"{number}: {np.count_nonzero(tile.classes):,} labeled\n{', '.join(filter(None, place))}"
-        panel.set_title(caption.strip(), fontsize=9)
+    slices = [focus.cut(tile.classes) for tile, focus in zip(shown, focuses)]
+    names = {value: f"class {value}" for value in np.unique(slices).tolist() if value}
+    palette = colors_of([focus.value for focus in focuses], list(names))
+    for number, (panel, tile, focus, classes) in enumerate(zip(panels, shown, focuses, slices)):
+        _show(panel, focus.cut(tile.image), window, spacing[1] / spacing[0])
+        draw_outlines(panel, classes, palette, focus)
+        panel.set_title(f"{number}: {np.count_nonzero(tile.classes):,} labeled\n{focus.caption(names)}", fontsize=9)
     add_legend(figure, palette, names, 10)
     return figure
 

@@ -94,7 +94,7 @@ def warn_of_opaque(source: Source) -> None:
 
 def _unpacked(dataset: Any) -> Source | None:
     """None for a dataset that may do more than run its chain on its cases. A bare sequence has the chain None."""
-    if not isinstance(dataset, torch_data.Dataset):
+    if not issubclass(type(dataset), torch_data.Dataset):
         is_bare = isinstance(dataset, Sequence) or hasattr(dataset, "__array__")
         return Source(dataset, None) if is_bare and not hasattr(dataset, "__getitems__") else None
     base = next((kind for kind in _KNOWN if isinstance(dataset, kind)), None)
@@ -131,7 +131,7 @@ def _is_stored(cases: object) -> bool:
 
 def _followed_by(first: Any, second: Any) -> Any:
     if first is None or second is None:
-        return next(chain for chain in (first, second, []) if chain is not None)
+        return first if first is not None else [] if second is None else second
     return joined(first, second)
 
 
@@ -201,7 +201,9 @@ def _names_in(cases: Any) -> Sequence[Any]:
     if isinstance(cases, torch_data.ConcatDataset):
         return [name for part in cases.datasets for name in _names_in(part)]
     for part in getattr(cases, "__dict__", {}).values():
-        has_items = isinstance(part, (torch_data.Subset, Dataset)) or (_is_stored(part) and getattr(part, "ndim", 1))
+        has_items = isinstance(part, (torch_data.Subset, Dataset)) or (
+            _is_stored(part) and getattr(part, "ndim", None) != 0
+        )
         if has_items and len(part) >= len(cases):
             return _names_in(part)
     return range(len(cases))

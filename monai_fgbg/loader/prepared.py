@@ -238,7 +238,8 @@ class PreparedCases:
                     is_full = is_full or self._dropped.get(position) == _NO_ROOM
             return True
 
-        names, failure, (rank, ranks) = _some_of(self.source.names, kept), None, place
+        names, (rank, ranks) = _some_of(self.source.names, kept), place
+        failure: Exception | None = None
         try:
             prepare_all(build, names, threads, "Preparing" if progress else None)
         except (RuntimeError, RefusedError) as error:

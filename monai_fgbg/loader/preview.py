@@ -159,8 +159,7 @@ def _drawn(patches: Sequence[Shown]) -> Any:
         panel.imshow(gray, aspect=aspect, origin="upper" if patch.image.ndim == 3 else "lower", interpolation="nearest")
         for number in range(len(groups)):
             draw_outlines(panel, classes, colors, focus, number * len(classes))
-        place = [*(f"slice {plane}" for plane in focus.voxel[2:]), names.get(focus.value)]
-        lines = [patch.case, ", ".join(filter(None, place)), ", ".join(patch.steps) or "no random step fired"]
+        lines = [patch.case, focus.caption(names), ", ".join(patch.steps) or "no random step fired"]
         title = "\n".join(textwrap.fill(line, 34 * len(groups)) for line in lines if line)
         panel.set_title(title.encode(errors="backslashreplace").decode(), fontsize=8, parse_math=False)
     add_legend(figure, colors, names, min(2 * columns, 10))
@@ -178,8 +177,7 @@ def _slice_of(patch: Shown, is_one_hot: bool, shown: Collection[int]) -> _Slice:
         for channel in np.argsort(-(label > 0.5).reshape(len(label), -1).sum(1)):
             classes[label[channel] > 0.5] = channel + 1
     focus = focus_of(classes, patch.window, shown)
-    plane = (..., *focus.voxel[2:])
-    return _Slice(image[plane], classes[plane], focus)
+    return _Slice(focus.cut(image), focus.cut(classes), focus)
 
 
 def _png(figure: Any) -> bytes:

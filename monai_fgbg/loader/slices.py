@@ -23,6 +23,13 @@ class Focus(NamedTuple):
     value: int
     voxel: tuple[int, ...]
 
+    def cut(self, array: np.ndarray) -> np.ndarray:
+        """The slice of `array`, whose last axes are those of the patch."""
+        return array[..., self.voxel[2]] if len(self.voxel) == 3 else array
+
+    def caption(self, names: Mapping[int, str]) -> str:
+        return ", ".join(filter(None, [*(f"slice {at}" for at in self.voxel[2:]), names.get(self.value)]))
+
 
 def window_of_draw(patch: Grid, case: Grid | None) -> Window:
     """Where in `patch` the voxel lies that a cropper has drawn from `case`.
@@ -30,8 +37,8 @@ def window_of_draw(patch: Grid, case: Grid | None) -> Window:
     That is its center. But a patch is moved inward at a border, so there the voxel may lie anywhere towards that.
     """
     rank, middle = len(patch.shape), (np.array(patch.shape) - 1) / 2
-    beyond = np.tile(middle, (2, rank, 1))  # for each side and axis, the point just outside the patch
-    np.fill_diagonal(beyond[0], -1), np.fill_diagonal(beyond[1], patch.shape)
+    # For each side and axis, the point just outside the patch.
+    beyond = middle + np.multiply.outer([-1, 1], np.diag(middle + 1))
     is_open = np.zeros((2, rank), bool)
     if case is not None and patch.affine is not None and len(case.shape) == rank:
         to_case = np.linalg.pinv(_matrix(case)) @ _matrix(patch)

@@ -16,9 +16,9 @@ import torch
 from monai.data import MetaTensor
 
 from .._core.arrays import plain
+from .._core.file_states import last_change
 from .._core.interop import edit_count, meta_state
 from ..cache.fingerprint import digest
-from ..cache.read_files import last_change
 from ..index.compact import CompactIndex
 from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr

@@ -17,6 +17,7 @@ from monai.utils import MetaKeys
 from nibabel.arrayproxy import ArrayProxy
 
 from .._core.checks import UnsupportedError
+from .._core.file_states import state_of
 from .._core.interop import loader_of, with_loader
 from .._core.steps import keys_of
 from ..rules.files import changing_file, damaged_file, uneven_slices
@@ -133,12 +134,10 @@ def _paths(names: Any) -> list[str]:
 
 def _state(path: str) -> list[Any]:
     """It differs after a file, its companion or a file in that folder was written or replaced."""
-    states = []
     with suppress(OSError, ValueError):  # the reader will say what is wrong with the name
-        names = [entry.path for entry in os.scandir(path)] if os.path.isdir(path) else with_companions(path)
-        for status in map(os.stat, filter(os.path.isfile, names)):
-            states.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return sorted(states)
+        names = sorted(entry.path for entry in os.scandir(path)) if os.path.isdir(path) else with_companions(path)
+        return list(map(state_of, filter(os.path.isfile, names)))
+    return []
 
 
 def _with_checked_readers(step: Any, files: Files) -> Any:
@@ -174,9 +173,8 @@ class _CheckedReader(ImageReader):
             if not (isinstance(reader, NibabelReader) and self._inflate_voxels(image)):
                 self._files.verify(name)
             if os.path.isdir(name) and isinstance(reader, (PydicomReader, ITKReader)):
-                is_itk = isinstance(reader, ITKReader)
-                positions = itk_positions(reader, name, image) if is_itk else pydicom_positions(image)
-                uneven_slices(self._files.described(name), positions)
+                at = itk_positions(reader, name, image) if isinstance(reader, ITKReader) else pydicom_positions(image)
+                uneven_slices(self._files.described(name), at)
         return reader.get_data(img)
 
     def _inflate_voxels(self, image: Any) -> bool:
@@ -198,9 +196,9 @@ class _CheckedReader(ImageReader):
 
 def _has_time_axis(value: Any, ndim: int) -> bool:
     """Whether `value` has `ndim` axes, and is from a NIfTI file whose channels follow a time axis of length 1."""
-    if not (isinstance(value, MetaTensor) and value.ndim == ndim and np.shape(dim := value.meta.get("dim")) == (8,)):
+    if not (isinstance(value, MetaTensor) and value.ndim == ndim and np.shape(dim := value.meta.get("dim", 0)) == (8,)):
         return False
-    return (int(dim[0]), int(dim[4])) == (5, 1) and value.meta.get(MetaKeys.ORIGINAL_CHANNEL_DIM) in (-1, 4)  # type: ignore[index]
+    return (int(dim[0]), int(dim[4])) == (5, 1) and value.meta.get(MetaKeys.ORIGINAL_CHANNEL_DIM) in (-1, 4)
 
 
 def _without_time_axes(step: Any, data: Any) -> Any:

@@ -27,7 +27,7 @@ MAX_RATIO = 1032  # deflate cannot compress further
 SEEK_POINTS = 64  # each keeps 32 KiB
 MIN_SPACING = 1 << 18
 BLOCK_BYTES = 1 << 20
-GZIP_ERRORS = gzip.BadGzipFile, EOFError, zlib.error, isal_zlib.error
+GZIP_ERRORS: Any = gzip.BadGzipFile, EOFError, zlib.error, isal_zlib.error
 
 
 def has_seek_index() -> bool:
