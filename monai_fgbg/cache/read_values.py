@@ -159,7 +159,7 @@ class _Walk:
         while stack:
             value = stack.pop()
             if id(value) in seen:
-                token, parts = f"again {seen[id(value)][0]}", []
+                token, parts = f"again {seen[id(value)][0]}", list[Any]()
             else:
                 token, parts = self._plain_parts(value) or ("object", list(self._state(value)))
                 if parts and not isinstance(value, (tuple, frozenset, CodeType)):

@@ -46,8 +46,13 @@ def settings_of(chain: object) -> list[object]:
 def front_digest(chain: StagedChain) -> str | None:
     """A hash of the cached front of `chain`, with the values that its functions read. None if it has none."""
     with suppress(RecursionError, ValueError):  # a step may refer to a whole trainer, or to a variable that is unset
-        return digest((chain.front().transforms, values_read_by(chain.front()).hashes))
+        return digest(chain.front().transforms)
     return None
+
+
+def values_of_front(chain: StagedChain) -> Set[tuple[str, str]]:
+    """The name and a hash of each value that the user's code in the cached front can read, such as ``args.scale``."""
+    return values_read_by(chain.front()).hashes.items()
 
 
 def _parts_of(value: object) -> Iterable[object]:

@@ -20,7 +20,7 @@ from .batches import Batches, BatchOptions
 from .collate import PatchCollate
 from .datasets import Source, require_acceptable, source_of, warn_of_opaque
 from .devices import checked_device
-from .edits import front_digest, settings_of
+from .edits import front_digest, settings_of, values_of_front
 from .epochs import Epochs, OrderOptions
 from .gpu_cache import move_to_device, naming_gpu_memory
 from .parts import PreparedDataset
@@ -151,6 +151,7 @@ class PatchLoader:
     def _open(self, source: Source, chain: StagedChain, place: RankInfo) -> None:
         """Prepare the cases of `source`, together with the other ranks of `place`, and make batches of them."""
         began, is_for_training = clocks(), source.is_random and not self._order.fixed
+        values = values_of_front(chain)
         with torch.cuda.device(gpu) if (gpu := self._options.gpu) else nullcontext(), naming_gpu_memory():
             self._chain, self._prepared = self._storage.prepare(
                 source, chain, self._options.threads, place, is_for_training
@@ -160,6 +161,9 @@ class PatchLoader:
             self._starting_seconds: dict[str, float] = {}
             charge(self._starting_seconds, "preparing", began)
             self._front_digest, self._front_is_users = front_digest(self._chain), runs_users_code(self._chain.front())
+            keeps_results = not (self._prepared.keeps_none or self._prepared.uses_cache_of_dataset)
+            # What has changed while the cases were prepared is a counter or a log.
+            self._front_values = values & values_of_front(self._chain) if keeps_results else set()
             self._start(self._chain)
             self._batches.check_gpu()
             if self._order.fixed:
@@ -188,6 +192,7 @@ class PatchLoader:
         fresh = self._chain.recompiled(source.chain) if is_edited else None
         chain = self._chain if fresh is None else fresh.with_front_ending_as(self._chain)
         has_other_front = (is_edited or self._front_is_users) and front_digest(chain) != self._front_digest
+        has_other_front |= bool(self._front_values and self._front_values - values_of_front(chain))
         if has_other_front and not (self._prepared.keeps_none or self._prepared.uses_cache_of_dataset):
             cause = "A step in the cached front of the chain has changed, or a value that it reads"
             warn_once(self, "front", f"{cause}, so all cases are prepared again. Move that step after the crop.")
