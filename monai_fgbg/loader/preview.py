@@ -38,6 +38,8 @@ class Shown(NamedTuple):
 
 
 class _Slice(NamedTuple):
+    """What one panel shows of a patch."""
+
     image: np.ndarray
     classes: np.ndarray
     focus: Focus
