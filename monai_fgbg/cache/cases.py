@@ -9,6 +9,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
+from .._core.interop import leaves_in
 from .._core.names import file_name
 from .._core.urls import is_url, secrets_in, without_secrets
 from ..volumes.formats.companions import files_in, with_companions
@@ -78,12 +79,17 @@ class CacheItems:
             return None
         if stat.S_ISREG(status.st_mode):
             return _file_stamps(status)
-        if path not in self._folder_stamps:  # too slow to repeat at every fetch
+        if (stamps := self._folder_stamps.get(path)) is None:  # too slow to repeat at every fetch
             if not (stat.S_ISDIR(status.st_mode) and self._is_source_folder(key, path)):
                 return None
             inside = [(name, *_file_stamps(os.stat(file))) for name, file in files_in(path)]
-            self._folder_stamps[path] = digest([each[:2] for each in inside]), digest([each[2] for each in inside])
-        return self._folder_stamps[path]
+            stamps = digest([each[:2] for each in inside]), digest([each[2] for each in inside])
+            self._folder_stamps[path] = stamps
+        return stamps
+
+    def forget_folders(self) -> None:
+        """Have each source that is a folder looked through again."""
+        self._folder_stamps.clear()
 
     def _is_source_folder(self, key: Hashable, path: str) -> bool:
         """Other fields may name a folder for results, which changes all the time."""
@@ -129,11 +135,9 @@ def contents(case: CacheItem) -> dict[str, str]:
 
 def _named_paths(value: Any) -> Iterator[str]:
     """Every string or path inside `value`, with the files that belong to it."""
-    if isinstance(value, (str, os.PathLike)):
-        yield from with_companions(os.path.expanduser(os.fspath(value)))
-    elif isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _named_paths(item)
+    for leaf in leaves_in(value):
+        if isinstance(leaf, (str, os.PathLike)):
+            yield from with_companions(os.path.expanduser(os.fspath(leaf)))
 
 
 def _file_stamps(status: os.stat_result) -> tuple[list[int], list[int]]:

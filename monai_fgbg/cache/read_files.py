@@ -17,25 +17,15 @@ from functools import cache, lru_cache
 from pathlib import PurePath
 from typing import Any
 
+from .._core.file_states import State, last_change, state_of
 from ..volumes.formats.companions import files_in
 from .fingerprint import digest
 from .read_values import is_installed
 
 MAX_HASHED_BYTES = 1 << 30
 
-State = list[int] | None  # the size, the times and the inode of a file, or None if it is missing
-
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect"})
 _SYSTEM = ("/dev/", "/proc/", "/sys/", sysconfig.get_path("stdlib"), os.path.join(PurePath(__file__).parents[1], ""))
-
-
-def state_of(path: str) -> State:
-    """It differs after the file at `path` was written or replaced, even by one of the same size and time."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns]
 
 
 def content_hash(path: str, state: Any, is_limited: bool = True) -> str:
@@ -50,7 +40,7 @@ def content_hash(path: str, state: Any, is_limited: bool = True) -> str:
 def _content_hash(path: str, state: str, is_limited: bool) -> str:
     files = files_in(path) if os.path.isdir(path) else [("", path)]
     if is_limited and sum(os.path.getsize(file) for _, file in files) > MAX_HASHED_BYTES:
-        return digest([(name, os.stat(file).st_ctime_ns) for name, file in files])
+        return digest([(name, last_change(os.stat(file))) for name, file in files])
     hasher = hashlib.sha256()
     for name, file in files:
         hasher.update(f"{PurePath(name).as_posix()!r} {os.path.getsize(file)} ".encode())

@@ -28,7 +28,6 @@ from ..runtime.program import (
     steps_of,
 )
 from ..transforms.compose import is_cacheable
-from ..volumes.formats.gzipped import has_libdeflate
 from .checks import Checked
 from .fixed_steps import FoldingCompose
 from .front import Protected
@@ -239,8 +238,6 @@ def _hints(step: Step) -> str:
         return "; fast_noise=True would draw it faster"
     if step.exact is not None and not is_numba_installed():
         return "; the extra monai_fgbg[numba] would make it faster"
-    if step.traits.loads == "arrays" and not has_libdeflate():
-        return "; the extra monai_fgbg[gzip] would inflate faster"
     if is_in_front(step):
         return ""
     can_merge = step.op is not None and not step.op.is_merged and step.op.merged() is not None

@@ -16,6 +16,7 @@ import torch
 
 from .._core.interop import edit_count
 from ..cache.fingerprint import digest
+from ..cache.read_values import values_read_by
 from ..compiler.staged import StagedChain
 from ..runtime.hidden_draws import GENERATORS
 from ..transforms.compose import leaves
@@ -47,6 +48,11 @@ def front_digest(chain: StagedChain) -> str | None:
     with suppress(RecursionError, ValueError):  # a step may refer to a whole trainer, or to a variable that is unset
         return digest(chain.front().transforms)
     return None
+
+
+def values_of_front(chain: StagedChain) -> Set[tuple[str, str]]:
+    """The name and a hash of each value that the user's code in the cached front can read, such as ``args.scale``."""
+    return values_read_by(chain.front()).hashes.items()
 
 
 def _parts_of(value: object) -> Iterable[object]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from .._core.checks import number, whole_number
+from .._core.startup import charge, clocks
 from .._core.threads import thread_count
 from .._core.warnings import warn_once
 from ..compiler.staged import StagedChain, as_written
@@ -20,7 +20,7 @@ from .batches import Batches, BatchOptions
 from .collate import PatchCollate
 from .datasets import Source, require_acceptable, source_of, warn_of_opaque
 from .devices import checked_device
-from .edits import front_digest, settings_of
+from .edits import front_digest, settings_of, values_of_front
 from .epochs import Epochs, OrderOptions
 from .gpu_cache import move_to_device, naming_gpu_memory
 from .parts import PreparedDataset
@@ -150,15 +150,20 @@ class PatchLoader:
 
     def _open(self, source: Source, chain: StagedChain, place: RankInfo) -> None:
         """Prepare the cases of `source`, together with the other ranks of `place`, and make batches of them."""
-        start, is_for_training = time.perf_counter(), source.is_random and not self._order.fixed
+        began, is_for_training = clocks(), source.is_random and not self._order.fixed
+        values = values_of_front(chain)
         with torch.cuda.device(gpu) if (gpu := self._options.gpu) else nullcontext(), naming_gpu_memory():
             self._chain, self._prepared = self._storage.prepare(
                 source, chain, self._options.threads, place, is_for_training
             )
             self._resident: list[str] = []
             self._move_to_gpu()
-            self._preparing_seconds = time.perf_counter() - start
+            self._starting_seconds: dict[str, float] = {}
+            charge(self._starting_seconds, "preparing", began)
             self._front_digest, self._front_is_users = front_digest(self._chain), runs_users_code(self._chain.front())
+            keeps_results = not (self._prepared.keeps_none or self._prepared.uses_cache_of_dataset)
+            # What has changed while the cases were prepared is a counter or a log.
+            self._front_values = values & values_of_front(self._chain) if keeps_results else set()
             self._start(self._chain)
             self._batches.check_gpu()
             if self._order.fixed:
@@ -187,6 +192,7 @@ class PatchLoader:
         fresh = self._chain.recompiled(source.chain) if is_edited else None
         chain = self._chain if fresh is None else fresh.with_front_ending_as(self._chain)
         has_other_front = (is_edited or self._front_is_users) and front_digest(chain) != self._front_digest
+        has_other_front |= bool(self._front_values and self._front_values - values_of_front(chain))
         if has_other_front and not (self._prepared.keeps_none or self._prepared.uses_cache_of_dataset):
             cause = "A step in the cached front of the chain has changed, or a value that it reads"
             warn_once(self, "front", f"{cause}, so all cases are prepared again. Move that step after the crop.")
@@ -252,7 +258,8 @@ class PatchLoader:
         """Whether batches for the next epoch may be made in this one: only if we will see what changes between them."""
         source, prepared = self._prepared.source, self._prepared
         is_known = source.is_stored and prepared.keeps_all and self._order.sampler is None
-        return is_known and not self._batches.runs_users_code
+        may_read_files = self._front_is_users and bool(self._storage.patch_cache(source))
+        return is_known and not (self._batches.runs_users_code or may_read_files)
 
     def _upcoming(self, count: int) -> Iterator[list[Any]]:
         return self._batches.with_history(self._epochs.upcoming(count))
@@ -260,7 +267,7 @@ class PatchLoader:
     def preview(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A Matplotlib figure of patches from the next few batches, which is also saved if you give a `path`.
 
-        Each has its label overlaid, and names its case and the random steps that fired. The loader does not move on.
+        Each has its label outlined, and names its case and the random steps that fired. The loader does not move on.
         """
         if not self._epochs.at.has_begun:
             self._follow_edits()
@@ -278,7 +285,7 @@ class PatchLoader:
         lines = [*chain_lines(chain, self._prepared), *self._resident, *batches.setup.on_host.values()]
         if self._options.gpu is not None:
             lines += gpu_advice(chain, batches.gpu_fault)
-        lines += preparation_lines(chain, self._prepared, self._preparing_seconds)
+        lines += preparation_lines(chain, self._prepared, self._starting_seconds)
         lines += self._waits.lines(batches.threads, chain.stage_names)
         if chain.makes_patches:
             lines += class_lines(self._upcoming(COUNTED_PATCHES), chain.label_keys)

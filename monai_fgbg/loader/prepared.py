@@ -16,6 +16,7 @@ from torch.utils.data import Subset
 
 from .._core.arrays import Array
 from .._core.copies import replicate, with_metadata_of
+from .._core.interop import map_leaves
 from .._core.steps import keys_of
 from .._core.warnings import warn_once
 from ..cache.fingerprint import digest
@@ -57,10 +58,14 @@ class Front:
 
 
 class _Held(NamedTuple):
-    """A prepared `sample`, and the `stamp` of its case. Beside a patch cache, it has only the volumes on a GPU."""
+    """A prepared `sample`, and the `stamp` of its case.
+
+    Beside a patch cache, it has only the volumes on a GPU, and the id of the `entry` that they were read from.
+    """
 
     stamp: object
     sample: Any
+    entry: str | None = None
 
 
 class PreparedCases:
@@ -114,10 +119,14 @@ class PreparedCases:
         if self._disk is None or position not in self._kept:
             return self._from_memory(position, only_read), None
         if self._is_stored and not self.is_unchanged(position):
+            if position in self._held:
+                self._disk._front.cases.forget_folders()
             self._hold(position, self._stamp(position, self._case(position)), {})
         sample, entry = self._disk._fetch(position, lambda *opened: opened)
-        on_gpu = self._held[position].sample if position in self._held else None
-        return ({**sample, **on_gpu} if on_gpu else sample), entry
+        if (held := self._held.get(position)) is not None and held.entry != entry.header["id"]:
+            self._held[position] = held = _Held(held.stamp, {}, entry.header["id"])
+            self.are_new = True
+        return ({**sample, **held.sample} if held and held.sample else sample), entry
 
     def open_each(self, positions: Sequence[int], only_read: Container[Hashable]) -> Iterator[tuple[Any, Any]]:
         """`open` for the cases of one batch, which a dataset may fetch together."""
@@ -229,7 +238,8 @@ class PreparedCases:
                     is_full = is_full or self._dropped.get(position) == _NO_ROOM
             return True
 
-        names, failure, (rank, ranks) = _some_of(self.source.names, kept), None, place
+        names, (rank, ranks) = _some_of(self.source.names, kept), place
+        failure: Exception | None = None
         try:
             prepare_all(build, names, threads, "Preparing" if progress else None)
         except (RuntimeError, RefusedError) as error:
@@ -327,11 +337,7 @@ def _may_run_on_arrays(step: Any, front: Compose) -> bool:
 
 def _own(value: Any) -> Any:
     """Other objects, such as open files, may refuse to be copied."""
-    if type(value) is dict:
-        return {key: _own(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_own, value))
-    return replicate(value, 1)[0] if isinstance(value, Array) else value
+    return map_leaves(lambda leaf: replicate(leaf, 1)[0] if isinstance(leaf, Array) else leaf, value)
 
 
 def _sharing_values(value: Any) -> Any:

@@ -16,7 +16,9 @@ import torch
 from monai.data import MetaTensor
 
 from .._core.arrays import plain
-from .._core.interop import edit_count
+from .._core.file_states import last_change
+from .._core.interop import edit_count, meta_state
+from ..cache.fingerprint import digest
 from ..index.compact import CompactIndex
 from ..volumes.formats.companions import files_in, with_companions
 from ..volumes.formats.zarr import is_zarr
@@ -74,7 +76,7 @@ def _marks(value: Any, is_read: bool, is_thorough: bool) -> Iterator[object]:
 
 def _contents(value: Any, is_read: bool) -> Iterator[object]:
     if isinstance(value, MetaTensor):
-        yield _checksum(value.affine)
+        yield digest(meta_state(value))
     if isinstance(value, np.ndarray) and value.dtype.hasobject:
         yield from _marks(value.tolist(), is_read, True)
     elif isinstance(value, (np.ndarray, torch.Tensor)):
@@ -109,7 +111,7 @@ def _of_path(path: str, is_read: bool, is_thorough: bool) -> object:
 
 def _of_file(status: os.stat_result) -> tuple[int, ...]:
     """A second change within one tick of the clock would leave all of these as they are, so that tick is waited out."""
-    tick = _TICK_SECONDS if status.st_ctime_ns % 10**9 else _COARSE_TICK_SECONDS
-    if 0 <= (age := time.time() - status.st_ctime) < tick:
+    tick = _TICK_SECONDS if (changed := last_change(status)) % 10**9 else _COARSE_TICK_SECONDS
+    if 0 <= (age := time.time() - changed / 1e9) < tick:
         time.sleep(tick - age)
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

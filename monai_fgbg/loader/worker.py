@@ -36,7 +36,7 @@ from ..transforms.checked_loading import checked
 from ..transforms.cropper import Cropperd
 from ..volumes.volume import Volume
 from .balance import Balance
-from .case_names import described, title
+from .case_names import described, origin_of_patches
 from .collate import PatchCollate
 from .devices import on_device
 from .gpu import HOST, cuda_tensors, keep_for_this_stream
@@ -152,7 +152,7 @@ class BatchMaker:
             for draw in (balance.draws(self._reseeder.random, case) if balance else [(case, None)])
         ]
         at_work = [cases[0]]  # an error names the case in that list
-        with self._timed("reading the prepared case", at_work):
+        with self._timed("reading or preparing the case", at_work):
             opened = self._setup.prepared.open_each([case for case, _ in draws], self._only_read)
             for case, aim in draws:
                 at_work[0] = case
@@ -163,7 +163,7 @@ class BatchMaker:
                 if self._setup.leaves_gpu:
                     sample = on_the_host(self._setup.prepared, case, sample, for_good=not self._setup.is_trial)
                 if self._historian and isinstance(sample, dict):
-                    sample = sample | {HISTORY: (title(self._names, case),)}
+                    sample = sample | {HISTORY: (origin_of_patches(self._names, case, sample),)}
                 pieces.append(_Piece(case, aim, sample))
 
         filled: dict[Hashable, torch.Tensor] = {}

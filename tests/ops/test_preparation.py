@@ -18,7 +18,6 @@ from monai.data import CacheDataset, MetaTensor, PersistentDataset
 
 import monai_fgbg as ours
 from monai_fgbg.arrays import whole
-from monai_fgbg.compiler import report
 from monai_fgbg.kernels import grid_sample
 from tests.helpers import KEYS, assert_same, entries, raises_inside_compose
 from tests.helpers.scans import AFFINES, assert_folded, not_folded, write_case
@@ -168,11 +167,6 @@ def test_percentiles_of_more_than_a_million_voxels(tmp_path):
     voxels = np.random.default_rng(0).integers(-30000, 30000, (101, 100, 100), np.int16)
     nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), name := tmp_path / "large.nii")
     compare([load(), STEPS["percentiles"](), mt.ScaleIntensityd("label")], dict.fromkeys(KEYS, name))
-
-
-def test_without_libdeflate_the_report_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setattr(report, "has_libdeflate", lambda: False)
-    assert "monai_fgbg[gzip]" in str(compare(spleen(), write_case(tmp_path)).report)
 
 
 def test_without_numba_the_steps_fold_and_the_report_names_the_extra(tmp_path, monkeypatch):

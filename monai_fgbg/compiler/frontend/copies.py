@@ -12,6 +12,7 @@ import monai.transforms as mt
 import torch
 from monai.data import MetaTensor
 from monai.transforms import Compose, Randomizable
+from packaging.version import Version
 from torch.nn.functional import interpolate
 
 from ..._core.arrays import plain
@@ -133,7 +134,7 @@ def _mode(mode: Any, size: torch.Size) -> str:
 
 def make_thread_safe(own_step: Any) -> Any:
     """`own_step`, which must be our own copy, with that class in place of MONAI's."""
-    if monai.__version__.startswith("1.5"):
+    if Version(monai.__version__).release < (1, 6):
         for part in reachable(own_step):
             if type(part) is mt.RandSimulateLowResolution:
                 part.__class__ = RandSimulateLowResolution
