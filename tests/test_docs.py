@@ -5,6 +5,7 @@ import doctest
 import inspect
 import re
 from pathlib import Path
+from unittest import mock
 
 import monai.transforms as mt
 import nibabel
@@ -16,7 +17,7 @@ from benchmarks import chart
 from benchmarks.measure import Row
 from benchmarks.recipe_steps import RECIPES
 from monai_fgbg.cli.phantom import ct_phantom
-from monai_fgbg.ops.registry import REGISTRY
+from monai_fgbg.ops.registry import EXAMPLES, REGISTRY
 from tests.helpers import KEYS
 
 ROOT = Path(__file__).parents[1]
@@ -26,17 +27,18 @@ PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for key, volume in zip(KEYS, ct_phantom((80, 72, 48))):
         nibabel.save(nibabel.Nifti1Image(volume.numpy()[0], volume.affine.numpy()), f"{key}.nii.gz")
     names = {}
-    for example in EXAMPLE.findall(page.read_text()):
-        exec(compile(example, str(page), "exec"), names)
+    with mock.patch.dict(REGISTRY), mock.patch.dict(EXAMPLES):  # a page may add a step
+        for example in EXAMPLE.findall(page.read_text()):
+            exec(compile(example, str(page), "exec"), names)
     if page.name == "README.md":  # the manual's examples hold their own assertions
         assert [patch["image"].shape for patch in names["patches"]] == [(1, 32, 32, 32)] * 4
     if page.name == "architecture.md":
-        assert f"```text\n{names['program']}\n```" in page.read_text()
+        assert f"```text\n{capsys.readouterr().out}```" in page.read_text()
 
 
 def test_each_class_and_each_imported_function_has_a_docstring():
@@ -86,7 +88,8 @@ def test_the_table_of_steps_names_each_that_is_read_and_no_other():
     ]
     listed = {name for row in rows for name in re.findall(r"`([A-Z]\w+)`", row)}
     replaced = {name for name in monai_fgbg.__all__ if name.endswith("d") and hasattr(mt, name)}
-    assert listed == {kind.__name__ for kind in REGISTRY} | replaced
+    has_keys = {kind.__name__ for kind in REGISTRY if issubclass(kind, (mt.MapTransform, mt.Compose))}
+    assert listed == has_keys | replaced
 
 
 def test_the_chart_is_drawn_from_rows_of_the_benchmark():

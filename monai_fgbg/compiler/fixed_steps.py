@@ -208,7 +208,7 @@ class FoldingCompose(InOrder):
         return run(step, data)
 
     def _folded(self, step: Any, log: StepLog, owner: mt.Compose, data: Any) -> Any:
-        """What `step` makes of `data`, or None if it must run as it is. It is read anew, since it may have been edited."""
+        """What `step` makes of `data`, or None if it must run as it is. It is read anew, as it may be edited."""
         try:
             op = exact_form(op_of(step), step)
         except UnsupportedError:

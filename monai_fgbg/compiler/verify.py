@@ -89,7 +89,7 @@ def _fixed_examples(transform: Any) -> Iterator[mt.Compose]:
 
 
 def whole_trials() -> Iterator[tuple[str, mt.Compose, type]]:
-    """Each example that is folded on whole volumes, and each inverse: its name, its chain and the class that it tries."""
+    """Each fixed example, and each inverse: its name, its chain and the class that it tries on whole volumes."""
     seen = set()
     for kind, entry in REGISTRY.items():
         for name in [name for name in entry.examples if name not in seen and not issubclass(kind, mt.Compose)]:

@@ -19,7 +19,7 @@ def has_kernels_for(device: torch.device) -> bool:
 
 
 def find_winners(scores: torch.Tensor, after_softmax: bool, out: torch.Tensor) -> None:
-    """Fill the contiguous `out` with the argmax of the channel-first `scores`, as it would be `after_softmax` or not."""
+    """Fill the contiguous `out` with the argmax of channel-first `scores`, as it is `after_softmax` or not."""
     if not (scores.is_floating_point() and has_kernels_for(scores.device)):
         scores = scores.float().softmax(0) if after_softmax else scores
         out.copy_(scores.max(0).indices)

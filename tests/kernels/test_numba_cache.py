@@ -102,7 +102,8 @@ import os
 {setup}
 import monai.transforms as mt, torch, monai_fgbg
 from monai_fgbg._core.compiled import has_numba
-chain, case = mt.Compose([mt.RandSpatialCropd("image", 8), mt.RandFlipd("image", 1)]), {{"image": torch.rand(1, 9, 9, 9)}}
+chain = mt.Compose([mt.RandSpatialCropd("image", 8), mt.RandFlipd("image", 1)])
+case = {{"image": torch.rand(1, 9, 9, 9)}}
 assert torch.equal(monai_fgbg.accelerate(chain)(case)["image"], chain(case)["image"]) and has_numba() == {has_kernels}
 """
     subprocess.run([sys.executable, "-c", script], check=True)
