@@ -21,6 +21,10 @@ _plain_torch = ContextVar("monai_fgbg_plain_torch", default=False)
 is_on_plain_torch = _plain_torch.get
 _watchers: dict[str, object] = {}
 
+_COMPILING = "monai_fgbg is compiling its kernels, which takes about 5 to 20 seconds. "
+_KEPT = "Later runs will find them on disk, and `monai-fgbg compile` does this ahead."
+_NOT_KEPT = "They cannot be kept, so each run will do this. Set NUMBA_CACHE_DIR to a folder that can be written."
+
 
 @contextmanager
 def on_plain_torch() -> Iterator[None]:
@@ -66,9 +70,10 @@ def _watch_compiling() -> None:
         has_spoken = False
 
         def on_start(self, started: Any) -> None:
-            if not self.has_spoken and started.data["dispatcher"].py_func.__module__.startswith("monai_fgbg."):
+            compiled = started.data["dispatcher"]
+            if not self.has_spoken and compiled.py_func.__module__.startswith("monai_fgbg."):
                 self.has_spoken = True
-                log("monai_fgbg is compiling its kernels, which later runs will find on disk.")
+                log(_COMPILING + (_KEPT if compiled.stats.cache_path else _NOT_KEPT))
 
         def on_end(self, ended: Any) -> None:
             """There is nothing to add."""
@@ -98,7 +103,7 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     import numba
 
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        compiled = numba.njit(nogil=True, error_model="numpy", **options)(function)
+        compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
         with suppress(AttributeError, ImportError, RuntimeError, TypeError):  # then it is compiled in each run
             from .numba_cache import KernelCache
 
@@ -128,3 +133,9 @@ def flat_view(array: np.ndarray) -> tuple[np.ndarray, int, tuple[int, ...]]:
     origin = -sum([span for span in spans if span < 0])
     lowest = array[tuple([slice(None, None, -1 if span < 0 else 1) for span in spans])] if origin else array
     return as_strided(lowest, (sum(map(abs, spans)) + 1,), (array.itemsize,), writeable=False), origin, steps
+
+
+def cache_folder() -> str | None:
+    """Where the compiled kernels are kept, or None if they cannot be. This needs Numba."""
+    path: str | None = import_kernels("monai_fgbg.kernels.backends.numba.volumes").copy.stats.cache_path
+    return path

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,7 +36,9 @@ def warn(message: str, stacklevel: int = 1) -> None:
 
 def log(message: str) -> None:
     """Tell the user through the logger ``monai_fgbg``. At a lower level, Python would not show it without a setup."""
-    logging.getLogger("monai_fgbg").warning(message)
+    bars = sys.modules.get("tqdm")  # a progress bar is taken off the screen meanwhile, and then drawn again
+    with nullcontext() if bars is None else bars.tqdm.external_write_mode(sys.stderr):
+        logging.getLogger("monai_fgbg").warning(message)
 
 
 def warn_once(transform: Any, kind: str, message: str) -> None:

@@ -18,6 +18,7 @@ from ..geometry.maps import extent, turn_of
 from ..geometry.plan import Window, all_channels
 from ..kernels.coded import Coded, decoded, encoded, memory_order
 from ..kernels.job import CONSTANT
+from ..kernels.winners import mark_classes
 from .renderer import device_of, fill_of, render, shows_a_box
 from .values import Lookup, Mapped, OneHot, view_of_coded, without_changes
 from .views import PassOutput, View, origin_of, plain_view, whole
@@ -146,9 +147,7 @@ def _made(view: View, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     source, home = view.source, device_of(origin_of(view))
     if isinstance(source, PassOutput) and isinstance(source.work, OneHot) and not (view.is_moved or view.point_ops):
         out = new_tensor(view.shape, dtype, device, zeroed=True)  # of which only the ones are written
-        labels = as_tensor_for_reading(narrow_values(source.given))
-        for window in map(all_channels, slab_windows(source.given, device)):
-            out[window].scatter_(0, labels[window].to(device).long(), 1)
+        mark_classes(as_tensor_for_reading(narrow_values(source.given)), out)
         return out
     out = new_tensor(view.shape, dtype, device)
     inside = _unpadded(view) if device.type == "cpu" and dtype is view.dtype else None

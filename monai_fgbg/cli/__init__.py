@@ -1,8 +1,8 @@
 """The ``monai-fgbg`` command.
 
-`main` below has the subcommands, each in a file of its own: `check`, `sample`, `cache`, `selftest`, and the three for
-nnU-Net, which share `nnunet_entry`. `dataset`, `datalist`, `folders` and `nnunet` find the cases that a command works
-on. `trials` and `every_step` are what the self-test compares, on the synthetic CT of `phantom`.
+`main` below has the subcommands, each in a file of its own: `check`, `sample`, `cache`, `compile`, `selftest`, and
+the three for nnU-Net, which share `nnunet_entry`. `dataset`, `datalist`, `folders` and `nnunet` find the
+cases that a command works on. `trials` is what the self-test compares, on the synthetic CT of `phantom`.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from .. import __version__
 from .._core.bundles import leave_bare_names_to_monai
 from ..rules.rule import allowing, checked_allow
-from . import cache, check, nnunet_predict, nnunet_preprocess, nnunet_train, sample, selftest
+from . import cache, check, compile, nnunet_predict, nnunet_preprocess, nnunet_train, sample, selftest
 from .scans import ONE_LINE_ERRORS, one_line
 
 leave_bare_names_to_monai()
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="monai-fgbg", description="Patch sampling for MONAI.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    modules = {"sample": sample, "check": check, "cache": cache, "selftest": selftest}
+    modules = {"sample": sample, "check": check, "cache": cache, "compile": compile, "selftest": selftest}
     modules |= {"nnunet-preprocess": nnunet_preprocess, "nnunet-train": nnunet_train, "nnunet-predict": nnunet_predict}
     for name, module in modules.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -86,7 +86,8 @@ def decoded(coded: Coded, out: np.ndarray | None = None, window: Window = ()) ->
         source, table = (source.view(bits), None) if table is None else (source, table.view(bits))
         flat, start, steps = flat_view(source)
         out_start, out_steps = (target.ctypes.data - out.ctypes.data) // out.itemsize, flat_view(target)[2]
-        volume_kernels().copy(flat, table, start, steps, source.shape, out.reshape(-1).view(bits), out_start, out_steps)
+        kernels, flat_out = volume_kernels(), out.reshape(-1).view(bits)
+        kernels.copy(flat, table, start, steps, source.shape, flat_out, out_start, out_steps, kernels.new_tile(bits))
 
     map_in_threads(copy, list(itertools.product(range(len(out)), parts_of(first.shape[order[0]]))))
     return out

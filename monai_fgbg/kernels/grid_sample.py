@@ -131,7 +131,16 @@ def _on_kernels(coded: Coded, sampling: Sampling, window: Window, is_fused: bool
         kernel, last = (
             (kernels.sample_linear, table) if sampling.is_linear else (kernels.sample_nearest, dtype.type(fill))
         )
-        kernel(*flat_view(voxels), voxels.shape, grid, order, task[1], out[task[0]], last)
+        kernel(
+            *flat_view(voxels),
+            voxels.shape,
+            grid,
+            order,
+            task[1],
+            kernels.new_scratch(ticks[order[2]]),
+            out[task[0]],
+            last,
+        )
 
     map_in_threads(sample, list(itertools.product(range(len(out)), parts_of(out.shape[1]))))
     return out if order == (0, 1, 2) else out.transpose(0, *np.argsort(order) + 1)

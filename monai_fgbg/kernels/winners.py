@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from .._core.compiled import flat_view, has_numba, import_kernels
+from .._core.arrays import numpy_if_on_host
+from .._core.compiled import flat_view, has_numba, import_kernels, is_compilable
+from .._core.threads import map_in_threads
+from .coded import parts_of
 
 FLOAT32_DIGITS, FLOAT16_DIGITS = 24, 11
+_SCATTERED_VOXELS = {"cpu": 1 << 17, "cuda": 1 << 25}  # at a time, as int64
 
 
 def has_kernels_for(device: torch.device) -> bool:
@@ -51,6 +55,19 @@ def warp_winners(
     # The kernel saves work on each exact zero, and solving for the matrix of a tilted scan leaves next to none.
     matrix = np.where(np.abs(matrix) < 1e-12, 0, matrix)
     _kernels().warp_winners(*block, after_softmax, digits, agreed, matrix, out)
+
+
+def mark_classes(labels: torch.Tensor, out: torch.Tensor) -> None:
+    """Write the ones of the one-hot encoding of `labels`, all of which are classes, into the contiguous zeros `out`."""
+    flat, rows = labels.reshape(-1), out.view(len(out), -1)
+    voxels, channels = numpy_if_on_host(flat), numpy_if_on_host(rows)
+    if is_compilable(voxels) and is_compilable(channels) and has_numba():
+        voxels = flat_view(cast(np.ndarray, voxels))[0]
+        map_in_threads(lambda part: _kernels().mark_classes(voxels, *part, channels), parts_of(len(flat)))
+        return
+    size = _SCATTERED_VOXELS[out.device.type]
+    for numbers, columns in zip(flat.split(size), rows.split(size, 1)):
+        columns.scatter_(0, numbers.to(out.device).long()[None], 1)
 
 
 def _kernels() -> Any:

@@ -73,7 +73,7 @@ def _find_moves(table: Any, matrices: Any, moves: Any, are_copies: Any) -> None:
 @kernel()
 def _copy_each(table: Any, moves: Any, ops: Any, source_like: Any, out_like: Any, part: int, parts: int) -> None:
     """The shares are of the planes of all channels of all jobs."""
-    total = 0
+    total = np.int64(0)  # with a literal 0, Numba would compile what this calls a second time
     for number in range(len(table)):
         total += table[number, _SIZE] * table[number, _SIZE + 1]
     first, last = total * part // parts, total * (part + 1) // parts
@@ -81,7 +81,7 @@ def _copy_each(table: Any, moves: Any, ops: Any, source_like: Any, out_like: Any
         row, steps = table[number], (moves[number, 1], moves[number, 2], moves[number, 3])
         size = row[_SIZE + 1], row[_SIZE + 2], row[_SIZE + 3]
         outs = carray(_pointer_like(row[_OUT], out_like), (row[_SIZE], *size))
-        below = above = 0  # how far the box reaches from its first voxel
+        below = above = np.int64(0)  # how far the box reaches from its first voxel
         for axis in range(3):
             below -= min(steps[axis] * (size[axis] - 1), 0)
             above += max(steps[axis] * (size[axis] - 1), 0)

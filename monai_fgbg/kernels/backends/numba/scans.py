@@ -20,7 +20,18 @@ def fgbg_rows(start: int, label: np.ndarray, image: np.ndarray | None, threshold
     second = inputs[0] if image is None else inputs[1]
     shape = inputs[0].shape
     limit = second.dtype.type(0) if image is None else threshold
-    has_nan = _fgbg(*flat_view(inputs[0]), *flat_view(second), shape, image is not None, limit, bits, counts)
+    masks = np.zeros((2, ROW_BITS), np.uint8)
+    has_nan = _fgbg(
+        *flat_view(inputs[0]),
+        *flat_view(second),
+        shape,
+        image is not None,
+        limit,
+        bits,
+        counts,
+        masks,
+        masks.view(np.uint64),
+    )
     starts = np.arange(start, start + label.size, ROW_BITS)
     return BitRows(starts, bits[0], counts[0]), BitRows(starts, bits[1], counts[1]), has_nan
 
@@ -40,14 +51,12 @@ def _in_runs(*arrays: np.ndarray) -> list[np.ndarray]:
     return padded
 
 
-@kernel()
+@kernel(_nrt=False)
 def _fgbg(
     label: Any, label_origin: int, label_steps: Any, image: Any, image_origin: int, image_steps: Any,
-    shape: Any, has_image: bool, threshold: Any, bits: Any, counts: Any,
+    shape: Any, has_image: bool, threshold: Any, bits: Any, counts: Any, masks: Any, words: Any,
 ) -> bool:  # fmt: skip
-    masks = np.zeros((2, ROW_BITS), np.uint8)
-    words = masks.view(np.uint64)
-    has_nan, filled, row = False, 0, 0
+    has_nan, filled, row = False, np.int64(0), np.int64(0)
     for plane in range(shape[0]):
         for line in range(shape[1]):
             labels = label[label_origin + plane * label_steps[0] + line * label_steps[1] :]
@@ -67,12 +76,13 @@ def _fgbg(
                     _pack_row(words, bits, counts, row)
                     filled, row = 0, row + 1
     if filled:
-        masks[:, filled:] = 0
+        for at in range(filled, ROW_BITS):
+            masks[0, at] = masks[1, at] = 0
         _pack_row(words, bits, counts, row)
     return has_nan
 
 
-@kernel()
+@kernel(_nrt=False)
 def _pack_row(words: Any, bits: Any, counts: Any, row: int) -> None:
     for mask in range(2):
         own, packed, count = words[mask], bits[mask, row], np.uint64(0)

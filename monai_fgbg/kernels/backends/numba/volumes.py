@@ -14,6 +14,18 @@ _TILE = 64
 _intrinsic: Any = intrinsic
 
 
+def new_tile(dtype: np.dtype) -> np.ndarray:
+    """The array in which `copy` transposes. A kernel that allocates takes longer to compile."""
+    return np.empty((_TILE, 2 * _TILE + 1), dtype)
+
+
+def new_scratch(ticks: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The offsets, ticks, places and weights of one line of a sampling, which has these `ticks` along it."""
+    rows = np.empty((14, len(ticks)), ticks.dtype)
+    rows[:3] = ticks
+    return np.empty(len(ticks)), rows[:3], rows[3:6], rows[6:]
+
+
 @kernel(_nrt=False)
 def _value(flat: Any, table: Any, place: int) -> Any:
     if table is None:
@@ -21,13 +33,14 @@ def _value(flat: Any, table: Any, place: int) -> Any:
     return table[flat[_at(place)]]
 
 
-@kernel()
-def copy(flat: Any, table: Any, start: int, steps: Any, shape: Any, out: Any, out_start: int, out_steps: Any) -> None:
+@kernel(_nrt=False)
+def copy(
+    flat: Any, table: Any, start: int, steps: Any, shape: Any, out: Any, out_start: int, out_steps: Any, tile: Any
+) -> None:
     """Copy a box into `out`, whose last step is 1. If that of the source is not, its middle axis must be the fastest.
 
     A transposition goes through a tile, since scans have strides that are powers of two and would share a cache set.
     """
-    tile = np.empty((_TILE, 2 * _TILE + 1), out.dtype)
     for plane in range(shape[0]):
         source, target = start + plane * steps[0], out_start + plane * out_steps[0]
         if abs(steps[2]) <= abs(steps[1]):
@@ -49,7 +62,7 @@ def copy(flat: Any, table: Any, start: int, steps: Any, shape: Any, out: Any, ou
                         out[_at(place + at)] = tile[at, line]
 
 
-@kernel()
+@kernel(_nrt=False)
 def count(flat: Any, start: int, steps: Any, shape: Any, counts: Any) -> None:
     """Add a box to the histogram `counts`. With its four rows, a run of one value does not wait on one counter."""
     for plane in range(shape[0]):
@@ -59,7 +72,7 @@ def count(flat: Any, start: int, steps: Any, shape: Any, counts: Any) -> None:
                 counts[_at(at & 3), flat[_at(place + at * steps[2])]] += 1
 
 
-@kernel()
+@kernel(_nrt=False)
 def widen_box(flat: Any, table: Any, start: int, steps: Any, shape: Any, low: Any, high: Any) -> None:
     """Move the corners `low` and `high` apart until they enclose each positive voxel. Both belong to the box."""
     for plane in range(shape[0]):
@@ -82,13 +95,17 @@ def _fma(_: Any, first: Any, second: Any, third: Any) -> Any:
     return first(first, second, third), generate
 
 
-@kernel()
-def _coordinates(grid: Any, shape: Any, ticks: Any, places: Any) -> None:
+@kernel(_nrt=False)
+def _coordinates(grid: Any, shape: Any, order: Any, plane: int, line: int, ticks: Any, places: Any) -> None:
     """Where a line of the result lies in a source of `shape`, rounded as by `affine_grid` and then `grid_sample`."""
     real = places.dtype.type
-    z, y, x = ticks[0], ticks[1], ticks[2]
+    outer, middle = grid.ticks[order[0]][plane], grid.ticks[order[1]][line]
+    first, second, z, y, x = ticks[order[0]], ticks[order[1]], ticks[0], ticks[1], ticks[2]
+    for at in range(len(first)):
+        first[at], second[at] = outer, middle
     for axis in range(3):
-        a, b, c, d = grid.theta[2 - axis]
+        row = grid.theta[2 - axis]
+        a, b, c, d = row[0], row[1], row[2], row[3]
         own, length = places[axis], real(shape[axis])
         if grid.is_fused:
             for at in range(len(own)):
@@ -107,24 +124,15 @@ def _coordinates(grid: Any, shape: Any, ticks: Any, places: Any) -> None:
             own[at] = min(max(own[at], low), high)
 
 
-@kernel(inline="always")
-def _line_ticks(grid: Any, order: Any, plane: int, line: int, ticks: Any) -> None:
-    ticks[order[0]] = grid.ticks[order[0]][plane]
-    ticks[order[1]] = grid.ticks[order[1]][line]
-
-
-@kernel()
+@kernel(_nrt=False)
 def sample_nearest(
-    flat: Any, start: int, steps: Any, shape: Any, grid: Any, order: Any, planes: Any, out: Any, fill: Any
+    flat: Any, start: int, steps: Any, shape: Any, grid: Any, order: Any, planes: Any, scratch: Any, out: Any, fill: Any
 ) -> None:
     """Fill a range of `planes` of `out`, whose axes are those of the `grid` in this `order`, by nearest neighbor."""
-    ticks, places = np.empty((2, 3, out.shape[2]), grid.theta.dtype)
-    ticks[order[2]] = grid.ticks[order[2]]
-    offsets = np.empty(out.shape[2])
+    offsets, ticks, places, _ = scratch
     for plane in range(planes[0], planes[1]):
         for line in range(out.shape[1]):
-            _line_ticks(grid, order, plane, line, ticks)
-            _coordinates(grid, shape, ticks, places)
+            _coordinates(grid, shape, order, plane, line, ticks, places)
             for at in range(len(offsets)):
                 z, y, x = np.rint(places[0, at]), np.rint(places[1, at]), np.rint(places[2, at])
                 inside = (z >= 0) & (z < shape[0]) & (y >= 0) & (y < shape[1]) & (x >= 0) & (x < shape[2])
@@ -134,20 +142,26 @@ def sample_nearest(
                 row[at] = flat[_at(np.int64(offsets[at]))] if offsets[at] >= 0 else fill
 
 
-@kernel()
+@kernel(_nrt=False)
 def sample_linear(
-    flat: Any, start: int, steps: Any, shape: Any, grid: Any, order: Any, planes: Any, out: Any, table: Any
+    flat: Any,
+    start: int,
+    steps: Any,
+    shape: Any,
+    grid: Any,
+    order: Any,
+    planes: Any,
+    scratch: Any,
+    out: Any,
+    table: Any,
 ) -> None:
     """As `sample_nearest`, but linearly. Sums go in torch's order, which decides the sign of a near zero."""
     real, length = grid.theta.dtype.type, out.shape[2]
-    ticks, places = np.empty((2, 3, length), real)
-    ticks[order[2]] = grid.ticks[order[2]]
-    offsets, weights = np.empty(length), np.empty((8, length), real)
+    offsets, ticks, places, weights = scratch
     dz, dy, dx = steps
     for plane in range(planes[0], planes[1]):
         for line in range(out.shape[1]):
-            _line_ticks(grid, order, plane, line, ticks)
-            _coordinates(grid, shape, ticks, places)
+            _coordinates(grid, shape, order, plane, line, ticks, places)
             for at in range(length):
                 z, y, x = np.floor(places[0, at]), np.floor(places[1, at]), np.floor(places[2, at])
                 inside = (z >= 0) & (z + 1 < shape[0]) & (y >= 0) & (y + 1 < shape[1]) & (x >= 0) & (x + 1 < shape[2])
@@ -171,7 +185,7 @@ def sample_linear(
                 row[at] = total
 
 
-@kernel()
+@kernel(_nrt=False)
 def _weigh(places: Any, corner: int, near: Any, far: Any) -> None:
     """The weights of one of the four corners of a face, on the `near` and on the `far` face of each cell."""
     one = places.dtype.type(1)

@@ -121,3 +121,10 @@ def warp_winners(
                     if _wins(value, highest) and _wins(_rounded(value, digits), highest):
                         winner, highest = number, _rounded(value, digits)
                 row[at] = 0 if after_softmax and not np.isfinite(highest) else winner
+
+
+@kernel(_nrt=False)
+def mark_classes(labels: Any, first: int, stop: int, out: Any) -> None:
+    """For a range of the flat `labels`, write a 1 into the row of `out` that each names."""
+    for at in range(first, stop):
+        out[np.int64(labels[at]), at] = 1
