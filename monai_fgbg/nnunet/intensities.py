@@ -47,14 +47,20 @@ class Intensity:
         amounts = self.amount.draw(
             random, count, 1 if self.same_on_channels else channels, 1 if self.same_on_axes else 3
         )
-        amounts = np.broadcast_to(amounts, (count, channels, 3))[chosen]
-        return np.flatnonzero(chosen), np.concatenate([amounts, random.random((len(amounts), 2))], axis=1)
+        samples, within = chosen.nonzero()
+        numbers = np.empty((len(samples), 5))
+        if len(samples):
+            numbers[:, :3] = amounts[samples, 0 if self.same_on_channels else within]
+            numbers[:, 3:] = random.random((len(samples), 2))
+        return samples * channels + within, numbers
 
     def __call__(self, patches: Patches, random: Random) -> Patches:
         self.apply(patches.images, *self.draw(random, *patches.images.shape[:2]))
         return patches
 
     def apply(self, images: torch.Tensor, rows: np.ndarray, numbers: np.ndarray) -> None:
+        if not len(rows):
+            return
         channels = images.flatten(0, 1)
         if len(rows) > 1 and images.is_cpu and channels[0].numel() <= _MOST_GATHERED:
             self.change(torch.from_numpy(gathered := channels.numpy()[rows]), numbers)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -36,7 +36,9 @@ class Mirror:
 
 def mirrored(batch: torch.Tensor, flips: np.ndarray) -> torch.Tensor:
     """`flips` has a row for each sample."""
-    out, flips = new_like(batch, batch.shape, batch.dtype), np.pad(flips, [(0, 0), (3 - flips.shape[1], 0)])
+    out = new_like(batch, batch.shape, batch.dtype)
+    if flips.shape[1] < 3:
+        flips = np.pad(flips, [(0, 0), (3 - flips.shape[1], 0)])
     sources, outs = (each.view(*batch.shape[:2], *(1, *batch.shape[2:])[-3:]) for each in (batch, out))
     backend_for(outs, sources).flip_each(sources, flips, outs)
     return out
@@ -81,16 +83,19 @@ def downsample(scales: Sequence[Sequence[float] | float], patches: Patches, _: R
     """Give the labels at each of `scales`, as the targets of deep supervision."""
     size, targets = tuple(patches.labels.shape[2:]), []
     for scale in scales:
-        coarse = tuple(
-            max(round(length * own), 1) for length, own in zip(size, np.broadcast_to(scale, len(size)).tolist())
-        )
         target = patches.labels
-        for axis, (before, taps) in enumerate(zip(size, resampling(size, coarse, Mode("nearest-exact")).taps), 2):
-            if np.array_equal(
-                taps.low, np.arange(before)[evenly := slice(taps.low[0], None, before // len(taps.low) or 1)]
-            ):
-                target = target[(*[slice(None)] * axis, evenly)]
+        for axis, (length, factor) in enumerate(zip(size, np.broadcast_to(scale, len(size)).tolist()), 2):
+            if isinstance(picks := _picks(length, max(round(length * factor), 1)), slice):
+                target = target[(*[slice(None)] * axis, picks)]
             else:
-                target = target.index_select(axis, uploaded([taps.low], target.device)[0])
+                target = target.index_select(axis, uploaded([picks], target.device)[0])
         targets.append(target.contiguous())
     return patches._replace(labels=targets)
+
+
+@cache
+def _picks(old: int, new: int) -> slice | np.ndarray:
+    """The nearest of `old` voxels to each of `new` ones, as a slice if they are evenly spaced."""
+    picks = resampling((old,), (new,), Mode("nearest-exact")).taps[0].low
+    evenly = slice(int(picks[0]), None, old // new or 1)
+    return evenly if np.array_equal(picks, np.arange(old)[evenly]) else picks
