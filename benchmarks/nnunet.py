@@ -26,6 +26,7 @@ from monai_fgbg.nnunet.stand_ins import EXPORT, PREPROCESSING, standing_in
 
 from .cases import real_file
 from .measure import Job, Row, cost_of, skipped
+from .nnunet_commands import prediction
 from .nnunet_data import CASCADE, Scan, export_of, folders, preprocess, trainer_of, write_first_stage
 from .postprocessing import scores_for
 from .preparation import CT_SIZE, write_ct
@@ -80,17 +81,24 @@ def _cpu_milliseconds(batch: Job, seconds: float, least: int) -> float:
     return 1000 * taken / count
 
 
-def _batches(work: str, number: int, configuration: str, name: str = "nnUNetTrainer", **spatial: Any) -> Row:
-    """nnU-Net's loader runs in this process, which spares it the sending of its batches."""
+def _batches(
+    work: str, number: int, configuration: str, name: str = "nnUNetTrainer", size: int = 0, **spatial: Any
+) -> Row:
+    """nnU-Net's loader runs in this process, which spares it the sending of its batches.
+
+    Both sides are warmed up. In its first batches, nnU-Net's blur times two ways of convolving for each kernel size.
+    """
     with contextlib.redirect_stdout(io.StringIO()):
         _with_spatial(trainer := trainer_of(number, configuration, name), **spatial)
+        trainer.batch_size = size or trainer.batch_size
         loader = get_dataloaders(trainer, seed=0, memory=0 if ".b2nd" in work else None)[0]
     _cpu_milliseconds(loader.next, 0, 30)
     mine = _cpu_milliseconds(loader.next, 4, 80)
     loader.close()
     np.random.seed(0)
     torch.manual_seed(0)
-    return Row(work, "nnU-Net", _cpu_milliseconds(loader.generator.generate_train_batch, 6, 20), mine)
+    _cpu_milliseconds(theirs := loader.generator.generate_train_batch, 6, 20)
+    return Row(work, "nnU-Net", _cpu_milliseconds(theirs, 12, 20), mine)
 
 
 def _costs(work: str, job: Callable[[str], Any], folder: Path) -> list[Row]:
@@ -157,6 +165,9 @@ def run() -> Iterator[Row]:
     if (data := real_file("")) is None:
         return
     with datasets(data, with_ct=True):
+        for processes in (3, 1, 0):
+            yield prediction(HIPPOCAMPUS, processes)
+        yield _batches("2 patches of the hippocampus", HIPPOCAMPUS, "3d_fullres", size=2)
         yield _batches("366 patches of the hippocampus, 2D", HIPPOCAMPUS, "2d")
         for work, number in (("9 patches of the hippocampus", HIPPOCAMPUS), ("2x128^3 of the CT", CT)):
             yield _batches(work, number, "3d_fullres")
