@@ -49,7 +49,7 @@ def zoom_cubic(volume: np.ndarray, out: np.ndarray, picked: int | None) -> None:
         return result
 
     def zoomed_plane(at: int) -> tuple[np.ndarray, float, float]:
-        plane = np.require(volume[at], np.float32, "CW")
+        plane = np.require(volume[at], np.float32, ["C", "W"])
         return kernels.transposed(zoomed(kernels.transposed(zoomed(plane, down)), along)), plane.min(), plane.max()
 
     if picked is not None:
@@ -90,7 +90,7 @@ def _spline_taps(old: int, new: int) -> tuple[np.ndarray, np.ndarray]:
 
 def zoom_linear(volume: np.ndarray, out: np.ndarray, picked: Collection[int]) -> None:
     """By linear weights. The sums are SciPy's in float64, and are rounded once to the float16 or float32 of `out`."""
-    source = torch.from_numpy(np.require(volume, None, "CW")).float().numpy()  # torch converts float16 far faster
+    source = torch.from_numpy(np.require(volume, None, ["C", "W"])).float().numpy()  # torch converts float16 far faster
     (neighbors, weights), *in_plane = _linear_taps(volume, out, picked)
 
     def fill(at: int) -> None:
@@ -108,7 +108,7 @@ def zoom_labels(volume: np.ndarray, out: np.ndarray, picked: Collection[int], ne
     A tie goes to the nearest voxel's label, or else to the lowest. But if a label `needs_half` of the weight, the
     highest that has it wins, and 0 if none does.
     """
-    source = np.require(volume, np.float32, "CW")
+    source = np.require(volume, np.float32, ["C", "W"])
     (neighbors, weights), *in_plane = _linear_taps(volume, out, picked)
 
     def fill(at: int) -> None:

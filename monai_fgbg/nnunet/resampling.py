@@ -67,7 +67,7 @@ def _fill(original: Original, data: np.ndarray, out: np.ndarray, is_seg: bool, o
 
 def _is_finite(data: np.ndarray) -> bool:
     if data.dtype == np.float16:  # in which NumPy is slow
-        return all(map(math.isfinite, torch.from_numpy(np.require(data, None, "CW")).aminmax()))
+        return all(map(math.isfinite, torch.from_numpy(np.require(data, None, ["C", "W"])).aminmax()))
     return all(np.isfinite(plane).all() for channel in data for plane in channel)
 
 
