@@ -150,11 +150,12 @@ class Check(NamedTuple):
     keys: tuple[Hashable, ...] = ()
     passing: Passing = unchanged
     is_of_result: bool = False  # it looks at the result of its step, and not at the input
+    passed: tuple[Link, ...] | None = None  # if not None, `apply` also takes the steps on its keys that are yet to come
 
     def __call__(self, case: Case) -> None:
         given = list(map(case.voxels, self.keys)) if self.keys else [case]
         if None not in given:
-            self.apply(*given)
+            self.apply(*given, *([] if self.passed is None else [self.passed]))
 
 
 Finder = Callable[[Site], Iterable[Check]]
@@ -194,4 +195,6 @@ def _moved_back(
             yield -1, None
         if not all(verdicts) or (link.family == "ConcatItems" and not sources.keys().isdisjoint(check.keys)):
             return
+        if verdicts and check.passed is not None:
+            check = check._replace(passed=(link, *check.passed))
         check = check._replace(keys=tuple(sources.get(key, key) for key in check.keys))

@@ -14,6 +14,7 @@ from .._core.arrays import torch_dtype
 from .._core.names import digits
 from .chain import Change, Check, Link, Site, unchanged
 from .rule import rule
+from .sizes import leaves_alone
 from .voxels import Content, Voxels
 
 _MODE_ARGUMENTS = {"RandSmoothDeform": "grid_mode", "RandSimulateLowResolution": "upsample_mode"} | dict.fromkeys(
@@ -87,11 +88,11 @@ def blending_checks(site: Site, key: Hashable, cause: str, way_out: str) -> Iter
     reader = next((link for link in site.after if link.touches(key) and _reads_values(link, key)), None)
     threshold = reader.option("threshold", key) if reader and reader.change is Change.DISCRETE else None
     if reader is None or _encodes(reader, key) or threshold is None or threshold > 1:  # else all classes become one
-        yield Check(partial(blended_classes, site.link, cause, way_out), (key,))
+        yield Check(partial(blended_classes, site.link, cause, way_out), (key,), passed=())
     if reader is not None and (
         _encodes(reader, key) or _integer_dtype(reader, key) or reader.family in _COMPARE_CLASSES
     ):
-        yield Check(partial(truncated_mask, site.link, reader, cause, way_out), (key,), _keeps_masks)
+        yield Check(partial(truncated_mask, site.link, reader, cause, way_out), (key,), _keeps_masks, passed=())
 
 
 def _reads_values(link: Link, key: Hashable) -> bool:
@@ -129,21 +130,9 @@ def _keeps_masks(link: Link, key: Hashable) -> bool | None:
     return None if link.change is Change.DISCRETE else unchanged(link, key)
 
 
-def _leaves_alone(link: Link, voxels: Voxels) -> bool:
-    """Whether a fixed step finds `voxels` on the grid that it asks for, and so resamples nothing."""
-    shape = voxels.shape[1:]
-    if link.family == "Resize":
-        return link.option("size_mode") == "all" and np.array_equal(link.option("spatial_size"), shape)
-    if link.family != "Spacing" or link.option("diagonal"):
-        return False
-    sizes = np.linalg.norm(np.asarray(voxels.header.affine)[:-1, : len(shape)], axis=0)
-    wanted = np.ravel(link.option("pixdim"))[: len(sizes)]
-    return len(wanted) in (1, len(sizes)) and np.allclose(np.where(wanted > 0, wanted, sizes), sizes, 0, 1e-3)
-
-
 @rule("blended-classes")
-def blended_classes(link: Link, cause: str, way_out: str, voxels: Voxels) -> str | None:
-    if voxels.shape[0] > 1 or voxels.content is not Content.CLASSES or _leaves_alone(link, voxels):
+def blended_classes(link: Link, cause: str, way_out: str, voxels: Voxels, passed: Sequence[Link]) -> str | None:
+    if voxels.shape[0] > 1 or voxels.content is not Content.CLASSES or leaves_alone(link, voxels, passed):
         return None
     return (
         f"{voxels} is a map of the classes {_listed(voxels.distinct)}, and {cause}. That mixes them into values that "
@@ -152,8 +141,10 @@ def blended_classes(link: Link, cause: str, way_out: str, voxels: Voxels) -> str
 
 
 @rule("truncated-mask")
-def truncated_mask(link: Link, reader: Link, cause: str, way_out: str, voxels: Voxels) -> str | None:
-    if voxels.content is not Content.MASK or _leaves_alone(link, voxels):
+def truncated_mask(
+    link: Link, reader: Link, cause: str, way_out: str, voxels: Voxels, passed: Sequence[Link]
+) -> str | None:
+    if voxels.content is not Content.MASK or leaves_alone(link, voxels, passed):
         return None
     if voxels.distinct[-1] > 2 and _integer_dtype(reader, voxels.key):
         return None  # a picture in black and white, which keeps its shades of gray

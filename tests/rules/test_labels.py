@@ -18,6 +18,14 @@ CROP = mt.RandSpatialCropd(KEYS, 12)
 BLENDING = {
     "spacing": lambda: [mt.Spacingd(KEYS, 1.7)],
     "area": lambda: [mt.Resized(KEYS, (9, 9, 9))],
+    "the size that it had before the crop": lambda: [CROP, mt.Resized(KEYS, (24, 26, 20))],
+    "a crop of any size": lambda: [mt.RandSpatialCropd(KEYS, 12, random_size=True), mt.Resized(KEYS, [12] * 3)],
+    "a crop that the case does not fill": lambda: [mt.RandSpatialCropd(KEYS, 22), mt.Resized(KEYS, [22] * 3)],
+    "a crop that may not be chosen": lambda: [
+        mt.OneOf([CROP, mt.RandFlipd(KEYS)], (1, 1e-9)),
+        mt.Resized(KEYS, [12] * 3),
+    ],
+    "the spacing that it had": lambda: [CROP, mt.RandRotate90d(KEYS, 1e-9, 1, (0, 2)), mt.Spacingd(KEYS, (2, 2, 3))],
     "anti-aliasing": lambda: [mt.Resized(KEYS, (9, 9, 9), mode="nearest", anti_aliasing=True)],
     "rare rotation": lambda: [CROP, mt.RandRotated(KEYS, 0.5, prob=1e-9)],
     "zoom": lambda: [CROP, mt.RandZoomd(KEYS, 1e-9)],
@@ -146,6 +154,17 @@ INTENDED = {
     "padded channels": ([1, 2], [CROP, mt.AsDiscreted("label", to_onehot=3), mt.SpatialPadd(KEYS, 14)]),
     "all classes as one": ([1, 2], [mt.Spacingd(KEYS, 1.7), mt.AsDiscreted("label", threshold=0.5)]),
     "the spacing that it has": ([1, 2], [mt.Spacingd(KEYS, (2, 2, 3))]),
+    "the size of the crop": ([1, 2], [CROP, mt.RandRotate90d(KEYS, 1), mt.Resized(KEYS, [12] * 3)]),
+    "the size of a slice": (
+        [1, 2],
+        [mt.RandSpatialCropd(KEYS, (16, -1, 1)), mt.SqueezeDimd(KEYS, -1), mt.Resized(KEYS, (16, 26))],
+    ),
+    "the size of a padded crop": (
+        [1, 2],
+        [ours.RandSpatialCropd(KEYS, 22, pad_mode="edge"), mt.Resized(KEYS, [22] * 3)],
+    ),
+    "its longest side": ([1, 2], [mt.Resized(KEYS, 26, "longest")]),
+    "voxels that are only repeated": ([1, 2], [CROP, mt.Resized(KEYS, (24, 12, 36))]),
     "a step that is off": ([1, 2], [CROP, mt.RandRotated(KEYS, 0.5, prob=0)]),
     "validation": ([1, 2], [mt.Orientationd("image", "LPS"), mt.Spacingd("image", 1.7)]),
 }
