@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from .._core.names import describe
+from .chain import Site
 from .rule import rule
 
 REORDER = "Put flips, rotations, pads and resampling before the indexer or after the cropper."
@@ -17,6 +18,20 @@ def stale_indices(label: Any, evidence: Callable[[], str | None]) -> str | None:
     if (found := evidence()) is None:
         return None
     return f"The indices for the {describe('label', label)} are stale: {found}. {REORDER}"
+
+
+def refuse_random_moves_of_indices(site: Site) -> None:
+    """Refuse a random move between the cropper at `site` and its indexer now, and not when it first fires."""
+    label, wanted = site.link.option("label_key"), site.link.option("fg_indices_key") or site.link.option("indices_key")
+    if wanted is None or not site.link.is_certain:
+        return
+    move = None
+    for link in (link for link in reversed(site.before) if label in link.keys):
+        if wanted in (f"{label}{getattr(link.step, name, '')}" for name in ("fg_postfix", "indices_postfix")):
+            if move is not None:
+                stale_indices(None, lambda: f"{move} can move {label!r} after {link} has made them")  # noqa: B023
+            return
+        move = link if link.is_spatial and link.is_random and link.can_fire else move
 
 
 @rule("ignored-option")

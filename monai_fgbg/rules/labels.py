@@ -12,8 +12,10 @@ from monai.utils import TraceKeys
 
 from .._core.arrays import torch_dtype
 from .._core.names import digits
-from .chain import Change, Check, Link, Site, unchanged
+from .chain import Change, Check, Link, Site, never, unchanged
+from .indices import refuse_random_moves_of_indices
 from .rule import rule
+from .scans import merged_ids
 from .sizes import leaves_alone
 from .voxels import Content, Voxels
 
@@ -30,12 +32,16 @@ _COMPARE_CLASSES = {"ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask", "
 _SAMPLERS = {"RandCropByPosNegLabel", "FgBgToIndices"}
 _NEARLY_WHOLE = 1e-3
 _COUNTED_VOXELS = 1 << 20
+_EXACT_IDS = 1 << 24  # float32 skips whole numbers from here on
 
 
 def checks(site: Site) -> Iterator[Check]:
     """Those of this module that concern the step at `site`."""
     link = site.link
+    refuse_random_moves_of_indices(site)
     for key in link.keys:
+        if link.family == "LoadImage":
+            yield Check(_require_exact_ids, (key,), never, is_of_result=True)
         if mode := blending_mode(link, key):
             yield from blending_checks(site, key, f"{link} resamples it with {mode}", _way_to_nearest(link, key))
         if _encodes(link, key):
@@ -128,6 +134,12 @@ def _keeps_fractions(link: Link, key: Hashable) -> bool | None:
 
 def _keeps_masks(link: Link, key: Hashable) -> bool | None:
     return None if link.change is Change.DISCRETE else unchanged(link, key)
+
+
+def _require_exact_ids(voxels: Voxels) -> None:
+    is_suspect = voxels.dtype is torch.float32 and voxels.table is None and voxels.may_hold_wide_ids
+    if is_suspect and _EXACT_IDS <= voxels.extremes[1] <= 2**64 and voxels.content is not Content.IMAGE:
+        merged_ids(f"label {voxels}", voxels.dtype, _EXACT_IDS)
 
 
 @rule("blended-classes")

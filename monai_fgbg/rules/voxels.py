@@ -128,14 +128,21 @@ class Voxels:
         return _has_fractions(self._sample) or any(self._on_slabs(_has_fractions))
 
     @cached_property
+    def _sample_shows_an_image(self) -> bool:
+        sample = self._sample
+        return _has_fractions(sample) or (len(np.unique(sample)) > 2 and _is_noisy(sample, _ENOUGH_PAIRS))
+
+    @property
+    def may_hold_wide_ids(self) -> bool:
+        """False if a glance shows that these are not ids of over 16 bits."""
+        return math.prod(self.shape) > 0 and self._sample.itemsize > 2 and not self._sample_shows_an_image
+
+    @cached_property
     def content(self) -> Content:
         """A label holds whole numbers, and most neighbors outside its background are equal. So do drawn images."""
         if not math.prod(self.shape):
             return Content.BLANK
-        sample = self._sample
-        if _has_fractions(sample) or (len(np.unique(sample)) > 2 and _is_noisy(sample, _ENOUGH_PAIRS)):
-            return Content.IMAGE
-        if _has_fractions(self.distinct):
+        if self._sample_shows_an_image or _has_fractions(self.distinct):
             return Content.IMAGE
         if len(self.distinct) < 3:
             return Content.MASK if len(self.distinct) == 2 else Content.BLANK

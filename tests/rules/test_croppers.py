@@ -53,6 +53,20 @@ def test_a_flip_that_leaves_no_trace(indexer, cropper, keys, module, backend):
     assert all(sample["label"].any() for sample in crop(indexed))
 
 
+@every_sampler
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_rare_move_after_the_indexer(indexer, cropper, keys, runner, tmp_path):
+    rare = mt.RandFlipd(KEYS, 1e-9)
+    with refused("stale-indices", "RandFlipd can move 'label'"):
+        RUNNERS[runner](small_case(), [indexer(mt), rare, cropper(**keys)], tmp_path)
+    for steps in (
+        [rare, indexer(mt), cropper(**keys)],
+        [indexer(mt), rare, cropper(**keys, allow="stale-indices")],
+        [indexer(mt), mt.RandShiftIntensityd("image", 1), cropper(**keys), rare],
+    ):
+        assert RUNNERS[runner](small_case(), steps, tmp_path)
+
+
 def test_monais_class_indices_of_a_file_go_stale():
     case = small_case()
     case["label"].meta["original_affine"] = np.eye(4)

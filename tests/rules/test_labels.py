@@ -112,6 +112,16 @@ def test_a_label_that_is_stored_with_a_slope(between, rule, reader, tmp_path):
     assert_quiet([LOAD, mt.AsDiscreted("label", rounding="torchrounding"), *between, reader], case)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_ids_that_merge_as_they_load(way, tmp_path):
+    image, label = organs()
+    case = saved(tmp_path, image=image * 1e6, label=np.where(label, label.astype(np.int32) + 2**24, 0).astype(np.int32))
+    with refused("merged-ids", "label.nii.gz", "dtype=None"):
+        WAYS[way]([LOAD, CROP], case, tmp_path / "cache")
+    exact = [mt.LoadImaged(key, dtype=dtype, ensure_channel_first=True) for key, dtype in zip(KEYS, ("float32", None))]
+    assert len(WAYS[way](exact, case, tmp_path / "cache")["label"].unique()) == 4
+
+
 def test_classes_that_a_cast_wraps_around(tmp_path):
     assert_refused(
         "truncated-classes", [LOAD, mt.CastToTyped("label", np.uint8)], organ_case(tmp_path, (1, 300)), "300"
