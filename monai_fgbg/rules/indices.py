@@ -31,7 +31,8 @@ def refuse_random_moves_of_indices(site: Site) -> None:
             if move is not None:
                 stale_indices(None, lambda: f"{move} can move {label!r} after {link} has made them")  # noqa: B023
             return
-        move = link if link.is_spatial and link.is_random and link.can_fire else move
+        if link.is_spatial and link.is_random and link.can_fire and not link.shares_one_grid:  # indices follow those
+            move = link
 
 
 @rule("ignored-option")

@@ -22,6 +22,7 @@ _READ_AFFINES = {"Spacing", "Orientation", "CropForeground"}
 _MOST_CHANNELS = 16  # in a file that does not say that it has any
 _READ_KEYS = ("label_key", "w_key", "mask_key", "source_key")
 _ROWS_FIRST = (".npy", ".npz", ".tif", ".tiff")
+_FOLLOW = "Use a step that the boxes can follow, or MONAI's transforms for boxes."
 
 
 def checks(site: Site) -> Iterator[Check]:
@@ -32,6 +33,8 @@ def checks(site: Site) -> Iterator[Check]:
     for key in link.keys if link.is_spatial else ():
         if not any(earlier.is_spatial and key in earlier.keys for earlier in site.before):
             yield Check(partial(missing_channel_axis, link), (key,), _keeps_axes)
+        if (boxes := _boxes_of_a_later_cropper(site, key)) is not None:
+            yield Check(partial(_require_unmoved, link, boxes), (key,), never, is_of_result=True)
         if link.family == "CropForeground":
             yield Check(partial(empty_foreground, link), (key,), never, is_of_result=True)
     if link.family in ("LoadImage", "ToVolume") and not any(_may_transpose(later) for later in site.after):
@@ -55,6 +58,26 @@ def _may_transpose(link: Link) -> bool:
     """Whether the step may be the user's own remedy, which turns one key and not the others."""
     is_turn = link.family in ("Transpose", "Rotate90", "Flip") and not link.is_random
     return is_turn and len(link.keys) == 1
+
+
+def _boxes_of_a_later_cropper(site: Site, image: Hashable) -> Hashable:
+    """The key of boxes on `image` that the step at `site` leaves behind, if it is in the front and none mends them."""
+    if any(link.is_random for link in (*site.before, site.link)) or site.link.option("_boxes"):
+        return None
+    for at, link in enumerate(site.after):
+        if boxes := link.option("_boxes"):
+            steps = (site.link, *site.after[:at])
+            are_set = any(step.touches(boxes.key) and step.change is not Change.NONE for step in steps)
+            return None if are_set or boxes.images[0] != image else boxes.key
+    return None
+
+
+def _require_unmoved(link: Link, boxes: Hashable, voxels: Voxels) -> None:
+    affine = np.asarray(voxels.header.affine)
+    original = np.asarray(voxels.header.meta.get(MetaKeys.ORIGINAL_AFFINE, np.eye(len(affine))))
+    if affine.shape == original.shape and not np.allclose(affine, original, atol=1e-3):
+        way_out = "Give them in the world, and put AffineBoxToImageCoordinated after that step."
+        boxes_left_behind(str(link), boxes, f"it gives {voxels} another grid as the case is prepared", way_out)
 
 
 def _checks_of_moves(links: Sequence[Link]) -> Iterator[Check]:
@@ -138,11 +161,11 @@ def _corners(voxels: Voxels) -> np.ndarray:
 
 
 @rule("boxes-left-behind")
-def boxes_left_behind(step: str, boxes: Hashable, reason: str) -> str:
+def boxes_left_behind(step: str, boxes: Hashable, reason: str, way_out: str = _FOLLOW) -> str:
     """For a step that moves the image of some detection boxes, and that these cannot follow."""
     return (
         f"{step} moves the image but not the boxes {boxes!r}, because {reason}. So they would not match their patches. "
-        "Use a step that the boxes can follow, or MONAI's transforms for boxes."
+        f"{way_out}"
     )
 
 

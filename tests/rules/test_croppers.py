@@ -129,7 +129,8 @@ def test_an_ignored_option_in_a_chain_that_we_run(indexer, cropper, keys, runner
 
 
 @pytest.mark.parametrize(
-    ("value", "count", "way_out"), [(0.5, 3, "nearest"), (0.99998, 2, "rounding"), (3, 3, "ignore_values=[3]")]
+    ("value", "count", "way_out"),
+    [(0.5, 3, "nearest"), (0.99998, 2, "rounding"), (3, 3, "ignore_values=[3]"), (4, 3, "ignore_values=[4]")],
 )
 def test_values_that_are_no_class(value, count, way_out):
     label = blobs((16, 16), classes=count)[1]

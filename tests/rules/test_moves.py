@@ -4,6 +4,7 @@ import monai.transforms as mt
 import numpy as np
 import pytest
 import tifffile
+from monai.apps.detection.transforms.dictionary import AffineBoxToImageCoordinated
 from PIL import Image
 
 import monai_fgbg as ours
@@ -96,6 +97,18 @@ def test_a_new_spacing_for_a_file_that_states_none(tmp_path):
     np.save(name := tmp_path / "image.npy", np.ones((1, 8, 9, 10), np.float32))
     steps = [mt.LoadImaged("image"), mt.Spacingd("image", 2)]
     assert_refused("unknown-voxel-size", steps, {"image": name}, "no voxel size", "image.npy")
+
+
+@pytest.mark.parametrize("move", [mt.Spacingd(KEYS, 1, mode=MODES), mt.Orientationd(KEYS, "LPS")])
+def test_boxes_under_a_fixed_step(move, tmp_path):
+    case = organ_case(tmp_path, [1]) | {"box": np.array([[4.0, 6, 3, 9, 20, 17]])}
+    crop = ours.RandSpatialCropd(KEYS, -1, box_key="box")
+    assert_refused("boxes-left-behind", [LOAD, move, mt.EnsureTyped("box"), crop], case, "AffineBoxToImageCoordinated")
+    assert_quiet([LOAD, mt.Orientationd(KEYS, "RAS"), mt.SpatialPadd(KEYS, 8), crop], case)
+    in_the_world = case | {"box": (case["box"] - 0.5) * np.tile(GRID.diagonal()[:3], 2)}
+    patch = assert_quiet([LOAD, move, AffineBoxToImageCoordinated("box", "image"), crop], in_the_world)
+    places = np.argwhere(np.asarray(patch["label"][0]))
+    assert np.allclose(patch["box"][0], [*places.min(0), *places.max(0) + 1], atol=1.01)
 
 
 def test_a_foreground_crop_that_finds_nothing(tmp_path):
