@@ -91,12 +91,12 @@ def _checks_of_grids(site: Site) -> Iterator[Check]:
     """Those that need to know how two keys lie in the world, or what their files say of that."""
     link = site.link
     reference = next((key for name in ("label_key", "w_key", "source_key") if (key := link.option(name))), None)
-    is_crop = isinstance(link.step, (mt.Cropd, mt.MultiSampleTrait)) and "Crop" in link.family
+    is_crop = (link.is_spatial or isinstance(link.step, mt.MultiSampleTrait)) and "Crop" in link.family
     if link.family == "Spacing":
         yield from (Check(partial(_require_voxel_size, link), (key,), _stays_in_place) for key in link.keys)
     if link.shares_one_grid or not link.can_fire or len(link.keys) < 2 - (reference is not None):
         return
-    if is_crop and (link.is_random or link.family == "CropForeground"):
+    if is_crop and "Pad" not in link.family and (link.is_random or link.family == "CropForeground"):
         require, reference = _require_same_place, reference or link.keys[0]
     elif link.is_random and link.is_spatial and labels.stated_mode(link, link.keys[0]) is not None:
         require, reference = _require_one_grid, link.keys[0]

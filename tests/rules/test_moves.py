@@ -111,6 +111,14 @@ def test_boxes_under_a_fixed_step(move, tmp_path):
     assert np.allclose(patch["box"][0], [*places.min(0), *places.max(0) + 1], atol=1.01)
 
 
+def test_misaligned_cases_are_counted_before_a_uniform_crop(tmp_path):
+    cases = [organ_case(tmp_path / str(at)) for at in range(3)]
+    for at in (0, 2):
+        saved(tmp_path / str(at), GRID * [-1, 1, 1, 1], label=organs()[1])
+    with refused("misaligned-keys", "2 of 3"):
+        list(ours.PatchLoader(cases, [LOAD, CROP], progress=False))
+
+
 def test_a_foreground_crop_that_finds_nothing(tmp_path):
     steps = [LOAD, mt.CropForegroundd(KEYS, "label")]
     assert 0 in assert_refused("empty-foreground", steps, organ_case(tmp_path, ()), "'label'")["image"].shape
