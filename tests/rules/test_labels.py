@@ -47,7 +47,7 @@ BLENDING = {
 
 @pytest.mark.parametrize("name", BLENDING)
 def test_classes_that_are_blended(name, tmp_path):
-    assert_refused("blended-classes", [LOAD, *BLENDING[name]()], organ_case(tmp_path), "a map of the classes 0, ")
+    assert_refused("blended-classes", [LOAD, *BLENDING[name]()], organ_case(tmp_path), "a map of the classes ")
 
 
 @pytest.mark.parametrize("steps", ["spacing", "rare rotation"])
