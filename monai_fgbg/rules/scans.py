@@ -27,8 +27,8 @@ def stray_classes(label: Any, strays: np.ndarray, count: int) -> str | None:
             f"The {describe('label', label)} holds fractions, such as {digits(fractions[0])}, which belong to no "
             "class. Resample it with mode='nearest', or round it with AsDiscreted(rounding='torchrounding')."
         )
-    if len(classes := strays[(strays >= count) & (strays < _UNANNOTATED) | (strays == count) & (count > _UNANNOTATED)]):
-        number = int(classes[0])
+    number = int(next(iter(strays[(strays >= count) & np.isfinite(strays)]), _UNANNOTATED))
+    if number < _UNANNOTATED or number == count != _UNANNOTATED:
         return (
             f"The {describe('label', label)} holds the class {number}, which would never be drawn, since "
             f"num_classes={count} counts the background too. Raise num_classes, or pass ignore_values=[{number}]."

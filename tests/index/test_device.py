@@ -52,8 +52,8 @@ def test_classes(shape, seed, dtype, layout, noisy, count):
 
 @pytest.mark.parametrize("compact", [False, True])
 def test_odd_values(compact):
-    label = torch.tensor([[0, 1, -1, 5.0, 7, 1]])
-    with pytest.warns(UserWarning, match="5, 7"):
+    label = torch.tensor([[0, 1, -1, 255.0, 999, 1]])
+    with pytest.warns(UserWarning, match="255, 999"):
         found = ours.map_classes_to_indices(label, 2, ignore_values=[-1], compact=compact)
     assert [index[:].tolist() for index in found] == [[0], [1, 5]]
     label[0, 2] = torch.nan
