@@ -72,7 +72,8 @@ def test_the_mask_among_the_keys(how, keys, coarse, fine):
     options = {"num_samples": 16} | ({"keep_center": True, "pad_mode": "reflect"} if how == "padded" else {})
     crop = ours.RandCropByPosNegLabeld(keys, "mask", 9, **options, **MASK_KEYS)
     chain = mt.Compose([INDEXER, crop, mt.RandFlipd(keys, 0.5, 0)])
-    chain = ours.accelerate(chain) if how == "accelerated" else chain
+    allow = None if "image" in keys else "separate-moves"
+    chain = ours.accelerate(chain, allow=allow) if how == "accelerated" else chain
     oracle = ours.RandCropByPosNegLabeld if how == "padded" else mt.RandCropByPosNegLabeld
     oracle = mt.Compose([oracle(keys, "mask", 9, **options), mt.RandFlipd(keys, 0.5, 0)])
     with warnings_are("error"):
