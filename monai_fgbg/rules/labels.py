@@ -12,8 +12,11 @@ from monai.utils import TraceKeys
 
 from .._core.arrays import torch_dtype
 from .._core.names import digits
-from .chain import Change, Check, Link, Site, unchanged
+from .chain import Change, Check, Link, Site, never, unchanged
+from .indices import refuse_random_moves_of_indices
 from .rule import rule
+from .scans import merged_ids
+from .sizes import leaves_alone
 from .voxels import Content, Voxels
 
 _MODE_ARGUMENTS = {"RandSmoothDeform": "grid_mode", "RandSimulateLowResolution": "upsample_mode"} | dict.fromkeys(
@@ -29,12 +32,16 @@ _COMPARE_CLASSES = {"ConvertToMultiChannelBasedOnBratsClasses", "LabelToMask", "
 _SAMPLERS = {"RandCropByPosNegLabel", "FgBgToIndices"}
 _NEARLY_WHOLE = 1e-3
 _COUNTED_VOXELS = 1 << 20
+_EXACT_IDS = 1 << 24  # float32 skips whole numbers from here on
 
 
 def checks(site: Site) -> Iterator[Check]:
     """Those of this module that concern the step at `site`."""
     link = site.link
+    refuse_random_moves_of_indices(site)
     for key in link.keys:
+        if link.family == "LoadImage":
+            yield Check(_require_exact_ids, (key,), never, is_of_result=True)
         if mode := blending_mode(link, key):
             yield from blending_checks(site, key, f"{link} resamples it with {mode}", _way_to_nearest(link, key))
         if _encodes(link, key):
@@ -87,11 +94,11 @@ def blending_checks(site: Site, key: Hashable, cause: str, way_out: str) -> Iter
     reader = next((link for link in site.after if link.touches(key) and _reads_values(link, key)), None)
     threshold = reader.option("threshold", key) if reader and reader.change is Change.DISCRETE else None
     if reader is None or _encodes(reader, key) or threshold is None or threshold > 1:  # else all classes become one
-        yield Check(partial(blended_classes, site.link, cause, way_out), (key,))
+        yield Check(partial(blended_classes, site.link, cause, way_out), (key,), passed=())
     if reader is not None and (
         _encodes(reader, key) or _integer_dtype(reader, key) or reader.family in _COMPARE_CLASSES
     ):
-        yield Check(partial(truncated_mask, site.link, reader, cause, way_out), (key,), _keeps_masks)
+        yield Check(partial(truncated_mask, site.link, reader, cause, way_out), (key,), _keeps_masks, passed=())
 
 
 def _reads_values(link: Link, key: Hashable) -> bool:
@@ -129,21 +136,15 @@ def _keeps_masks(link: Link, key: Hashable) -> bool | None:
     return None if link.change is Change.DISCRETE else unchanged(link, key)
 
 
-def _leaves_alone(link: Link, voxels: Voxels) -> bool:
-    """Whether a fixed step finds `voxels` on the grid that it asks for, and so resamples nothing."""
-    shape = voxels.shape[1:]
-    if link.family == "Resize":
-        return link.option("size_mode") == "all" and np.array_equal(link.option("spatial_size"), shape)
-    if link.family != "Spacing" or link.option("diagonal"):
-        return False
-    sizes = np.linalg.norm(np.asarray(voxels.header.affine)[:-1, : len(shape)], axis=0)
-    wanted = np.ravel(link.option("pixdim"))[: len(sizes)]
-    return len(wanted) in (1, len(sizes)) and np.allclose(np.where(wanted > 0, wanted, sizes), sizes, 0, 1e-3)
+def _require_exact_ids(voxels: Voxels) -> None:
+    is_suspect = voxels.dtype is torch.float32 and voxels.table is None and voxels.may_hold_wide_ids
+    if is_suspect and _EXACT_IDS <= voxels.extremes[1] <= 2**64 and voxels.content is not Content.IMAGE:
+        merged_ids(f"label {voxels}", voxels.dtype, _EXACT_IDS)
 
 
 @rule("blended-classes")
-def blended_classes(link: Link, cause: str, way_out: str, voxels: Voxels) -> str | None:
-    if voxels.shape[0] > 1 or voxels.content is not Content.CLASSES or _leaves_alone(link, voxels):
+def blended_classes(link: Link, cause: str, way_out: str, voxels: Voxels, passed: Sequence[Link]) -> str | None:
+    if voxels.shape[0] > 1 or voxels.content is not Content.CLASSES or leaves_alone(link, voxels, passed):
         return None
     return (
         f"{voxels} is a map of the classes {_listed(voxels.distinct)}, and {cause}. That mixes them into values that "
@@ -152,8 +153,10 @@ def blended_classes(link: Link, cause: str, way_out: str, voxels: Voxels) -> str
 
 
 @rule("truncated-mask")
-def truncated_mask(link: Link, reader: Link, cause: str, way_out: str, voxels: Voxels) -> str | None:
-    if voxels.content is not Content.MASK or _leaves_alone(link, voxels):
+def truncated_mask(
+    link: Link, reader: Link, cause: str, way_out: str, voxels: Voxels, passed: Sequence[Link]
+) -> str | None:
+    if voxels.content is not Content.MASK or leaves_alone(link, voxels, passed):
         return None
     if voxels.distinct[-1] > 2 and _integer_dtype(reader, voxels.key):
         return None  # a picture in black and white, which keeps its shades of gray

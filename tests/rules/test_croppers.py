@@ -53,6 +53,20 @@ def test_a_flip_that_leaves_no_trace(indexer, cropper, keys, module, backend):
     assert all(sample["label"].any() for sample in crop(indexed))
 
 
+@every_sampler
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_rare_move_after_the_indexer(indexer, cropper, keys, runner, tmp_path):
+    rare = mt.RandFlipd(KEYS, 1e-9)
+    with refused("stale-indices", "RandFlipd can move 'label'"):
+        RUNNERS[runner](small_case(), [indexer(mt), rare, cropper(**keys)], tmp_path)
+    for steps in (
+        [rare, indexer(mt), cropper(**keys)],
+        [indexer(mt), rare, cropper(**keys, allow="stale-indices")],
+        [indexer(mt), mt.RandShiftIntensityd("image", 1), cropper(**keys), rare],
+    ):
+        assert RUNNERS[runner](small_case(), steps, tmp_path)
+
+
 def test_monais_class_indices_of_a_file_go_stale():
     case = small_case()
     case["label"].meta["original_affine"] = np.eye(4)
@@ -115,7 +129,8 @@ def test_an_ignored_option_in_a_chain_that_we_run(indexer, cropper, keys, runner
 
 
 @pytest.mark.parametrize(
-    ("value", "count", "way_out"), [(0.5, 3, "nearest"), (0.99998, 2, "rounding"), (3, 3, "ignore_values=[3]")]
+    ("value", "count", "way_out"),
+    [(0.5, 3, "nearest"), (0.99998, 2, "rounding"), (3, 3, "ignore_values=[3]"), (4, 3, "ignore_values=[4]")],
 )
 def test_values_that_are_no_class(value, count, way_out):
     label = blobs((16, 16), classes=count)[1]

@@ -18,6 +18,14 @@ CROP = mt.RandSpatialCropd(KEYS, 12)
 BLENDING = {
     "spacing": lambda: [mt.Spacingd(KEYS, 1.7)],
     "area": lambda: [mt.Resized(KEYS, (9, 9, 9))],
+    "the size that it had before the crop": lambda: [CROP, mt.Resized(KEYS, (24, 26, 20))],
+    "a crop of any size": lambda: [mt.RandSpatialCropd(KEYS, 12, random_size=True), mt.Resized(KEYS, [12] * 3)],
+    "a crop that the case does not fill": lambda: [mt.RandSpatialCropd(KEYS, 22), mt.Resized(KEYS, [22] * 3)],
+    "a crop that may not be chosen": lambda: [
+        mt.OneOf([CROP, mt.RandFlipd(KEYS)], (1, 1e-9)),
+        mt.Resized(KEYS, [12] * 3),
+    ],
+    "the spacing that it had": lambda: [CROP, mt.RandRotate90d(KEYS, 1e-9, 1, (0, 2)), mt.Spacingd(KEYS, (2, 2, 3))],
     "anti-aliasing": lambda: [mt.Resized(KEYS, (9, 9, 9), mode="nearest", anti_aliasing=True)],
     "rare rotation": lambda: [CROP, mt.RandRotated(KEYS, 0.5, prob=1e-9)],
     "zoom": lambda: [CROP, mt.RandZoomd(KEYS, 1e-9)],
@@ -39,7 +47,7 @@ BLENDING = {
 
 @pytest.mark.parametrize("name", BLENDING)
 def test_classes_that_are_blended(name, tmp_path):
-    assert_refused("blended-classes", [LOAD, *BLENDING[name]()], organ_case(tmp_path), "a map of the classes 0, ")
+    assert_refused("blended-classes", [LOAD, *BLENDING[name]()], organ_case(tmp_path), "a map of the classes ")
 
 
 @pytest.mark.parametrize("steps", ["spacing", "rare rotation"])
@@ -104,6 +112,16 @@ def test_a_label_that_is_stored_with_a_slope(between, rule, reader, tmp_path):
     assert_quiet([LOAD, mt.AsDiscreted("label", rounding="torchrounding"), *between, reader], case)
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_ids_that_merge_as_they_load(way, tmp_path):
+    image, label = organs()
+    case = saved(tmp_path, image=image * 1e6, label=np.where(label, label.astype(np.int32) + 2**24, 0).astype(np.int32))
+    with refused("merged-ids", "label.nii.gz", "dtype=None"):
+        WAYS[way]([LOAD, CROP], case, tmp_path / "cache")
+    exact = [mt.LoadImaged(key, dtype=dtype, ensure_channel_first=True) for key, dtype in zip(KEYS, ("float32", None))]
+    assert len(WAYS[way](exact, case, tmp_path / "cache")["label"].unique()) == 4
+
+
 def test_classes_that_a_cast_wraps_around(tmp_path):
     assert_refused(
         "truncated-classes", [LOAD, mt.CastToTyped("label", np.uint8)], organ_case(tmp_path, (1, 300)), "300"
@@ -146,6 +164,17 @@ INTENDED = {
     "padded channels": ([1, 2], [CROP, mt.AsDiscreted("label", to_onehot=3), mt.SpatialPadd(KEYS, 14)]),
     "all classes as one": ([1, 2], [mt.Spacingd(KEYS, 1.7), mt.AsDiscreted("label", threshold=0.5)]),
     "the spacing that it has": ([1, 2], [mt.Spacingd(KEYS, (2, 2, 3))]),
+    "the size of the crop": ([1, 2], [CROP, mt.RandRotate90d(KEYS, 1), mt.Resized(KEYS, [12] * 3)]),
+    "the size of a slice": (
+        [1, 2],
+        [mt.RandSpatialCropd(KEYS, (16, -1, 1)), mt.SqueezeDimd(KEYS, -1), mt.Resized(KEYS, (16, 26))],
+    ),
+    "the size of a padded crop": (
+        [1, 2],
+        [ours.RandSpatialCropd(KEYS, 22, pad_mode="edge"), mt.Resized(KEYS, [22] * 3)],
+    ),
+    "its longest side": ([1, 2], [mt.Resized(KEYS, 26, "longest")]),
+    "voxels that are only repeated": ([1, 2], [CROP, mt.Resized(KEYS, (24, 12, 36))]),
     "a step that is off": ([1, 2], [CROP, mt.RandRotated(KEYS, 0.5, prob=0)]),
     "validation": ([1, 2], [mt.Orientationd("image", "LPS"), mt.Spacingd("image", 1.7)]),
 }
