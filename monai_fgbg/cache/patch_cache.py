@@ -137,7 +137,7 @@ class PatchCacheDataset(Dataset):
 
     def _transform(self, index: int) -> Any:
         with running_chain(self._front.recipe.allowed):
-            return self._fetch(index, lambda sample, _: self._front.recipe.rest(sample))
+            return self._fetch(index, lambda sample, _: self._front.recipe.finish(sample))
 
     def _fetch(self, index: int, use: Callable[[Any, Entry], Any]) -> Any:
         """Call `use` with the stored sample and its entry; again if that is found damaged, or is replaced meanwhile."""

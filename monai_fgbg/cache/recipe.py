@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from monai.data import get_track_meta
-from monai.transforms import Compose
+from monai.transforms import Compose, MapTransform
 
 from .._core.steps import keys_of
-from .._core.warnings import warn_once
+from .._core.warnings import check_if_due, warn_once
 from ..compiler.fixed_steps import checked_front
 from ..compiler.front import Indexing, Unstored
+from ..compiler.frontend.copies import OURS, own_copy
 from ..compiler.lazy_modes import with_nearest_kept
 from ..runtime.per_thread import PerThread
 from ..transforms.compose import leaves, split, with_steps
@@ -61,6 +62,13 @@ class Recipe:
             return False
         is_other = self._after_last_run not in (None, self._digest())
         return (self.dependencies.were_edited() or is_other) and not self._running
+
+    def finish(self, sample: Any) -> Any:
+        """`sample` after the rest of the chain. Now and again, our cropper first applies its rules for MONAI's."""
+        first = next(leaves(self.rest), None)
+        if isinstance(first, MapTransform) and type(first) in OURS and isinstance(sample, dict):
+            check_if_due(first, "rules", lambda: own_copy(first, {}, lambda _: True)(dict(sample)))
+        return self.rest(sample)
 
     def entry_key(self, case: CacheItem) -> str:
         return digest_once((case.identity, self.key, self.tracked))

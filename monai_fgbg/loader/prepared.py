@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Collection, Container, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from monai.data import MetaTensor
@@ -201,11 +202,18 @@ class PreparedCases:
         if held is not None and held.stamp == stamp:
             self._checked.update([position] * self._is_stored)
             return held.sample
+        if self.source.is_cached_slowly and position in self._cached:
+            self._apply_rules(position)
         began = time.perf_counter()
         sample = self._front_for(position)(case)
         is_cheap = self._is_thorough(position) and time.perf_counter() - began < checking
         self._keep(position, case, _CHEAP if is_cheap else stamp, sample)
         return sample
+
+    def _apply_rules(self, position: int) -> None:
+        """Prepare a case that a plain `Compose` has cached once more, since the rules must see each step's input."""
+        with suppress(OSError, RuntimeError):  # its files may be gone by now; a refusal is a ValueError
+            self._front(self.source.cases[position])
 
     def _keep(self, position: int, case: Any, stamp: object, sample: Any) -> None:
         if not isinstance(stamp, str) and self._budget.admits(position, case, sample):

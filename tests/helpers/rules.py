@@ -4,7 +4,7 @@ import monai.transforms as mt
 import nibabel
 import numpy as np
 import pytest
-from monai.data import Dataset
+from monai.data import CacheDataset, Dataset
 
 import monai_fgbg as ours
 from monai_fgbg.arrays import whole
@@ -38,6 +38,9 @@ WAYS = {
     "accelerate": lambda steps, case, _, **options: ours.accelerate(steps, **options)(case),
     "loader": lambda steps, case, _, **options: next(
         iter(ours.PatchLoader(Dataset([case], mt.Compose(steps)), **options))
+    ),
+    "cached by MONAI": lambda steps, case, _, **options: next(
+        iter(ours.PatchLoader(CacheDataset([case], mt.Compose(steps), progress=False), **options))
     ),
     "patch cache": lambda steps, case, folder, **options: ours.PatchCacheDataset([case], steps, folder, **options)[0],
 }
