@@ -20,6 +20,8 @@ GROUPS = (
     "port",
     "postprocessing",
     "labels",
+    "prediction",
+    "first_run",
     "nnunet",
     "chains",
     "scans",

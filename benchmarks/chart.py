@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 _ROW = re.compile(r"^\| (.+?) \| .+? \| `\w*DataLoader`.*? \| .+? \| ([\d.]+) \|$", re.MULTILINE)
 _TIME_BESIDE_MONAI = r"^\| ({}) \| .+? ms \| MONAI \| .+? \| ([\d.]+) \|$"
+_CLEAN_UP = "largest component|holes|saving|Dice|95% Hausdorff"
 
 
 def ratios_in(text: str) -> dict[str, float]:
@@ -33,6 +34,9 @@ def stages_in(text: str) -> dict[str, dict[str, float]]:
         },
         "making a batch": ratios_in(text),
         "from scores to labels": beside_monai(r"[\w ,]*(?:argmax|invert)[^|]*?"),
+        "cleaning up, saving and scoring": {
+            name.removesuffix(", CT"): own for name, own in beside_monai(f"(?:{_CLEAN_UP})[^|]*?, CT").items()
+        },
     }
 
 
@@ -43,9 +47,11 @@ def main() -> None:
     arguments = parser.parse_args()
     stages = stages_in(arguments.output.read_text(encoding="utf-8"))
     if not all(stages.values()):
-        raise SystemExit(f"{arguments.output} needs the rows of the groups preparation, recipes and postprocessing.")
-    figure = Figure(figsize=(11, 4), layout="constrained")
-    panels = figure.subplot_mosaic("01;21", height_ratios=[len(own) + 1 for own in [*stages.values()][::2]])
+        raise SystemExit(
+            f"{arguments.output} needs the rows of the groups preparation, recipes, postprocessing and labels."
+        )
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    panels = figure.subplot_mosaic("01;21;31", height_ratios=[len([*stages.values()][at]) + 1 for at in (0, 2, 3)])
     for at, (title, ratios) in enumerate(stages.items()):
         panel, names = panels[str(at)], sorted(ratios, key=ratios.__getitem__)
         panel.bar_label(panel.barh(names, [ratios[name] for name in names], color=f"C{at}"), fmt=" %.1f", fontsize=9)

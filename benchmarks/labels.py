@@ -20,8 +20,6 @@ from scipy import ndimage
 from torch.nn.functional import interpolate
 
 import monai_fgbg as ours
-from monai_fgbg.labels import steps
-from monai_fgbg.labels.saving import save_image
 
 from .measure import Job, Row, cost_of, race, skipped
 from .preparation import write_ct
@@ -92,17 +90,17 @@ def _rows(mine: Mapping[str, Job], peers: Mapping[str, Job], is_small: bool) -> 
 def clean_up_and_save(case: str, batch: np.ndarray, folder: str) -> Iterator[Row]:
     """Both sides get maps of float32, as `AsDiscrete` makes them, and the other peers maps of uint8."""
     samples, is_ct = [MetaTensor(sample[None].astype("f4")) for sample in batch], case == "CT"
-    for work, step, mine, peer in [
-        ("largest component", mt.KeepLargestConnectedComponent(), steps.keep_largest_connected_component, "cc3d"),
-        ("holes", mt.FillHoles(), steps.fill_holes, "fill_voids"),
-        ("small objects", mt.RemoveSmallObjects(), steps.remove_small_objects, None),
-        ("saving", mt.SaveImage(folder, print_log=False), save_image, None),
+    for work, step, peer in [
+        ("largest component", mt.KeepLargestConnectedComponent(), "cc3d"),
+        ("holes", mt.FillHoles(), "fill_voids"),
+        ("small objects", mt.RemoveSmallObjects(), None),
+        ("saving", mt.SaveImage(folder, print_log=False), None),
     ]:
         copies = [sample.clone() for sample in samples]  # two of MONAI's steps work in place
-        peers: dict[str, Job] = {"MONAI": partial(_each, step, copies)}
+        peers: dict[str, Job] = {"MONAI": partial(_each, mt.Compose([step]), copies)}
         if peer and is_ct:
             peers |= _peer(peer, peer, _largest_by_cc3d if peer == "cc3d" else _holes_by_fill_voids, batch[0])
-        yield from _rows({f"{work}, {case}": partial(_each, partial(mine, step), samples)}, peers, len(batch) > 1)
+        yield from _rows({f"{work}, {case}": partial(_each, ours.accelerate([step]), samples)}, peers, len(batch) > 1)
 
 
 def _each(step: Any, samples: list[Any]) -> list[Any]:
@@ -145,10 +143,11 @@ def cases(folder: Path) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     prediction = prediction_of(label)
     fullest = np.count_nonzero(label, (0, 1)).argsort()[-16:]
     pictures = [np.moveaxis(each[::8, ::8, fullest], -1, 0).copy() for each in (prediction, label)]
-    yield "16 pictures of 64x64", *pictures
-    yield "16 masks of 64x64", *[np.minimum(each, 1) for each in pictures]
+    yield "16 pictures of 64x64", pictures[0], pictures[1]
+    yield "16 masks of 64x64", np.minimum(pictures[0], 1), np.minimum(pictures[1], 1)
     for classes in (2, 14):
-        yield f"noise of {classes} classes in 96^3", *random.integers(0, classes, (2, 1, 96, 96, 96), np.uint8)
+        noise = random.integers(0, classes, (2, 1, 96, 96, 96), np.uint8)
+        yield f"noise of {classes} classes in 96^3", noise[0], noise[1]
     yield "noise against the CT's organs", random.integers(0, 14, (1, 86, 86, 75), np.uint8), label[None, ::6, ::6, ::2]
     yield "CT", prediction[None], label[None]
 

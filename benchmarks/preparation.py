@@ -13,13 +13,14 @@ import monai.transforms as mt
 import nibabel
 import numpy as np
 import torch
+from isal import igzip
 from torch.nn.functional import interpolate
 
 import monai_fgbg as ours
 from monai_fgbg.cli.phantom import ct_phantom
 
 from .cases import KEYS, Case, real_file
-from .measure import Row, race, resident_megabytes
+from .measure import Row, race, resident_megabytes, skipped
 
 CT_SIZE, BRATS_SIZE, SPACING = (512, 512, 150), (240, 240, 155), (1.5, 1.5, 2.0)
 MODES = "bilinear", "nearest"
@@ -105,9 +106,22 @@ def with_simpleitk(case: Case) -> list[np.ndarray]:
     return [np.ascontiguousarray(sitk.GetArrayViewFromImage(own).T) for own in resampled]
 
 
+def with_medrs(medrs: Any, case: Case) -> list[np.ndarray]:
+    """The spleen's front, with its window and its box found in NumPy, as medrs has no step for them on a volume."""
+    image, label = (medrs.load(case[key]) for key in KEYS)
+    voxels = image.to_numpy_native()
+    above = voxels > -57
+    lines = [np.flatnonzero(above.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
+    box = tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
+    affine = np.array(image.affine, np.float32)
+    image, label = (medrs.NiftiImage(own[box].astype("f4"), affine) for own in (voxels, label.to_numpy_native()))
+    pairs = (image.clamp(-57, 164).rescale(0, 1), "trilinear"), (label, "nearest")
+    return [own.reorient("RAS").resample(SPACING, method).to_numpy() for own, method in pairs]
+
+
 def inflate(case: Case) -> None:
     for name in (*np.ravel(case["image"]), case["label"]):
-        importlib.import_module("imagecodecs").gzip_decode(Path(name).read_bytes())
+        igzip.decompress(Path(name).read_bytes())
 
 
 def run() -> Iterator[Row]:
@@ -121,5 +135,10 @@ def run() -> Iterator[Row]:
             mine, theirs = partial(ours.accelerate(steps), case), partial(mt.Compose(steps), case)
             peers = [("MONAI", theirs), ("only inflating, on one thread", partial(inflate, case))]
             peers += [("SimpleITK", partial(with_simpleitk, case))] * ("spleen" in work)
+            if "spleen" in work:
+                try:
+                    peers.append(("medrs", partial(with_medrs, importlib.import_module("medrs"), case)))
+                except ImportError as error:
+                    skipped("medrs", error)
             yield from race(work, mine, *peers, rounds=3)
             yield Row(f"{work}, peak memory", "MONAI", resident_megabytes(theirs), resident_megabytes(mine), "MB")

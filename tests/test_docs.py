@@ -16,6 +16,7 @@ import monai_fgbg
 from benchmarks import chart
 from benchmarks.measure import Row
 from benchmarks.recipe_steps import RECIPES
+from monai_fgbg.cli import main
 from monai_fgbg.cli.phantom import ct_phantom
 from monai_fgbg.ops.registry import EXAMPLES, REGISTRY
 from tests.helpers import KEYS
@@ -29,14 +30,19 @@ PAGES = [page for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for key, volume in zip(KEYS, ct_phantom((80, 72, 48))):
-        nibabel.save(nibabel.Nifti1Image(volume.numpy()[0], volume.affine.numpy()), f"{key}.nii.gz")
+    if page.name == "README.md":  # its examples get only what its first command writes
+        first_command = re.search(r"^```sh\n(.*?)\n```", page.read_text(), re.MULTILINE | re.DOTALL)[1]
+        assert main(first_command.partition("/monai-fgbg ")[2].split()) == 0
+    else:
+        for key, volume in zip(KEYS, ct_phantom((80, 72, 48))):
+            nibabel.save(nibabel.Nifti1Image(volume.numpy()[0], volume.affine.numpy()), f"{key}.nii.gz")
     names = {}
     with mock.patch.dict(REGISTRY), mock.patch.dict(EXAMPLES):  # a page may add a step
         for example in EXAMPLE.findall(page.read_text()):
             exec(compile(example, str(page), "exec"), names)
     if page.name == "README.md":  # the manual's examples hold their own assertions
         assert [patch["image"].shape for patch in names["patches"]] == [(1, 32, 32, 32)] * 4
+        assert names["dice"][0, 0] > 0.9 and len([*tmp_path.glob("predictions/*/*.nii.gz")]) == 1
     if page.name == "architecture.md":
         assert f"```text\n{capsys.readouterr().out}```" in page.read_text()
 

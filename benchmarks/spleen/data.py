@@ -91,18 +91,16 @@ def training_loader(cases: Sequence[Case], mode: str, settings: Settings) -> Any
     options = {"compact": True} if mode == "tuned" else {}
     steps = [
         *preprocessing(settings),
-        to_device("cpu" if mode == "loader" else settings.device),
+        to_device(settings.device),
         module.FgBgToIndicesd("label", image_key="image", **options),
         module.RandCropByPosNegLabeld(KEYS, "label", settings.patch, num_samples=CROPS_PER_CASE, **INDEX_KEYS),
         *(augmentation() if settings.augment else ()),
     ]
+    dataset = CacheDataset(cases, composed(steps, mode), copy_cache=False, progress=False)
     if mode == "loader":
-        chain = monai_fgbg.accelerate(steps, resample_once=True)
-        return monai_fgbg.PatchLoader(
-            cases, chain, BATCH_CASES, device=settings.device, seed=settings.seed, progress=False
-        )
+        return monai_fgbg.PatchLoader(dataset, batch_size=BATCH_CASES, shuffle=True, seed=settings.seed, progress=False)
     return ThreadDataLoader(
-        CacheDataset(cases, mt.Compose(steps), copy_cache=False, progress=False),
+        dataset,
         batch_size=BATCH_CASES,
         shuffle=True,
         generator=torch.Generator().manual_seed(settings.seed),  # the loader's thread must not share the network's

@@ -8,7 +8,7 @@ MODES = {
     "monai": "MONAI's indexer, cropper and collation",
     "drop-in": "our indexer, cropper and Dice, with MONAI's arguments",
     "tuned": "the same with compact=True and PatchCollate",
-    "loader": "MONAI's chain in PatchLoader, with resample_once, and accelerate for validation and prediction",
+    "loader": "accelerate for every Compose, PatchLoader for the loader, and our Dice",
 }
 
 

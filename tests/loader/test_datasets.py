@@ -98,10 +98,11 @@ def test_a_dataset_gives_the_batches_of_its_cases_and_chain(kind, front, tmp_pat
 
 
 @pytest.mark.parametrize("wrap", [mt.Compose, ours.accelerate])
-def test_what_a_cache_dataset_holds_is_neither_prepared_nor_held_again(wrap, counting):
+def test_what_a_cache_dataset_holds_is_not_held_again(wrap, counting):
     dataset = cached(CASES, wrap([counting, *light_chain()]))
     own = ported(dataset)
-    assert len(list(own)) == 4 and len(counting.seen) == len(CASES)
+    runs = 1 if wrap is ours.accelerate else 2  # the rules have not seen what a plain Compose has cached
+    assert len([*own, *own]) == 8 and len(counting.seen) == runs * len(CASES)
     for at, item in enumerate(dataset._cache):
         theirs = item["image"]._in_memory() if wrap is ours.accelerate else item["image"].numpy()
         assert np.shares_memory(own._prepared.open(at, KEYS)[0]["image"]._in_memory(), theirs)
