@@ -47,9 +47,7 @@ def main() -> None:
     arguments = parser.parse_args()
     stages = stages_in(arguments.output.read_text(encoding="utf-8"))
     if not all(stages.values()):
-        raise SystemExit(
-            f"{arguments.output} needs the rows of the groups preparation, recipes, postprocessing and labels."
-        )
+        raise SystemExit(f"{arguments.output} needs the groups preparation, recipes, postprocessing and labels.")
     figure = Figure(figsize=(11, 5), layout="constrained")
     panels = figure.subplot_mosaic("01;21;31", height_ratios=[len([*stages.values()][at]) + 1 for at in (0, 2, 3)])
     for at, (title, ratios) in enumerate(stages.items()):

@@ -105,5 +105,6 @@ def test_the_chart_is_drawn_from_rows_of_the_benchmark():
         Row("a", "a plain copy", 1, 10),
     ]
     assert chart.ratios_in("\n".join(map(str, rows))) == {"a": 3}
-    fronts, recipes, ends = chart.stages_in((ROOT / "docs/performance.md").read_text()).values()
+    fronts, recipes, ends, labels = chart.stages_in((ROOT / "docs/performance.md").read_text()).values()
     assert len(fronts) == 3 and set(recipes) == set(RECIPES) and "invert and argmax, 14 classes" in ends
+    assert {"largest component", "saving", "Dice from maps"} <= labels.keys()
