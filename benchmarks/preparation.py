@@ -107,16 +107,15 @@ def with_simpleitk(case: Case) -> list[np.ndarray]:
 
 
 def with_medrs(medrs: Any, case: Case) -> list[np.ndarray]:
-    """The spleen's front, with its window and its box found in NumPy, as medrs has no step for them on a volume."""
+    """The spleen's front. NumPy finds the box, for which medrs has no step, and flips, which takes medrs seconds."""
     image, label = (medrs.load(case[key]) for key in KEYS)
-    voxels = image.to_numpy_native()
-    above = voxels > -57
+    above = (voxels := image.to_numpy_native()) > -57
     lines = [np.flatnonzero(above.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1))]
     box = tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
     affine = np.array(image.affine, np.float32)
     image, label = (medrs.NiftiImage(own[box].astype("f4"), affine) for own in (voxels, label.to_numpy_native()))
-    pairs = (image.clamp(-57, 164).rescale(0, 1), "trilinear"), (label, "nearest")
-    return [own.reorient("RAS").resample(SPACING, method).to_numpy() for own, method in pairs]
+    pipeline = medrs.TransformPipeline().clamp(-57, 164).rescale(0, 1).resample_to_spacing(SPACING)
+    return [own.to_numpy()[::-1] for own in (pipeline.apply(image), label.resample(SPACING, "nearest"))]
 
 
 def inflate(case: Case) -> None:

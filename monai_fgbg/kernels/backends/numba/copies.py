@@ -93,15 +93,16 @@ def _copy_each(table: Any, moves: Any, ops: Any, source_like: Any, out_like: Any
             lowest = row[_SOURCE] + (channel * row[_STEPS] + moves[number, 0] - below) * source_like.itemsize
             source = carray(_pointer_like(lowest, source_like), below + above + 1)
             is_in_place = row[_SOURCE] == row[_OUT]
-            if ops is None:
-                _copy(source, below, steps, outs[channel], is_in_place, None, low, high)
-            else:
-                own = ops[row[_OPS] + channel * row[_OP_COUNT] :][: row[_OP_COUNT]]
-                _copy(source, below, steps, outs[channel], is_in_place, own, low, high)
+            first_op = row[_OPS] + channel * row[_OP_COUNT]
+            _copy(
+                source, below, steps, outs[channel], is_in_place, ops, (first_op, first_op + row[_OP_COUNT]), low, high
+            )
 
 
 @kernel(_nrt=False)
-def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, point_ops: Any, low: int, high: int) -> None:
+def _copy(
+    source: Any, start: int, steps: Any, out: Any, in_place: bool, ops: Any, span: Any, low: int, high: int
+) -> None:
     length, line_items = out.shape[2], 64 // source.itemsize
     # After a turn, the middle loop takes the axis along which the source is dense, so that its lines stay in the cache.
     swapped = abs(steps[2]) > 1 and abs(steps[0]) < abs(steps[1])
@@ -130,5 +131,5 @@ def _copy(source: Any, start: int, steps: Any, out: Any, in_place: bool, point_o
             else:
                 for at in range(length):
                     row[at] = source[np.uint64(first + at * steps[2])]
-            if point_ops is not None:
-                apply_point_ops(row, point_ops)
+            if ops is not None:
+                apply_point_ops(row, ops[span[0] : span[1]])
