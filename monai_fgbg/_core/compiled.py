@@ -102,8 +102,10 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     """Compile a serial function that releases the GIL. Numba's own threads would not survive a fork."""
     import numba
 
+    options["no_cfunc_wrapper"] = True
+
     def compile_lazily(function: Callable[..., Any]) -> Any:
-        compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
+        compiled: Any = numba.njit(nogil=True, error_model="numpy", **options)(function)
         with suppress(AttributeError, ImportError, RuntimeError, TypeError):  # then it is compiled in each run
             from .numba_cache import KernelCache
 

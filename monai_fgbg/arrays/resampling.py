@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -127,7 +128,7 @@ def interpolated(size: Shape, mode: str, align_corners: bool | None, dtype: torc
     """A `view` on the host after torch's `interpolate` in `dtype`, one channel at a time. This uses up its array."""
     coded = coded_of(view)
     if mode.startswith("nearest"):
-        picks = np.ix_(*(taps.low for taps in resizing(view.size, size, mode, False, dtype is torch.float64).taps))
+        picks: Any = np.ix_(*(taps.low for taps in resizing(view.size, size, mode, False, dtype is torch.float64).taps))
         return view_of_coded(coded._replace(voxels=coded.voxels[(slice(None), *picks)]))
     out = np.empty((view.channels, *size), np.float32)
     for at, (voxels, table) in enumerate(map(coded.channel, range(view.channels))):

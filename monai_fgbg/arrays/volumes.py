@@ -36,12 +36,12 @@ def stored(view: View) -> tuple[Coded, list[Mapped]] | None:
     bottom, changes = without_changes(view)
     source, table = bottom.source, None
     if isinstance(source, PassOutput) and isinstance(source.work, Lookup):
-        source, table = source.given.source, source.work.table
+        table, source = source.work.table, source.given.source
     if not (isinstance(source, np.ndarray) and shows_a_box(bottom)):
         return None
     axes, flips = turn_of(bottom.matrix) or ((), ())
     box = source[all_channels(slice(round(low), round(high) + 1) for low, high in extent(bottom.matrix, bottom.size))]
-    voxels = np.flip(box.transpose(0, *(axis + 1 for axis in axes)), [at + 1 for at in np.flatnonzero(flips)])
+    voxels = np.flip(box.transpose(0, *(axis + 1 for axis in axes)), tuple(np.flatnonzero(flips) + 1))
     if any(torch.bfloat16 is change.dtype for change in changes):
         return None
     coded = encoded(voxels) if changes and table is None else Coded(voxels, table)

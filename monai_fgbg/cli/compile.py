@@ -99,7 +99,8 @@ def _predict(files: dict[str, Path], folder: str) -> None:
     ):
         labels = accelerate(steps)(case | {"pred": scores})["pred"]
     accelerate([*clean_up, saving])({"pred": labels})
-    for batch in (labels[None], mt.AsDiscrete(to_onehot=3)(labels)[None]):
+    one_hot: Any = mt.AsDiscrete(to_onehot=3)(labels)
+    for batch in (labels[None], one_hot[None]):
         DiceMetric(num_classes=3)(batch, batch)
         HausdorffDistanceMetric(num_classes=3, spacing=1)(batch, batch.roll(1, -1))
 

@@ -181,7 +181,7 @@ class Accelerated(FoldingCompose):
         plain = Compose((), self.map_items, self.unpack_items, self.log_stats, self.lazy, self.overrides)
         return with_steps(plain, self.transforms)
 
-    def _front_after(self, done: Sequence[Any]) -> Compose | None:
+    def _front_after(self, done: Sequence[Any]) -> FoldingCompose | None:
         """What is left of the cached front for a case that the user's first steps, `done`, have been run on already.
 
         It is None if the front does not begin with those steps.

@@ -135,7 +135,7 @@ def positive_box(coded: Coded, channels: Sequence[int]) -> Window | None:
             continue
         for at, plane in enumerate(voxels):
             if (mask := plane > 0 if is_positive is None else is_positive[plane]).any():
-                places = [at], np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+                places = np.array([at]), np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
                 low, high = np.minimum(low, [*map(min, places)]), np.maximum(high, [*map(max, places)])
     box = tuple(slice(int(low[at]), int(high[at]) + 1) for at in np.argsort(order))
     return None if high[0] < 0 else box[4 - coded.voxels.ndim :]

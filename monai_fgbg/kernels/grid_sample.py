@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -107,7 +107,7 @@ def _grid_sample(batch: torch.Tensor, places: torch.Tensor, sampling: Sampling) 
 
 def _gathered(source: torch.Tensor, places: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     """Torch picks from the numbers along each axis, so no channel of `source` has to be converted for it."""
-    picks = []
+    picks: list[Any] = []
     for axis, length in enumerate(source.shape[1:], 1):
         numbers = torch.arange(1, length + 1, dtype=places.dtype, device=places.device)
         ramp = numbers.view(-1, *[1] * (source.ndim - 1 - axis)).expand(source.shape[1:])

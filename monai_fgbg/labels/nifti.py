@@ -40,7 +40,8 @@ def write_nifti(path: str | os.PathLike[str], header: bytes, voxels: np.ndarray,
             for start in range(0, len(slab), _TILE_VOXELS):
                 tile = slab[start : start + _TILE_VOXELS]
                 # MONAI holds all that it writes as float32 for a while, which rounds wider dtypes.
-                stream.write(tile if is_exact else tile.astype(np.float32, copy=False).astype(dtype, copy=False))
+                stored: Any = tile if is_exact else tile.astype(np.float32, copy=False).astype(dtype, copy=False)
+                stream.write(stored)
 
 
 def _in_file_order(voxels: np.ndarray) -> Iterator[np.ndarray]:
@@ -53,7 +54,7 @@ def _in_file_order(voxels: np.ndarray) -> Iterator[np.ndarray]:
     slab, step = np.empty((planes, lines, width), voxels.dtype), max(_TILE_VOXELS // (planes * width), 1)
     for channel in np.ndindex(voxels.shape[:2:-1]):
         for start in range(0, depth, planes):
-            part = voxels[(..., slice(start, start + planes), *channel[::-1])]
+            part = voxels[:, :, start : start + planes][(..., *channel[::-1])]
             for line in range(0, lines, step):
                 slab[: part.shape[2], line : line + step] = part[:, line : line + step].copy("K").T
             yield slab[: part.shape[2]].reshape(-1)

@@ -74,7 +74,8 @@ class _Plan(NibabelWriter):
             super().set_metadata(meta_dict, resample, **options)
             return
         self.affine = np.eye(4) if affine is None else torch.as_tensor(affine, dtype=torch.float64)
-        self.output_dtype = self.data_obj.dtype if self.output_dtype is None else self.output_dtype
+        own_dtype: Any = self.data_obj.dtype
+        self.output_dtype = own_dtype if self.output_dtype is None else self.output_dtype
 
     def write(self, filename: Any, verbose: bool = False, **_: Any) -> None:
         self.path = os.fspath(filename)

@@ -20,7 +20,7 @@ class Classes(NamedTuple):
     The methods take arrays and tensors alike. A `sample` is channel-first: a map of one channel, or else one-hot.
     """
 
-    count: int
+    count: int  # type: ignore[assignment]
     include_background: bool
     ignored: int | None
 

@@ -196,9 +196,9 @@ class SurfaceDistanceMetric(_SurfaceMetric, monai.metrics.SurfaceDistanceMetric)
     def _score(self, masks: Masks) -> float:
         if self.per_component:
             warn_once(self, "slow", f"{self} runs at MONAI's speed, since it has per_component=True.")
-            batches = [mask[None, None] for mask in masks.tensors()]
+            y_pred, y = (mask[None, None] for mask in masks.tensors())
             options = True, self.symmetric, self.distance_metric, masks.spacing.tolist()
-            return float(monai.metrics.compute_average_surface_distance(*batches, *options, per_component=True))
+            return float(monai.metrics.compute_average_surface_distance(y_pred, y, *options, per_component=True))
         ways = surface_distances(masks, self.distance_metric, self.symmetric)
         return float(torch.from_numpy(np.concatenate(ways)).mean())
 
@@ -251,8 +251,8 @@ class SurfaceDiceMetric(_SurfaceMetric, monai.metrics.SurfaceDiceMetric):
             return 0 if any(masks.are_present) else math.nan
         if self.use_subvoxels:
             warn_once(self, "slow", f"{self} runs at MONAI's speed, since it has use_subvoxels=True.")
-            batches = [mask[None, None] for mask in masks.tensors()]
+            y_pred, y = (mask[None, None] for mask in masks.tensors())
             options = [threshold], True, self.distance_metric, masks.spacing.tolist()
-            return float(monai.metrics.compute_surface_dice(*batches, *options, use_subvoxels=True))
+            return float(monai.metrics.compute_surface_dice(y_pred, y, *options, use_subvoxels=True))
         ways = surface_distances(masks, self.distance_metric, True)
         return sum(np.count_nonzero(distances <= np.float32(threshold)) for distances in ways) / sum(map(len, ways))

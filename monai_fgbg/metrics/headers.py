@@ -31,7 +31,7 @@ def checked_headers(y_pred: torch.Tensor, y: torch.Tensor) -> list[tuple[Header,
     pairs = list(zip(_headers(y_pred, "prediction"), _headers(y, "label")))
     for pair in pairs:
         affines = [header.affine for header in pair if header.is_from_file and header.affine is not None]
-        if len(affines) == 2 and not np.array_equal(*affines):
+        if len(affines) == 2 and not np.array_equal(affines[0], affines[1]):
             first, second = (Grid(tuple(shape_of(y)[2:]), tuple(affine.ravel().tolist())) for affine in affines)
             misaligned_prediction(first, second, [header.name for header in pair])
     return pairs

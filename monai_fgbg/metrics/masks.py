@@ -29,10 +29,11 @@ class Masks(NamedTuple):
     def are_present(self) -> tuple[bool, bool]:
         return bool(self.prediction.values.any()), bool(self.label.values.any())
 
-    def tensors(self) -> list[torch.Tensor]:
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Both masks with the axes that they came with."""
         back = np.argsort(self.axes)
-        return [torch.from_numpy(decode(runs).transpose(back)) for runs in (self.prediction, self.label)]
+        predicted, true = (torch.from_numpy(decode(runs).transpose(back)) for runs in (self.prediction, self.label))
+        return predicted, true
 
 
 def masks_by_class(
@@ -72,7 +73,7 @@ def surface_distances(masks: Masks, norm: str, symmetric: bool) -> list[np.ndarr
     If a mask is empty there is one distance: infinity, or NaN if both are.
     """
     if not all(masks.are_present):
-        return [np.float32([np.inf if any(masks.are_present) else np.nan])]
+        return [np.array([np.inf if any(masks.are_present) else np.nan], np.float32)]
     if why_no_surfaces(len(masks.axes)):
         found = get_edge_surface_distance(*masks.tensors(), norm, masks.spacing.tolist(), symmetric=symmetric)
         return [each.numpy() for each in found[1]]

@@ -66,13 +66,13 @@ def _by_masks(pair: Sequence[np.ndarray], classes: Classes) -> tuple[np.ndarray,
         masks, sizes = [], []
         for role, block in enumerate(pair):
             masks.append(mask := block[0] == number if len(block) == 1 else block[number] != 0)
-            sizes.append(size := np.count_nonzero(mask))
+            sizes.append(size := int(np.count_nonzero(mask)))
             if len(block) == 1:
                 explained[role] += size if number else 0
             elif size and size != np.count_nonzero(block[number] == 1):
                 strays[role] += classes.strays_in(block[number], False)
         if heeded is not None:
-            sizes = [np.count_nonzero(np.logical_and(mask, heeded, out=mask)) for mask in masks]
+            sizes = [int(np.count_nonzero(np.logical_and(mask, heeded, out=mask))) for mask in masks]
         counts.append((np.count_nonzero(masks[0] & masks[1]) if all(sizes) else 0, *sizes))
     for role, block in enumerate(pair):
         if len(block) == 1 and explained[role] != np.count_nonzero(block != 0):

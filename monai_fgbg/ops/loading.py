@@ -168,7 +168,7 @@ class WriteExample(mt.MapTransform):
         paths = {key: str(Path(data[FOLDER], f"{key}.nii.gz")) for key in self.keys}
         for key, path in paths.items():
             voxels = np.moveaxis((10 * plain(data[key]).cpu().numpy()).astype(np.int16), 0, -1)
-            image = nibabel.Nifti1Image(voxels.squeeze(), data[key].affine.numpy())
+            image: Any = nibabel.Nifti1Image(voxels.squeeze(), data[key].affine.numpy())  # type: ignore[no-untyped-call]
             image.header.set_slope_inter(*((0.5, -3) if key == "image" else (1, 0)))
             image.to_filename(path)
         return data | paths

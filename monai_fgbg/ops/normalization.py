@@ -55,7 +55,8 @@ class Normalize(KeyedOp):
         """Torch measures in float32, as in MONAI. On a whole volume, that can differ from the true mean by far."""
         voxels = rendered_whole(view).numpy()
         groups = voxels.reshape(len(voxels) if self.by_channel else 1, -1)
-        means, deviations = (given or [None] * len(groups) for given in (self.means, self.deviations))
+        measured = [None] * len(groups)
+        means, deviations = self.means or measured, self.deviations or measured
         found = map_in_threads(lambda each: _normalize(*each, self.nonzero), list(zip(groups, means, deviations)))
         info.update(zip(("sub", "div", "zeroed_idx")[: 2 + self.nonzero], map(list, zip(*found))))
         return plain_view(voxels)

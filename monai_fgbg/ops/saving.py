@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import monai.transforms as mt
 import nibabel
+from monai.data import MetaTensor
 from monai.utils import MetaKeys
 
 from .._core.arrays import plain
@@ -41,7 +42,8 @@ class Save(SampleOp):
                     save_image(saver, plain(narrow_tensor(value)), meta, dtype=value.dtype)
                 else:
                     save_image(saver, image := narrow_tensor(value), meta, dtype=value.dtype)
-                    sample[key] = with_header(value.view, image[:0], device=value.metadata.device)  # it notes the path
+                    header = cast(MetaTensor, image[:0])  # it notes the path
+                    sample[key] = with_header(value.view, header, device=value.metadata.device)
             except UnsupportedError as error:
                 notes.fall_back(str(error))
                 if type(value) is LazyArray:

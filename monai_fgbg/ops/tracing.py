@@ -205,7 +205,7 @@ def traced(step: Any, sample: Sample, call: Callable[[Any, Sample], Sample]) -> 
 
     watched.key_iterator = key_iterator
     stand_ins = {key: header_of(value) for key, value in (sample | arrays).items()}
-    result = tracer.run(partial(call, watched, stand_ins))
+    result: Sample = tracer.run(partial(call, watched, stand_ins))
     for key, array in arrays.items():
         tracer.require_explained(key, array, result[key])
     untouched = {key: value for key, value in sample.items() if type(value) is LazyArray}

@@ -88,7 +88,7 @@ class GroupRunner:
         return run if self._historian is None else partial(self._historian.folded, step, is_chosen, run), False
 
     def _draw(self, step: Step, op: KeyedOp, may_refuse: bool, sample: Sample) -> Data:
-        patches = {}
+        patches: dict[Hashable, Any] = {}
         for key in step.keys:
             patch = patches[key] = sample.get(key)
             if type(patch) is not LazyArray or not patch.metadata.has_metadata:
@@ -96,11 +96,10 @@ class GroupRunner:
                     return self._as_it_is(step, sample, reason)
                 patches = _with_metadata(step, sample) if op.gives_metadata else _patches_at(step, sample)
                 break
-        given = cast(dict[Hashable, LazyArray], patches)
-        if may_refuse and (reason := op.obstacle(given) or _rank_obstacle(step, given)):
+        if may_refuse and (reason := op.obstacle(patches) or _rank_obstacle(step, patches)):
             return self._as_it_is(step, sample, reason)
-        effects = op.draw(self._source.generators(step), given)
-        for key, own in given.items():
+        effects = op.draw(self._source.generators(step), patches)
+        for key, own in patches.items():
             if (effect := effects.get(key)) is not None:
                 own = after(own, _as_if_lazy(effect, own) if step.is_lazy else effect, self._merges)
             sample[key] = own

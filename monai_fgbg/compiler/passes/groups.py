@@ -41,7 +41,7 @@ def _why_not_folded(step: Step, program: Program) -> str | None:
     if step.children and step.boxes:
         return "its croppers have boxes"
     for child in step.children:
-        if reason := _why_not_folded(child, program) or (child.op and child.op.why_inexact()):
+        if reason := _why_not_folded(child, program) or (child.op.why_inexact() if child.op else None):
             return f"of its {child.name}, {reason}"
     if step.box_path.obstacle or step.crop or step.op.why_inexact():
         return step.box_path.obstacle  # a cropper was compared when it was copied, and an inexact op has no equal

@@ -44,7 +44,7 @@ def add_checks(program: Program) -> Program:
     checks = ChainChecks(links, starts[front], frozenset(free), frozenset(spare))
     checked = {spare[position]: position for position in checks.found if position not in free}
 
-    wrappers = {}
+    wrappers: dict[int, Alone] = {}
     for run, has_rules in runs:
         cuts = [run.start, *(at for at in run[1:] if at in checked), run.stop]
         for first, stop in itertools.pairwise(cuts):

@@ -28,7 +28,7 @@ def components(
     rows, columns = np.divmod(stops[runs] - lengths[runs], width)
     places, roots = np.array([*np.unravel_index(rows, grid), columns]), np.arange(len(keys))
     # Of two runs that touch, one has its first voxel beside the other, or diagonally after the other's last.
-    moves = [(0, 0, 0, -1)]
+    moves: list[tuple[int, ...]] = [(0, 0, 0, -1)]
     for *steps, diagonal in neighbors.tolist():
         moves += [(*(sign * step for step in steps), -back) for sign in (1, -1) for back in range(1 + diagonal)]
     for move in moves:

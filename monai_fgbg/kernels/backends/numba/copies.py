@@ -88,10 +88,10 @@ def _copy_each(table: Any, moves: Any, ops: Any, source_like: Any, out_like: Any
         for channel in range(len(outs)):
             low, high = max(first, 0), min(last, size[0])
             first, last = first - size[0], last - size[0]
-            if low >= high:
+            if low >= high:  # type: ignore[operator]
                 continue
             lowest = row[_SOURCE] + (channel * row[_STEPS] + moves[number, 0] - below) * source_like.itemsize
-            source = carray(_pointer_like(lowest, source_like), below + above + 1)
+            source = carray(_pointer_like(lowest, source_like), below + above + 1)  # type: ignore[call-overload]
             is_in_place = row[_SOURCE] == row[_OUT]
             if ops is None:
                 _copy(source, below, steps, outs[channel], is_in_place, None, low, high)

@@ -80,7 +80,7 @@ def _join(parents: Any, run: int, other: int) -> int:
         parents[_index(run)] = parents[_index(other)]
         if above == run:
             return 1
-        run = above
+        run = above  # type: ignore[assignment]
     return 0
 
 

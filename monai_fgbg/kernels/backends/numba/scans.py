@@ -71,10 +71,10 @@ def _fgbg(
                     has_nan |= value != value
                     foreground[at] = value != 0
                     background[at] = (value == 0) & ((some_voxels[at] > threshold) | (not has_image))
-                done, filled = done + length, filled + length
+                done, filled = done + length, filled + length  # type: ignore[assignment]
                 if filled == ROW_BITS:
                     _pack_row(words, bits, counts, row)
-                    filled, row = 0, row + 1
+                    filled, row = 0, row + 1  # type: ignore[assignment]
     if filled:
         for at in range(filled, ROW_BITS):
             masks[0, at] = masks[1, at] = 0
