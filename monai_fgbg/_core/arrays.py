@@ -108,11 +108,15 @@ def slabs_of(values: Array) -> Iterator[Array]:
     return (values[:, at : at + planes] for at in range(0, values.shape[1], planes))
 
 
+def memory_order(array: np.ndarray, first: int = 0) -> tuple[int, ...]:
+    """The axes of `array` from the slowest to the fastest. Those before `first` stay where they are."""
+    moved = sorted(range(first, array.ndim), key=lambda axis: (array.shape[axis] > 1, -abs(array.strides[axis])))
+    return (*range(first), *moved)
+
+
 def in_memory_order(values: np.ndarray) -> np.ndarray:
     """The same values in the order of their memory, with the channels still first."""
     if values.ndim == 4 and values.flags.c_contiguous and values.size < 1 << 22:  # as one row, whose loop is longer
         return values.reshape(len(values), 1, 1, -1)
     values = values[tuple(slice(None, None, -1 if step < 0 else 1) for step in values.strides)]
-    return values.transpose(
-        0, *sorted(range(1, values.ndim), key=lambda at: (values.shape[at] > 1, -values.strides[at]))
-    )
+    return values.transpose(memory_order(values, 1))

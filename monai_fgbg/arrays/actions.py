@@ -172,7 +172,6 @@ def with_clip_first(view: View) -> View:
     """A view that interpolates what its points make of its source. Without a clip, the order makes no difference."""
     if all(point.code != CLIP for point in view.point_ops):
         return view
-    source = View(view.source, identity_map(len(view.size)), view.source_size, *view[3:5], point_ops=view.point_ops)
-    return view._replace(
-        source=source.then(FusionBarrier()).source, fill=fill_of(view), point_ops=(), ops_before_fill=0
-    )
+    source = View(view.source, identity_map(len(view.size)), view.source_size, view.channels, view.dtype)
+    clipped = source._replace(point_ops=view.point_ops).then(FusionBarrier())
+    return view._replace(source=clipped.source, fill=fill_of(view), point_ops=(), ops_before_fill=0)

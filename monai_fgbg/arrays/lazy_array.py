@@ -136,7 +136,7 @@ def restarted(patch: LazyArray, is_barrier: bool = False) -> LazyArray:
     if is_barrier and (view.is_moved or view.point_ops or view.dtype is not source_dtype(view)):
         view = view.then(FusionBarrier())
     elif is_barrier:
-        view = View(*view[:5])
+        view = View(view.source, view.matrix, view.size, view.channels, view.dtype)
     return LazyArray(
         view, identity_map(len(view.size)), patch.records, patch.metadata, view, patch.affine, len(patch.records)
     )

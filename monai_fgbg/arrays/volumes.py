@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from .._core.arrays import Array, as_tensor_for_reading, numpy_dtype, numpy_if_on_host, torch_dtype
+from .._core.arrays import Array, as_tensor_for_reading, memory_order, numpy_dtype, numpy_if_on_host, torch_dtype
 from ..geometry.grid import Shape
 from ..geometry.maps import extent, turn_of
 from ..geometry.plan import Window, all_channels
-from ..kernels.coded import Coded, decoded, encoded, memory_order
+from ..kernels.coded import Coded, decoded, encoded
 from ..kernels.job import CONSTANT
 from ..kernels.winners import mark_classes
 from .renderer import device_of, fill_of, render, shows_a_box
@@ -74,7 +74,7 @@ def settled(view: View) -> View:
 def _changed(voxels: np.ndarray, changes: Sequence[Mapped]) -> Coded:
     channels, dtype = changes[-1].channels, numpy_dtype(changes[-1].dtype)
     in_place = voxels.flags.writeable and (len(voxels), voxels.dtype) == (channels, dtype)
-    order = (0, *(axis + 1 for axis in memory_order(voxels[0])))
+    order = memory_order(voxels, 1)
     source = voxels.transpose(order)
     target = source if in_place else np.empty((channels, *source.shape[1:]), dtype)
     planes = max(_CHANGED_VALUES // math.prod(source.shape[2:]), 1)

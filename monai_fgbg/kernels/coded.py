@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._core.arrays import memory_order
 from .._core.compiled import flat_view, has_numba, import_kernels, is_compilable
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
@@ -55,11 +56,6 @@ def encoded(voxels: np.ndarray, convert: Callable[[np.ndarray], np.ndarray] = np
 def volume_kernels() -> Any:
     """The module of Numba kernels for whole volumes, which imports Numba."""
     return import_kernels(f"{__package__}.backends.numba.volumes")
-
-
-def memory_order(volume: np.ndarray) -> tuple[int, ...]:
-    """The axes of `volume`, from the one with the longest stride to the one with the shortest."""
-    return tuple(sorted(range(volume.ndim), key=lambda axis: (volume.shape[axis] > 1, -abs(volume.strides[axis]))))
 
 
 def parts_of(length: int) -> list[tuple[int, int]]:

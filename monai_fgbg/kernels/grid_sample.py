@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from .._core.arrays import Array, as_tensor_for_reading, numpy_if_on_host
+from .._core.arrays import Array, as_tensor_for_reading, memory_order, numpy_if_on_host
 from .._core.compiled import flat_view, has_numba, is_compilable
 from .._core.threads import map_in_threads
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
-from .coded import Coded, decoded, memory_order, parts_of, volume_kernels
+from .coded import Coded, decoded, parts_of, volume_kernels
 
 _SLAB_VOXELS = 1 << 19  # for which plain torch holds coordinates at a time
 
@@ -44,7 +44,7 @@ class Sampling(NamedTuple):
         ]
 
 
-class _Grid(NamedTuple):
+class _KernelSampling(NamedTuple):
     """What the kernels know of a `Sampling`."""
 
     theta: np.ndarray
@@ -119,7 +119,9 @@ def _gathered(source: torch.Tensor, places: torch.Tensor, sampling: Sampling) ->
 def _on_kernels(coded: Coded, sampling: Sampling, window: Window, is_fused: bool, fill: int = 0) -> np.ndarray:
     """The result has the layout of the source, which keeps reads in order."""
     ticks = tuple(line.numpy().copy() for line in sampling.ticks(window, torch.device("cpu")))
-    grid = _Grid(sampling.theta[0].numpy().copy(), ticks, sampling.align_corners, sampling.pads_border, is_fused)
+    grid = _KernelSampling(
+        sampling.theta[0].numpy().copy(), ticks, sampling.align_corners, sampling.pads_border, is_fused
+    )
     if coded.table is not None:
         coded = coded._replace(table=coded.table.astype(grid.theta.dtype))
     order = memory_order(coded.voxels[0])

@@ -54,11 +54,6 @@ def _backend() -> Any:
     return import_kernels(f"{__package__}.backends.numba.runs") if has_numba() else numpy_runs
 
 
-def memory_order(array: np.ndarray) -> tuple[int, ...]:
-    """The axes of `array` from the slowest to the fastest. Transposed so, a dense array is encoded with no copy."""
-    return tuple(sorted(range(array.ndim), key=lambda axis: (array.shape[axis] > 1, -abs(array.strides[axis]))))
-
-
 def encode(array: np.ndarray) -> Runs:
     """The runs of an `array` of numbers that is not empty. They are compared bit by bit."""
     rows = np.ascontiguousarray(array).reshape(-1, array.shape[-1]).view(f"u{array.itemsize}")

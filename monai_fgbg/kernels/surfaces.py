@@ -37,10 +37,9 @@ def _backend() -> Any:
 
 def surface(runs: Runs, inside: np.ndarray) -> Surface:
     """The voxels of the `runs` that are `inside`, and have a face on the outside or on the border of the array."""
-    lines = runs.shape[1] if len(runs.shape) == 3 else 1
-    return Surface(
-        *_backend().surface((runs.shape[0], lines, runs.shape[-1]), len(runs.shape) == 3, *runs[1:3], inside)
-    )
+    is_volume = len(runs.shape) == 3
+    shape = runs.shape[0], runs.shape[1] if is_volume else 1, runs.shape[-1]
+    return Surface(*_backend().surface(shape, is_volume, runs.firsts, runs.lengths, inside))
 
 
 def distances(points: Surface, targets: Surface, spacing: Sequence[float], norm: str) -> np.ndarray:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
+from .._core.arrays import memory_order
 from .._core.checks import require
-from ..kernels.runs import Components, Runs, components, decode, encode, memory_order
+from ..kernels.runs import Components, Runs, components, decode, encode
 
 Axes = tuple[int, ...]
 
@@ -109,7 +110,7 @@ def remove_small_objects(
 
 def _changed(labels: np.ndarray, change: Callable[[Runs, Axes], None]) -> np.ndarray:
     """`labels` after a `change` of the values of its runs. Those are of ``labels.transpose(axes)``."""
-    axes = (0, *(axis + 1 for axis in memory_order(labels[0])))
+    axes = memory_order(labels, 1)
     change(runs := encode(labels.transpose(axes)), axes)
     return decode(runs).transpose(np.argsort(axes))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import monai.transforms as mt
@@ -25,16 +25,13 @@ def save_image(
     step: mt.SaveImage,
     image: Array,
     meta_data: dict[Any, Any] | None = None,
-    filename: str | os.PathLike[str] | None = None,
     *,
     dtype: Any = None,
-    check_path: Callable[[str], None] | None = None,
 ) -> Array:
-    """Write the file that ``step(image, meta_data, filename)`` would write, and return `image`.
+    """Write the file that ``step(image, meta_data)`` would write, and return `image`.
 
     Labels may come in a small dtype. `dtype` is then the one that MONAI would have held them in, which the file gets if
-    the step has no ``output_dtype``. `check_path` may refuse the path before anything is written. What is left to MONAI
-    raises an `UnsupportedError`.
+    the step has no ``output_dtype``. What is left to MONAI raises an `UnsupportedError`.
     """
     require(step.writers[:1] == (NibabelWriter,), "its writer is not nibabel's")
     require(step.write_kwargs.keys() <= {"verbose"}, "it has options for writing")
@@ -46,7 +43,7 @@ def save_image(
     if step.init_kwargs.get("output_dtype") is None:
         planner.init_kwargs = step.init_kwargs | {"output_dtype": dtype}
     try:
-        planner(image, meta_data, filename)
+        planner(image, meta_data)
     except RuntimeError as error:
         raise UnsupportedError("nibabel's writer does not take its input") from error
     plan: Any = planner.writer_obj
@@ -57,8 +54,6 @@ def save_image(
         header = header_bytes(voxels.shape, stored, to_affine_nd(3, to_numpy(plan.affine)))
     except (HeaderDataError, ValueError) as error:
         raise UnsupportedError(f"nibabel does not take its input: {error}") from error
-    if check_path is not None:
-        check_path(plan.path)
     ImageWriter.write(plan, plan.path, verbose=step.write_kwargs.get("verbose", False))  # it only logs
     write_nifti(plan.path, header, voxels, stored)
     count_saved_image(step)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from monai.metrics.utils import get_edge_surface_distance
 
-from .._core.arrays import to_numpy
-from ..kernels.runs import Runs, decode, encode, memory_order
+from .._core.arrays import memory_order, to_numpy
+from ..kernels.runs import Runs, decode, encode
 from ..kernels.surfaces import distances, surface, why_no_surfaces
 from .classes import Classes
 from .headers import Header

@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._core.arrays import plain, to_numpy
+from .._core.arrays import memory_order, plain, to_numpy
 from .._core.threads import map_in_threads
-from ..kernels.runs import memory_order
 from .classes import Classes
 
 _BLOCK_VOXELS = 1 << 18  # the masks of a block stay in the cache
@@ -37,7 +36,7 @@ def overlaps(y_pred: torch.Tensor, y: torch.Tensor, classes: Classes) -> Overlap
     counts, strays = np.zeros((3, len(y), len(classes.scored)), np.int64), []
     if not y.numel():
         return Overlaps(torch.from_numpy(counts), [])
-    axes = (0, 1, *(axis + 2 for axis in memory_order(arrays[0][0, 0])))
+    axes = memory_order(arrays[0], 2)
     prediction, label = (array.transpose(axes).squeeze(_leading_ones(array.transpose(axes))) for array in arrays)
     planes = max(_BLOCK_VOXELS // math.prod(label.shape[3:]), 1)
     blocks = [(sample, slice(at, at + planes)) for sample in range(len(y)) for at in range(0, label.shape[2], planes)]

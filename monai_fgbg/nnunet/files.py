@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import io
 import os
 import zipfile
@@ -10,8 +9,9 @@ from typing import Any
 
 import nibabel
 import numpy as np
+from isal import igzip, isal_zlib
 
-from .._core.optional import import_extra
+from ..volumes.formats.gzipped import GZIP_ERRORS
 from .overrides import Overridden
 
 _HEADER_BYTES = 348
@@ -39,10 +39,6 @@ def simple_itk(sitk: Any) -> Overridden:
     return Overridden(sitk, ReadImage=read, GetArrayFromImage=array_of)
 
 
-def _isal(module: str) -> Any:
-    return import_extra(f"isal.{module}", "nnunet", "nnU-Net's preprocessing and export")
-
-
 def _plain_voxels(path: str) -> np.ndarray | None:
     """Those of a .nii.gz with three axes and unscaled, finite numbers. None for any other file."""
     if not path.endswith(".nii.gz"):
@@ -51,7 +47,7 @@ def _plain_voxels(path: str) -> np.ndarray | None:
         if compressed.read(2) != b"\x1f\x8b":
             return None
     try:
-        with _isal("igzip").open(path) as file:
+        with igzip.open(path) as file:
             if (start := file.read(_HEADER_BYTES))[344:] != b"n+1\0":
                 return None
             header = nibabel.Nifti1Header.from_fileobj(io.BytesIO(start), check=False)
@@ -71,7 +67,7 @@ def _plain_voxels(path: str) -> np.ndarray | None:
             if sum(map(file.readinto, pieces)) != voxels.nbytes:
                 raise EOFError("it has too few voxels")
             file.read(1)  # which reaches the checksum
-    except (EOFError, gzip.BadGzipFile, _isal("isal_zlib").error) as error:
+    except GZIP_ERRORS as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     return voxels if voxels.dtype.kind != "f" or np.isfinite(voxels).all() else None  # SimpleITK reads NaN as 0
 
@@ -86,5 +82,5 @@ def _save_compressed(path: str, **arrays: np.ndarray) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 # zipfile has no public way to choose a library. If it ignores this one, it is only slower.
-                member._compressor = _isal("isal_zlib").compressobj(1, wbits=-15)  # type: ignore[attr-defined]
+                member._compressor = isal_zlib.compressobj(1, wbits=-15)  # type: ignore[attr-defined]
                 np.lib.format.write_array(member, array)

@@ -98,11 +98,11 @@ def test_the_volume_is_not_widened(tmp_path):
     assert peak < 2 * label.nbytes
 
 
-def test_the_path_is_checked_first_and_noted(tmp_path):
-    image, seen = LABEL.clone(), []
+def test_the_path_is_noted(tmp_path):
+    image = LABEL.clone()
     step = saver(tmp_path, savepath_in_metadict=True)
-    save_image(step, image, check_path=lambda path: seen.append((path, os.path.exists(path))))
-    assert seen == [(image.meta["saved_to"], False)] and os.path.exists(seen[0][0])
+    save_image(step, image)
+    assert os.path.exists(image.meta["saved_to"])
 
 
 @pytest.mark.parametrize(

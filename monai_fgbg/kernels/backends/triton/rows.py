@@ -1,4 +1,4 @@
-"""Reading a row of the table of `launching`.
+"""Reading a row that `launch_table` has written.
 
 The kernels keep to what Triton 3.0 compiles: no tuple on the left of a loop or of a tuple, and no `tl.pointer_type`.
 An address becomes a pointer by taking the type of an argument that is there only for that.
