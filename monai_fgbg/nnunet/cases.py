@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -83,7 +84,7 @@ class Cases:
 
     def _keep(self, key: str, case: PreprocessedCase, is_for_gpu: bool) -> PreprocessedCase:
         arrays = [case.image, *case.labels]
-        size = sum(int(np.prod(array.shape)) * array.dtype.itemsize for array in arrays)
+        size = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
         listed = sum(4 * own.size for own in case.classes.values())
         on_gpu = is_for_gpu and self.store.take("gpu", size)
         if not (on_gpu or self.store.take("host", size + listed)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -181,7 +182,7 @@ def fractional_classes(link: Link, voxels: Voxels) -> str | None:
 
 @rule("truncated-classes")
 def truncated_classes(link: Link, dtype: torch.dtype, voxels: Voxels) -> str | None:
-    sample = voxels.every(max(round((np.prod(voxels.shape) / _COUNTED_VOXELS * 64) ** (1 / 3)), 1))
+    sample = voxels.every(max(round((math.prod(voxels.shape) / _COUNTED_VOXELS * 64) ** (1 / 3)), 1))
     if not sample.size or not np.all(np.abs(sample - sample.round()) < _NEARLY_WHOLE):
         return None
     if not voxels.has_fractions:
@@ -218,7 +219,7 @@ def first_channel(link: Link, voxels: Voxels) -> str | None:
     """The first channel is no background if it overlaps another, or if more voxels are in no channel than in it."""
     if voxels.shape[0] < 2:
         return None
-    marked = voxels.every(max(round((np.prod(voxels.shape[1:]) / _COUNTED_VOXELS) ** (1 / 3) + 0.5), 1)) > 0.5
+    marked = voxels.every(max(round((math.prod(voxels.shape[1:]) / _COUNTED_VOXELS) ** (1 / 3) + 0.5), 1)) > 0.5
     first, others = marked[0], marked[1:].any(0)
     if not (first & ~others).any() or voxels.content is Content.IMAGE:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ def draw_in_groups(random: np.random.RandomState, candidates: Sequence[Candidate
     listed = groups.tolist()
     counts = [1 if group == ANYWHERE else candidates[group].count for group in listed]
     # Both forms draw the same numbers; the batched one has a start-up cost.
-    return look_up(candidates, listed, random.randint(counts) if len(counts) > FEW else [*map(random.randint, counts)])
+    draw = partial(random.randint, dtype=np.int64)  # the default has 32 bits on Windows
+    return look_up(candidates, listed, draw(counts) if len(counts) > FEW else [int(draw(count)) for count in counts])
 
 
 def look_up(candidates: Sequence[Candidates], groups: Any, ranks: Any) -> Any:

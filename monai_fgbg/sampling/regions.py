@@ -108,7 +108,8 @@ def sample_regions(
     ids, classes = np.zeros((2, count), np.int64)
     if positive.any():
         drawn = rows[running.searchsorted(random.random_sample(int(positive.sum())), "right")]
-        positions[positive] = index._positions.take(random.randint(index._bounds[drawn], index._bounds[drawn + 1]))
+        ranks = random.randint(index._bounds[drawn], index._bounds[drawn + 1], dtype=np.int64)
+        positions[positive] = index._positions.take(ranks)
         ids[positive], classes[positive] = index.region_ids[drawn], index.region_classes[drawn]
     if not positive.all():
         positions[~positive] = draw_in_groups(random, (index._positions, background), groups[~positive])

@@ -46,7 +46,7 @@ def sample_weighted(random: np.random.RandomState, weight_map: Source, request: 
     if index.usable:
         within = index.locate(random.random_sample(len(weighted)))
     else:
-        within = random.randint(0, math.prod(index.shape), len(weighted))
+        within = random.randint(0, math.prod(index.shape), len(weighted), np.int64)
     voxels = [at + axis.start for at, axis in zip(np.unravel_index(within, index.shape), region)]
     positions: Any = np.full(count, ANYWHERE, np.int64)
     positions[weighted] = np.ravel_multi_index(voxels, request.shape)
