@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._core.arrays import plain, to_numpy
+from .._core.arrays import memory_order, plain, to_numpy
 from .._core.threads import map_in_threads
-from ..kernels.runs import memory_order
 from .classes import Classes
 
 _BLOCK_VOXELS = 1 << 18  # the masks of a block stay in the cache
@@ -37,7 +36,7 @@ def overlaps(y_pred: torch.Tensor, y: torch.Tensor, classes: Classes) -> Overlap
     counts, strays = np.zeros((3, len(y), len(classes.scored)), np.int64), []
     if not y.numel():
         return Overlaps(torch.from_numpy(counts), [])
-    axes = (0, 1, *(axis + 2 for axis in memory_order(arrays[0][0, 0])))
+    axes = memory_order(arrays[0], 2)
     prediction, label = (array.transpose(axes).squeeze(_leading_ones(array.transpose(axes))) for array in arrays)
     planes = max(_BLOCK_VOXELS // math.prod(label.shape[3:]), 1)
     blocks = [(sample, slice(at, at + planes)) for sample in range(len(y)) for at in range(0, label.shape[2], planes)]
@@ -66,13 +65,13 @@ def _by_masks(pair: Sequence[np.ndarray], classes: Classes) -> tuple[np.ndarray,
         masks, sizes = [], []
         for role, block in enumerate(pair):
             masks.append(mask := block[0] == number if len(block) == 1 else block[number] != 0)
-            sizes.append(size := np.count_nonzero(mask))
+            sizes.append(size := int(np.count_nonzero(mask)))
             if len(block) == 1:
                 explained[role] += size if number else 0
             elif size and size != np.count_nonzero(block[number] == 1):
                 strays[role] += classes.strays_in(block[number], False)
         if heeded is not None:
-            sizes = [np.count_nonzero(np.logical_and(mask, heeded, out=mask)) for mask in masks]
+            sizes = [int(np.count_nonzero(np.logical_and(mask, heeded, out=mask))) for mask in masks]
         counts.append((np.count_nonzero(masks[0] & masks[1]) if all(sizes) else 0, *sizes))
     for role, block in enumerate(pair):
         if len(block) == 1 and explained[role] != np.count_nonzero(block != 0):
