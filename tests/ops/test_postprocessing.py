@@ -177,8 +177,10 @@ def test_a_record_that_we_do_not_know_is_undone_by_monai_and_reported(tmp_path):
 def test_a_normalization_is_undone_before_the_scores_grow(tmp_path, monkeypatch):
     chain, case = prepared(tmp_path, [spacing(), mt.NormalizeIntensityd("image")])
     sizes = watch_results(monkeypatch)
-    compare([invert(chain), ARGMAX], case, ties=1e-4, folded=False)
-    assert sizes == [(1, 21, 26, 17)]
+    compare([invert(chain), ARGMAX], case, ties=1e-4)
+    assert (4, 21, 26, 17) not in sizes
+    ours.accelerate([invert(chain)])(case)
+    assert (4, 21, 26, 17) in sizes
 
 
 def watch_results(monkeypatch):
