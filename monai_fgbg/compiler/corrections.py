@@ -31,8 +31,9 @@ from ..arrays.whole import as_tensor, header_of, with_header
 from ..ops.inversion import NO_NORMALIZATION, for_key_of
 from ..ops.registry import for_one_key
 from ..ops.tracing import Tracer
-from ..rules.chain import Case, Change, Link, Site
+from ..rules.chain import Case, Link, Site
 from ..rules.predictions import denormalized_scores, holds_scores, missing_trace
+from ..rules.unseen import ZeroReading, reading_of_zeros, unseen_scores
 from ..transforms.compose import allowing_missing_keys, with_steps
 
 ONLY_MOVED = "it only moves scores and labels back, where MONAI would undo the normalization of the image on them"
@@ -87,11 +88,11 @@ class Inversion(NamedTuple):
         traced = sample if trace is image.applied_operations else sample | {original: _traced(sample[original], trace)}
         if key is not None:
             _require_fitting_trace(key, original, traced)
-        is_softmax = _reads_zero_as_foreground(self.site, key)
-        if is_softmax is None or not any(map(_leaves_parts_out, trace)):
+        reading = reading_of_zeros(self.site, key)
+        if reading is None or not any(map(_leaves_parts_out, trace)):
             result = self._run(step, key, traced)
         else:
-            result = self._with_background(step, key, traced, is_softmax)
+            result = self._with_background(step, key, traced, reading)
         return result if key == original else result | {original: sample[original]}
 
     def _run(self, step: Any, key: Hashable, sample: Sample) -> Sample:
@@ -133,7 +134,7 @@ class Inversion(NamedTuple):
             record[TraceKeys.ID] = TraceKeys.NONE  # an accelerated chain names the user's steps, and these are its own
         return step, [*records, *later]
 
-    def _with_background(self, step: Any, key: Hashable, sample: Sample, is_softmax: bool) -> Sample:
+    def _with_background(self, step: Any, key: Hashable, sample: Sample, reading: ZeroReading) -> Sample:
         """Invert `key`, and give the lowest logit to the voxels that an inverted image of ones does not cover."""
         finish = step.post_func if key is None else step.post_func[0]
         step = copy.copy(step)
@@ -142,10 +143,13 @@ class Inversion(NamedTuple):
         device = device_of(origin_of(values.view)) if type(values) is LazyArray else values.device
         ones = torch.ones(1, *header.shape[1:], device=device)
         covered = self._run(step, key, sample | {key: with_meta_state(ones, dict(meta_state(header)))})[key]
-        unseen = Unseen(plain(as_tensor(covered))[0] < 0.5, is_softmax)
+        unseen = Unseen(plain(as_tensor(covered))[0] < 0.5, reading.has_background)
         result = self._run(step, key, sample)
         scores = result[key]
-        if header_of(scores).is_floating_point() and unseen.mask.any():
+        is_unseen = header_of(scores).is_floating_point() and unseen.mask.any()
+        if is_unseen and reading.changed_by is not None:
+            unseen_scores(self.site.link, key, reading.changed_by)
+        elif is_unseen:
             self.note(BACKGROUND)
             if type(scores) is LazyArray:
                 scores = scores._replace(view=scores.view.then(unseen))
@@ -177,24 +181,6 @@ def _traced(value: Any, trace: list[Record]) -> Any:
     header = with_meta_state(plain(header), dict(meta_state(header)))
     header.applied_operations = trace
     return with_header(value.view, header, device=value.metadata.device) if type(value) is LazyArray else header
-
-
-def _reads_zero_as_foreground(site: Site, key: Hashable) -> bool | None:
-    """None if the steps after `site` take a score of 0 for background. Else whether the first channel is background."""
-    keys, is_changed, readers = {key}, False, []
-    for link in site.after:
-        for own in keys & set(link.keys):
-            if link.family == "AsDiscrete" and link.option("argmax", own):
-                return None  # all classes tie, and the first wins
-            if link.family == "Activations" and (link.option("sigmoid", own) or link.option("softmax", own)):
-                readers.append(bool(link.option("softmax", own)))
-            elif link.family == "AsDiscrete" and (threshold := link.option("threshold", own)) is not None:
-                readers += [False] * (is_changed or threshold <= 0)
-                return any(readers) if readers else None
-            is_changed |= link.change is not Change.NONE
-            keys |= {name for name, source in link.sources().items() if source == own}
-            keys |= {link.option("output_key")} - {None}
-    return any(readers) if readers else None
 
 
 def _replayed(

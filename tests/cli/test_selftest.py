@@ -3,7 +3,9 @@ import json
 import pytest
 
 from monai_fgbg.cli import main, trials
+from monai_fgbg.compiler.verify import whole_trials
 from monai_fgbg.kernels.backends.numba import backend, batches
+from monai_fgbg.ops.registry import examples
 from tests.helpers import IS_SIMULATED, needs_cuda
 
 
@@ -19,7 +21,8 @@ def brief(monkeypatch):
 def test_all_agrees_on_the_cpu(capsys):
     assert main(["selftest", "--device", "cpu"]) == 0
     said = capsys.readouterr().out
-    assert "118 of 118 checks pass on cpu." in said and "Numba" in said and "rotated" in said
+    count = 2 * len(examples(3)) + len([*whole_trials()]) + 2
+    assert f"{count} of {count} checks pass on cpu." in said and "Numba" in said and "rotated" in said
 
 
 @needs_cuda

@@ -71,6 +71,28 @@ def test_what_the_network_never_saw_is_background(crop, nearest, tmp_path):
     assert torch.equal(labels([invert(front, nearest), SOFTMAX], sample)[:1].round(), (TRUTH == 0).float())
 
 
+def test_the_low_logit_of_what_was_never_seen_reaches_no_step_that_it_would_spoil(tmp_path):
+    front, sample = predicted([mt.CropForegroundd(KEYS, "label")], organ_case(tmp_path), [1, 2])
+    smooth, scale = mt.GaussianSmoothd("pred", 0.7), mt.ScaleIntensityd("pred")
+    for steps in ([invert(front), smooth, THRESHOLD], [SIGMOID, invert(front), scale, THRESHOLD]):
+        assert torch.equal(labels(steps, sample), mt.Compose(steps)(sample)["pred"])
+    for steps in ([invert(front), smooth, SIGMOID, THRESHOLD], [invert(front), scale, THRESHOLD]):
+        allowed = assert_refused("unseen-scores", steps, sample, type(steps[1]).__name__, "before Invertd")
+        assert torch.equal(allowed["pred"], mt.Compose(steps)(sample)["pred"])
+
+
+def test_an_argmax_of_one_copy_leaves_the_other_corrected(tmp_path):
+    front, sample = predicted([mt.CropForegroundd(KEYS, "label")], organ_case(tmp_path), [1, 2])
+    steps = [
+        invert(front),
+        mt.CopyItemsd("pred", names="copy"),
+        mt.AsDiscreted("copy", argmax=True),
+        SIGMOID,
+        THRESHOLD,
+    ]
+    assert torch.equal(labels(steps, sample), torch.cat([TRUTH == 1, TRUTH == 2]).float())
+
+
 def test_an_argmax_that_is_inverted_linearly(tmp_path):
     front, sample = predicted([FINER], organ_case(tmp_path))
     with refused("blended-argmax", "nearest_interp=True"):

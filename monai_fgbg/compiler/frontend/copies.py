@@ -64,6 +64,8 @@ def _copied(step: Any, memo: dict[int, Any], swaps: Callable[[Any], bool] | None
     if swaps and type(step) in OURS and (not is_cropper or swaps(step)) and (ours := swapped(step, memo)) is not None:
         return ours
     if not isinstance(step, (mt.Randomizable, Cropper, Cropperd, Retraced)):
+        for inner in step.users_steps if hasattr(type(step), "users_steps") else ():
+            memo.setdefault(id(inner), inner)  # so that a copy of `Retraced` goes on naming what this shares
         return step
     try:
         return make_thread_safe(copy.deepcopy(step, memo))
