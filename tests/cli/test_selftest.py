@@ -13,6 +13,8 @@ from tests.helpers import IS_SIMULATED, needs_cuda
 def brief(monkeypatch):
     steps = trials.examples
     monkeypatch.setattr(trials, "examples", lambda rank: {name: steps(rank)[name] for name in ("rotation", "smooth")})
+    flip = [trial for trial in whole_trials() if trial[0] == "flip"]
+    monkeypatch.setattr(trials, "whole_trials", lambda: flip)
     for name, value in {"TIMED_SHAPE": (24, 24, 16), "TIMED_PATCH": 4, "SECONDS": 0, "DRAWS": 2}.items():
         monkeypatch.setattr(trials, name, value)
 

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import monai.transforms as mt
 import nibabel
@@ -15,7 +16,7 @@ from scipy.ndimage import uniform_filter
 
 import monai_fgbg as ours
 from monai_fgbg._core.compiled import is_on_plain_torch
-from monai_fgbg.arrays import volumes
+from monai_fgbg.arrays import volumes, whole
 from tests.helpers import KEYS, assert_same, needs_cuda, unless_old_monai
 from tests.helpers.scans import AFFINES, assert_folded, not_folded, write_case
 
@@ -241,6 +242,42 @@ def test_the_array_forms(steps, wrap, tracked):
 def test_a_label_that_is_no_class_is_refused():
     with pytest.raises(ValueError, match="to_onehot=2 has no class for the label value 2"):
         ours.accelerate([mt.AsDiscrete(to_onehot=2)])(torch.full((1, 4, 4, 4), 2.0))
+
+
+@pytest.mark.parametrize("step", [SOFTMAX, ARGMAX, THRESHOLD, mt.FillHolesd("label")])
+def test_a_result_has_metadata_of_its_own(step, tmp_path):
+    _, case = prepared(tmp_path)
+    before, (key,) = copy.deepcopy(case), step.keys
+    result = ours.accelerate([SOFTMAX, mt.Flipd("label"), step])(case)[key]
+    result.meta["new"] = 1
+    result.applied_operations.append({})
+    result.affine[0, 0] += 1
+    assert_same(case, before)
+
+
+def test_rare_dtypes_of_an_argmax():
+    scores = torch.full((3, 4, 5, 6), 1 << 24)
+    scores[2] += 1
+    assert ours.accelerate([mt.AsDiscrete(argmax=True)])(scores).unique().tolist() == [2]
+    for options in ({"argmax": True}, {"threshold": 0.5}):
+        compare([mt.AsDiscreted("pred", dtype=None, **options)], {"pred": scores.float()})
+
+
+@pytest.mark.parametrize("smallest", [0, 1 << 17], ids=["folded", "small"])
+def test_threads_share_an_invertd(smallest, tmp_path, monkeypatch):
+    chain, case = prepared(tmp_path)
+    monkeypatch.setattr(whole, "SMALLEST", smallest)
+    fast = ours.accelerate([invert(chain, True), ARGMAX])
+    expected = fast(case)["pred"]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(found["pred"], expected) for found in pool.map(fast, copy.deepcopy([case]) * 24))
+    assert not any(step.allow_missing_keys for step in chain.transforms)
+
+
+def test_post_processing_folds_after_a_plain_function(tmp_path):
+    chain, case = prepared(tmp_path)
+    fast = compare([dict, SOFTMAX, invert(chain), ARGMAX, mt.FillHolesd("pred")], case, ties=1e-4, folded=False)
+    assert [line.is_folded for line in fast.report.lines if not line.is_added] == [False, True, True, True, True]
 
 
 def test_without_numba(tmp_path, monkeypatch):

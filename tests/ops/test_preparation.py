@@ -321,3 +321,30 @@ def test_the_real_ct(grid, align_corners, real_data):
 @pytest.mark.slow
 def test_the_real_ct_from_its_files(real_data):
     compare(spleen(), {key: real_data / f"abdomen_ct/{key}.nii.gz" for key in KEYS})
+
+
+@pytest.mark.parametrize("name", ["orientation", "spacing", "foreground", "percentiles"])
+def test_after_a_random_step_they_fold_and_the_users_chain_inverts_a_batch(name, tmp_path):
+    case, chain = write_case(tmp_path, "sagittal"), mt.Compose([load(), mt.RandFlipd(KEYS, 1, 0), STEPS[name]()])
+    loader = ours.PatchLoader([case] * 4, chain, num_workers=2, collate_fn=list, progress=False)
+    expected = chain.inverse(chain(case))
+    for batch in loader:
+        found = chain.inverse(batch[0])
+        assert all(torch.equal(found[key], expected[key]) for key in KEYS)
+    assert_folded(loader._chain.whole)
+
+
+def test_the_record_of_a_folded_to_tensor_has_the_size(tmp_path):
+    (record,) = compare([load(), mt.ToTensord(KEYS)], case := write_case(tmp_path))(case)["image"].applied_operations
+    assert tuple(record["orig_size"]) == (21, 26, 17)
+
+
+def test_the_report_tells_a_front_from_post_processing():
+    steps = [
+        mt.Activationsd("image", sigmoid=True),
+        mt.KeepLargestConnectedComponentd("label"),
+        mt.Lambdad("label", abs),
+    ]
+    lines = ours.accelerate([*steps, mt.RandSpatialCropd(KEYS, 4)]).report.lines[:3]
+    assert [(line.status, line.is_folded) for line in lines] == [("cached", True), ("cached", True), ("cached", False)]
+    assert [line.status for line in ours.accelerate(steps).report.lines] == ["folded", "folded", "run as it is"]
