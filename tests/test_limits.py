@@ -141,6 +141,6 @@ def test_the_manual_states_each_limit():
 )
 def test_an_argument_of_a_step(step, argument, limit):
     with pytest.raises((ValueError, RuntimeError)) as caught:
-        ours.accelerate([mt.RandSpatialCropd(KEYS, 4), step])(two_channel_case((6, 6, 6)))
+        ours.accelerate([mt.RandSpatialCropd(KEYS, 4), step], allow="separate-moves")(two_channel_case((6, 6, 6)))
     cause = root_cause(caught.value)
     assert type(cause) is ValueError and argument in str(cause) and f"limit of {limit:,}" in str(cause)

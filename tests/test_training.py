@@ -101,7 +101,8 @@ def test_a_run_that_learned_nothing_is_called_so():
 def test_the_decathlon_example_predicts_on_the_original_grid(tmp_path):
     for number in range(3):
         label = blobs((9, 12, 7), number)[1][0]
-        for kind, voxels in (("imagesTr", label * 50 + 7), ("labelsTr", label)):
+        noise = np.random.default_rng(number).normal(7, 2, label.shape)
+        for kind, voxels in (("imagesTr", label * 50 + noise), ("labelsTr", label)):
             (tmp_path / kind).mkdir(exist_ok=True)
             nibabel.save(nibabel.Nifti1Image(voxels, AFFINE), tmp_path / kind / f"case{number}.nii.gz")
     flags = [tmp_path, "--out", tmp_path / "out", "--size", "12", "--spacing", "1.4", "--steps", "80"]

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import monai.transforms as mt
 import nibabel
@@ -16,6 +16,8 @@ import torch
 from monai.data import MetaTensor, NibabelReader
 from monai.data.utils import is_no_channel
 from monai.utils import MetaKeys, ensure_tuple, get_equivalent_dtype
+from nibabel.filebasedimages import ImageFileError
+from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import apply_read_scaling
 
 from .._core.arrays import numpy_if_on_host, plain
@@ -30,10 +32,12 @@ from ..arrays.volumes import coded_of
 from ..arrays.whole import lifted, require_large, require_on_host, settle, stand_in, with_header
 from ..kernels.coded import Coded, decoded, encoded
 from ..transforms.checked_loading import Files, checked
-from ..volumes.formats.gzipped import require_plausible
+from ..volumes.formats.gzipped import GZIP_ERRORS, require_plausible
 from ..volumes.formats.reader import stamp_of
 from .op import Notes, SampleOp
 from .registry import FOLDER, KEYS, ReadContext, folds
+
+_FILE_ERRORS = (*GZIP_ERRORS, HeaderDataError, ImageFileError, OSError, OverflowError, ValueError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +49,7 @@ class Load(SampleOp):
         require(names, "its files are not NIfTI")
         try:
             shapes = [nibabel.load(name).shape for name in names]  # type: ignore[attr-defined]
-        except Exception as error:  # nibabel and gzip have many kinds, and the step itself names the cause
+        except _FILE_ERRORS as error:  # the step itself names the cause
             raise UnsupportedError("nibabel does not read its files") from error
         require_large(max(shapes, key=math.prod))
 
@@ -67,7 +71,9 @@ def _load(step: mt.LoadImaged, sample: Sample, files: Files) -> Sample:
         try:
             reader = _header_reader(loader_of(step), sample[key])
             files.watch(sample[key])
-            with_header = one({**{name: loaded[name] for name in loaded if name not in keys}, key: sample[key]}, reader)
+            with_header = _with_header(
+                one, {name: loaded[name] for name in loaded if name not in keys} | {key: sample[key]}, reader
+            )
             readings[key] = _reading(loader_of(step), with_header[key], reader)
             loaded |= with_header
         except UnsupportedError as error:
@@ -78,6 +84,13 @@ def _load(step: mt.LoadImaged, sample: Sample, files: Files) -> Sample:
     for key in [key for key in keys if key not in readings]:
         loaded |= checked(one)({**{name: loaded[name] for name in loaded if name not in keys}, key: sample[key]})
     return {key: loaded[key] for key in (*sample, *loaded)}
+
+
+def _with_header(step: mt.LoadImaged, sample: Sample, reader: NiftiHeaderReader) -> Sample:
+    try:
+        return cast(Sample, step(sample, reader))
+    except (*_FILE_ERRORS, KeyError, RuntimeError) as error:  # the step says why when it runs as it is
+        raise UnsupportedError(f"MONAI does not read its header ({error!r:.100})") from error
 
 
 def _header_reader(loader: mt.LoadImage, names: Any) -> NiftiHeaderReader:

@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 import monai.transforms as mt
-import numpy as np
 import torch
 from monai.utils import ensure_tuple
 
@@ -93,7 +92,11 @@ def _read_threshold(step: mt.ThresholdIntensityd, context: ReadContext) -> MapVa
     return MapValues(keys=step.keys, step=step)
 
 
-@folds(mt.MapLabelValued, examples={"mapped labels": lambda _: mt.MapLabelValued("label", (1, 2), (0, 5), np.int16)})
+@folds(
+    mt.MapLabelValued,
+    examples={"mapped labels": lambda _: mt.MapLabelValued("label", (1, 2), (0, 5))},
+    whole_examples={"labels as integers": lambda _: mt.MapLabelValued("label", (1, 2), (2, 1), torch.int16)},
+)
 def _read_label_map(step: mt.MapLabelValued, context: ReadContext) -> MapValues:
     require(numbers(*step.mapper.orig_labels, *step.mapper.target_labels), "its labels are not numbers")
     return MapValues(keys=step.keys, step=step, keeps_type=True)

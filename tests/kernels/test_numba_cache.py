@@ -94,7 +94,10 @@ def imports_of(path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("setup", "has_kernels"),
-    [("os.environ['NUMBA_DISABLE_JIT'] = '1'", False), ("import numba.core.caching as c; del c.FunctionCache", True)],
+    [
+        ("os.environ['NUMBA_DISABLE_JIT'] = '1'", False),
+        ("import numba.core.caching as c; c.FunctionCache.__init__ = lambda *_: None", True),
+    ],
 )
 def test_a_numba_that_is_turned_off_or_has_another_cache(setup, has_kernels):
     script = f"""
