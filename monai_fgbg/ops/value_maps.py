@@ -1,22 +1,24 @@
-"""Fixed steps that give each voxel from itself alone, by MONAI's own code.
+"""Fixed steps that give each voxel from itself alone.
 
-On a volume that is stored as small integers, that code runs only on a table of all their values.
+On whole volumes MONAI's own code does that, and for small integers it runs only on a table of all their values.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import monai.transforms as mt
+import numpy as np
 import torch
 from monai.utils import ensure_tuple
 
+from .._core.arrays import torch_dtype
 from .._core.checks import require
 from ..arrays.actions import Action, Eager, Effect
-from ..arrays.values import Mapped, view_of_coded
+from ..arrays.values import Change, Mapped, view_of_coded
 from ..arrays.views import View
 from ..arrays.volumes import coded_of
 from ..kernels.coded import Coded, decoded
@@ -29,6 +31,7 @@ class MapValues(KeyedOp):
     """The op of any fixed `step` that treats each voxel alone. Some leave a plain tensor as that."""
 
     step: Any = field(repr=False)
+    on_patches: Change | None = field(default=None, repr=False)  # since the step's code would wait for a GPU
     keeps_type: bool = False
     stacks_regions: bool = False  # it gives several channels, of a label with one or with no channel axis
     is_exact: bool = field(default=False, repr=False)
@@ -75,7 +78,9 @@ class MapValues(KeyedOp):
             except (RuntimeError, TypeError, ValueError):  # MONAI says why when the step runs
                 result = None
             fits = isinstance(result, torch.Tensor) and result.shape[1:] == shape[1:] and not result.is_complex()
-            self._results[name] = Mapped(change, spec.dtype, len(result), result.dtype) if fits else None
+            self._results[name] = (
+                Mapped(self.on_patches or change, spec.dtype, len(result), result.dtype) if fits else None
+            )
         return self._results[name]
 
 
@@ -86,26 +91,46 @@ def _with_channel_axis(view: View) -> View:
     )
 
 
+def _cut_off(threshold: float, above: bool, beyond: float, values: torch.Tensor) -> torch.Tensor:
+    return values.masked_fill(~(values > threshold if above else values < threshold), beyond)
+
+
+def _mapped(pairs: Sequence[tuple[float, float]], dtype: torch.dtype, labels: torch.Tensor) -> torch.Tensor:
+    result = labels.to(dtype, copy=True)
+    for old, new in pairs:
+        result.masked_fill_(labels == old, new)
+    return result
+
+
+def _filtered(kept: Sequence[float], labels: torch.Tensor) -> torch.Tensor:
+    is_other = torch.ones_like(labels, dtype=torch.bool)
+    for number in kept:
+        is_other &= labels != number
+    return labels.masked_fill(is_other, 0)
+
+
 @folds(mt.ThresholdIntensityd, examples={"cut off": lambda _: mt.ThresholdIntensityd("image", 0.4, False, 0.5)})
 def _read_threshold(step: mt.ThresholdIntensityd, context: ReadContext) -> MapValues:
     require(numbers(step.filter.threshold, step.filter.cval), "its threshold or cval is an array")
-    return MapValues(keys=step.keys, step=step)
+    change = partial(_cut_off, step.filter.threshold, step.filter.above, step.filter.cval)
+    return MapValues(keys=step.keys, step=step, on_patches=change)
 
 
 @folds(
     mt.MapLabelValued,
     examples={"mapped labels": lambda _: mt.MapLabelValued("label", (1, 2), (0, 5))},
-    whole_examples={"labels as integers": lambda _: mt.MapLabelValued("label", (1, 2), (2, 1), torch.int16)},
+    whole_examples={"labels as integers": lambda _: mt.MapLabelValued("label", (1, 2), (2, 1), np.int16)},
 )
 def _read_label_map(step: mt.MapLabelValued, context: ReadContext) -> MapValues:
     require(numbers(*step.mapper.orig_labels, *step.mapper.target_labels), "its labels are not numbers")
-    return MapValues(keys=step.keys, step=step, keeps_type=True)
+    change = partial(_mapped, step.mapper.pair, torch_dtype(step.mapper.dtype))
+    return MapValues(keys=step.keys, step=step, on_patches=change, keeps_type=True)
 
 
 @folds(mt.LabelFilterd, examples={"filtered labels": lambda _: mt.LabelFilterd("label", (2, 7))})
 def _read_label_filter(step: mt.LabelFilterd, context: ReadContext) -> MapValues:
-    require(numbers(*ensure_tuple(step.converter.applied_labels)), "its labels are not numbers")
-    return MapValues(keys=step.keys, step=step)
+    require(numbers(*(kept := ensure_tuple(step.converter.applied_labels))), "its labels are not numbers")
+    return MapValues(keys=step.keys, step=step, on_patches=partial(_filtered, kept))
 
 
 @folds(

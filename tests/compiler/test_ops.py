@@ -13,6 +13,7 @@ import monai_fgbg as ours
 from tests.helpers import (
     INDEX_KEYS,
     KEYS,
+    OLD_MONAI,
     assert_close,
     assert_same,
     examples,
@@ -197,6 +198,7 @@ def test_random_chains(first, kernels):
         md.set_track_meta(seed % 7 > 0)
         before, crop, pick = random_steps(random, rank)
         names = [name for name in NAMES if dtype == "f4" or name != "kept holes"]  # which needs a label of floats
+        names = [name for name in names if not (OLD_MONAI and name == "growing rotation")]  # which that misplaces
         after = [examples(rank)[pick(*names)]() for _ in range(random.integers(6))]
         if len(after) > 2 and seed % 4 == 0:
             after[1:3] = [pick(mt.OneOf, mt.SomeOf, mt.RandomOrder, mt.Compose)(after[1:3])]

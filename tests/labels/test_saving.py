@@ -60,7 +60,13 @@ def test_files_equal_monais(
     image = dress(np.random.default_rng(seed).uniform(0, 200, (channels, *shape)).astype(dtype), backend, layout)
     squeeze &= shape[0] > 1  # MONAI fails on one voxel
     assert_same_files(
-        tmp_path_factory, image, output_dtype=stored, output_ext=ending, squeeze_end_dims=squeeze, times=2
+        tmp_path_factory,
+        image,
+        output_dtype=stored,
+        output_ext=ending,
+        squeeze_end_dims=squeeze,
+        resample=False,
+        times=2,
     )
 
 
