@@ -34,7 +34,7 @@ def stages_in(text: str) -> dict[str, dict[str, float]]:
         },
         "making a batch": ratios_in(text),
         "from scores to labels": beside_monai(r"[\w ,]*(?:argmax|invert)[^|]*?"),
-        "cleaning up, saving and scoring": {
+        "clean-up and metrics": {
             name.removesuffix(", CT"): own for name, own in beside_monai(f"(?:{_CLEAN_UP})[^|]*?, CT").items()
         },
     }

@@ -112,7 +112,9 @@ def _save_prediction(files: Case, scores: torch.Tensor, folder: str, mode: str, 
     saving = [
         mt.Invertd("pred", chain, "image", nearest_interp=False),
         mt.AsDiscreted("pred", argmax=True),
-        mt.SaveImaged("pred", output_dir=folder, output_dtype="uint8", resample=False, print_log=False),
+        mt.SaveImaged(
+            "pred", output_dir=tempfile.mkdtemp(dir=folder), output_dtype="uint8", print_log=False, resample=False
+        ),
     ]
     case = chain({"image": files["image"]})
     composed(saving, mode)(case | {"pred": MetaTensor(scores, meta=case["image"].meta)})
