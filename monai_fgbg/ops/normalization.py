@@ -58,7 +58,7 @@ class Normalize(KeyedOp):
         measured = [None] * len(groups)
         means, deviations = self.means or measured, self.deviations or measured
         found = map_in_threads(lambda each: _normalize(*each, self.nonzero), list(zip(groups, means, deviations)))
-        info.update(zip(("sub", "div", "zeroed_idx")[: 2 + self.nonzero], map(list, zip(*found))))
+        info.update(zip(("sub", "div", "zeroed_idx")[: 3 if self.nonzero else 2], map(list, zip(*found))))
         return plain_view(voxels)
 
     def test_input(self, key: Hashable, shape: Shape) -> TestInput:

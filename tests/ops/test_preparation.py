@@ -64,6 +64,7 @@ STEPS = {
     "percentiles": lambda: mt.ScaleIntensityRangePercentilesd("image", 3.3, 99.5, 0, 1, clip=True),
     "relative percentiles": lambda: mt.ScaleIntensityRangePercentilesd("image", 1, 97, 0, 2, False, True, True),
     "normalize nonzero": lambda: mt.NormalizeIntensityd("image", nonzero=True, channel_wise=True),
+    "normalize, as a bundle says it": lambda: mt.NormalizeIntensityd("image", nonzero="True", channel_wise="True"),
     "normalize given": lambda: mt.NormalizeIntensityd("image", 30.0, 7.0, nonzero=True),
     "threshold": lambda: mt.ThresholdIntensityd("image", 40, above=False, cval=40),
     "cast": lambda: mt.CastToTyped(KEYS, (np.float64, torch.uint8)),
