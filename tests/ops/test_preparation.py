@@ -131,7 +131,7 @@ def test_random_fronts(names, grid, stored, channels, dtype, tmp_path_factory):
     try:
         mt.Compose(steps)(case)
     except RuntimeError:
-        with pytest.raises(RuntimeError):
+        with pytest.raises((RuntimeError, ValueError)):  # Compose wraps an error, and a folded step does not
             ours.accelerate(steps)(case)
     else:
         compare(steps, case, folded=False)
