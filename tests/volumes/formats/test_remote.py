@@ -147,6 +147,7 @@ def secret_url(request, server):
     return request.param.format(server.url.removeprefix("http://"))
 
 
+@pytest.mark.slow
 def test_secrets_are_sent_and_never_shown(server, secret_url, capsys):
     with pytest.raises(OSError, match="401"):
         ours.Volume(server.url)
