@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable
 from typing import Any
 
@@ -18,3 +19,10 @@ def keys_of(step: Any) -> tuple[Hashable, ...]:
 def step_name(step: Any) -> str:
     """The name of a function, or of the class of a transform."""
     return getattr(step, "__name__", type(step).__name__)
+
+
+def with_missing_keys_allowed(step: Any) -> Any:
+    """A shallow copy of the dictionary transform `step`, which can be given only some of its keys."""
+    lenient = copy.copy(step)
+    lenient.allow_missing_keys = True
+    return lenient

@@ -116,7 +116,7 @@ def stand_in(array: LazyArray) -> MetaTensor:
     return _with_metadata(array, _no_channel(array.view))
 
 
-def header_of(value: Any) -> Any:
+def stand_in_if_lazy(value: Any) -> Any:
     """The `stand_in` of a `LazyArray`. Any other value stays as it is."""
     return stand_in(value) if type(value) is LazyArray else value
 

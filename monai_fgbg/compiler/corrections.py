@@ -27,7 +27,7 @@ from ..arrays.renderer import device_of
 from ..arrays.samples import Sample
 from ..arrays.scores import Unseen
 from ..arrays.views import origin_of
-from ..arrays.whole import as_tensor, header_of, with_header
+from ..arrays.whole import as_tensor, stand_in_if_lazy, with_header
 from ..ops.inversion import NO_NORMALIZATION, for_key_of
 from ..ops.registry import for_one_key
 from ..ops.tracing import Tracer
@@ -65,7 +65,7 @@ class Inversion(NamedTuple):
 
     def _inverted(self, step: Any, key: Hashable, sample: Sample, case: Case) -> Sample:
         original = None if key is None else step.orig_keys[0]
-        image, voxels = header_of(sample.get(original)), case.voxels(key)
+        image, voxels = stand_in_if_lazy(sample.get(original)), case.voxels(key)
         if not isinstance(image, MetaTensor) or voxels is None:
             self._require_nothing_to_undo(key, original, sample)
             return self._run(step, key, sample)
@@ -102,7 +102,7 @@ class Inversion(NamedTuple):
         moves = [link for link in self.undone if link.is_spatial and original in link.keys]
         if (
             moves
-            and not isinstance(header_of(sample.get(original)), MetaTensor)
+            and not isinstance(stand_in_if_lazy(sample.get(original)), MetaTensor)
             and f"{original}_transforms" not in sample
         ):
             if original in sample:
@@ -139,14 +139,14 @@ class Inversion(NamedTuple):
         finish = step.post_func if key is None else step.post_func[0]
         step = copy.copy(step)
         step.post_func = None if key is None else (None,)
-        header, values = header_of(sample[key]), sample[key]
+        header, values = stand_in_if_lazy(sample[key]), sample[key]
         device = device_of(origin_of(values.view)) if type(values) is LazyArray else values.device
         ones = torch.ones(1, *header.shape[1:], device=device)
         covered = self._run(step, key, sample | {key: with_meta_state(ones, dict(meta_state(header)))})[key]
         unseen = Unseen(plain(as_tensor(covered))[0] < 0.5, reading.has_background)
         result = self._run(step, key, sample)
         scores = result[key]
-        is_unseen = header_of(scores).is_floating_point() and unseen.mask.any()
+        is_unseen = stand_in_if_lazy(scores).is_floating_point() and unseen.mask.any()
         if is_unseen and reading.changed_by is not None:
             unseen_scores(self.site.link, key, reading.changed_by)
         elif is_unseen:
@@ -177,7 +177,7 @@ def _leaves_parts_out(record: Record) -> bool:
 
 def _traced(value: Any, trace: list[Record]) -> Any:
     """`value`, a MetaTensor or a `LazyArray`, with another `trace`. The two share all else."""
-    header = header_of(value)
+    header = stand_in_if_lazy(value)
     header = with_meta_state(plain(header), dict(meta_state(header)))
     header.applied_operations = trace
     return with_header(value.view, header, device=value.metadata.device) if type(value) is LazyArray else header
@@ -220,7 +220,7 @@ def _applied(step: Any, key: Hashable, stand_in: MetaTensor, sample: Sample) -> 
 
 def _require_fitting_trace(key: Hashable, original: Hashable, sample: Sample) -> None:
     """Raise a ValueError if the scores at `key` are not on the grid at which the trace of `original` ends."""
-    scores, image = header_of(sample[key]), header_of(sample[original])
+    scores, image = stand_in_if_lazy(sample[key]), stand_in_if_lazy(sample[original])
     if scores.shape[1:] == image.shape[1:]:
         return
     names = [record.get(TraceKeys.CLASS_NAME, "") for record in image.applied_operations]

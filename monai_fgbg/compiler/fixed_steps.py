@@ -261,10 +261,8 @@ class Alone(mt.Transform):
     users_steps: tuple[Any, ...] = ()
 
     def __init__(self, steps: Sequence[Step], around: Around | None) -> None:
-        self.users_steps, self.__name__ = (
-            tuple(step.transform for step in steps),
-            ", ".join(step.name for step in steps),
-        )
+        self.users_steps = tuple(step.transform for step in steps)
+        self.__name__ = ", ".join(step.name for step in steps)
         self.chain = FoldingCompose(log=log_of(steps)).between((), self.users_steps, ())
         self.chain._around, self.chain._applies_rules = around or Around(), around is not None
 

@@ -19,7 +19,7 @@ from .._core.interop import lambda_of
 from .._core.steps import keys_of, step_name
 from ..arrays.lazy_array import LazyArray
 from ..arrays.samples import Sample
-from ..arrays.whole import as_tensor, header_of, lifted, require_liftable, stand_in, with_header
+from ..arrays.whole import as_tensor, lifted, require_liftable, stand_in, stand_in_if_lazy, with_header
 from ..transforms.compose import inverse_of, leaves, runs_in_order, with_steps
 from .op import Notes, SampleOp
 from .registry import KEYS, ReadContext, folds, op_of
@@ -126,7 +126,7 @@ def _inverted(step: mt.Invertd, sample: Sample, notes: Notes) -> Sample:
         step.transform = with_steps(chain, [_Undoing(each, state, notes) for each in steps]) if steps else chain
     else:
         step.transform = _Undoing(chain, state, notes)
-    headers = {name: header_of(sample[name]) for name in (original,) if name in sample and name != key}
+    headers = {name: stand_in_if_lazy(sample[name]) for name in (original,) if name in sample and name != key}
     result = step(sample | headers | {key: stand_in(array)}) | {name: sample[name] for name in headers}
     if state[0] is None:
         inverted = result[key].to(device=device) if isinstance(result[key], torch.Tensor) else result[key]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +23,7 @@ from .._core.arrays import numpy_if_on_host, plain
 from .._core.checks import UnsupportedError, require
 from .._core.copies import with_metadata_of
 from .._core.interop import NiftiHeaderReader, loader_of
+from .._core.steps import with_missing_keys_allowed
 from .._core.threads import map_in_threads
 from ..arrays.lazy_array import LazyArray
 from ..arrays.samples import Sample
@@ -64,8 +64,7 @@ def _is_nifti(name: Any) -> bool:
 
 def _load(step: mt.LoadImaged, sample: Sample, files: Files) -> Sample:
     keys, readings, reasons = list(step.key_iterator(sample)), {}, []
-    one = copy.copy(step)
-    one.allow_missing_keys = True
+    one = with_missing_keys_allowed(step)
     loaded = {key: value for key, value in sample.items() if key not in keys}
     for key in keys:
         try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from numbers import Real
@@ -13,6 +12,7 @@ from monai.utils import TraceKeys
 
 from .._core.arrays import torch_dtype
 from .._core.checks import UnsupportedError
+from .._core.steps import with_missing_keys_allowed
 from ..arrays.metadata import TraceId
 from .op import Op
 
@@ -102,9 +102,7 @@ def op_of(step: Any, context: ReadContext | None = None) -> Op:
 
 def for_one_key(step: Any, key: Hashable, value: Any, **options: Any) -> Any:
     """What the dictionary transform `step` makes of the `value` at one of its keys."""
-    lenient = copy.copy(step)
-    lenient.allow_missing_keys = True
-    return lenient({key: value}, **options)[key]
+    return with_missing_keys_allowed(step)({key: value}, **options)[key]
 
 
 def linear_mode(rank: int) -> str:

@@ -26,7 +26,7 @@ from ..arrays.padding import PADDINGS, Padding
 from ..arrays.resampling import Kept, Picked, grid_sampled, interpolated, resizing
 from ..arrays.samples import Sample
 from ..arrays.views import FusionBarrier
-from ..arrays.whole import header_of, lifted, require_on_host, with_header
+from ..arrays.whole import lifted, require_on_host, stand_in_if_lazy, with_header
 from ..geometry.grid import Shape
 from ..geometry.maps import about_centers, flip_map, resize_map, shift_map, turn_map, turned_map
 from ..kernels.grid_sample import Sampling
@@ -204,7 +204,7 @@ def traced(step: Any, sample: Sample, call: Callable[[Any, Sample], Sample]) -> 
             yield item
 
     watched.key_iterator = key_iterator
-    stand_ins = {key: header_of(value) for key, value in (sample | arrays).items()}
+    stand_ins = {key: stand_in_if_lazy(value) for key, value in (sample | arrays).items()}
     result: Sample = tracer.run(partial(call, watched, stand_ins))
     for key, array in arrays.items():
         tracer.require_explained(key, array, result[key])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -14,6 +13,7 @@ from monai.utils import LazyAttr, TraceKeys
 
 from .._core.copies import replicate, with_metadata_of, with_own_memory
 from .._core.interop import spatial_rank
+from .._core.steps import with_missing_keys_allowed
 from .._core.warnings import warn_once
 from ..arrays.actions import TO_FLOAT, Effect, Retype
 from ..arrays.lazy_array import (
@@ -185,8 +185,7 @@ def converted(transform: Any, sample: Sample) -> Sample:
     others = {key: sample[key] for key in transform.keys if key in sample and type(sample[key]) is not LazyArray}
     if not others:
         return {}
-    lenient = copy.copy(transform)
-    lenient.allow_missing_keys = True
+    lenient = with_missing_keys_allowed(transform)
     return cast(Sample, retraced(lenient(others), {id(lenient): id(transform)}))
 
 
