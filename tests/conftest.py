@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from monai.data import set_track_meta
 
+from monai_fgbg._core.compiling import compile_at_first_use
 from monai_fgbg.index import blocks, content, fgbg
 from monai_fgbg.loader import summary
 from tests.helpers.commands import files, raw  # noqa: F401 (fixtures)
@@ -24,6 +25,7 @@ settings.register_profile(
 )
 settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
 settings.load_profile("seeded")
+compile_at_first_use()  # the cases of tests are so small that plain code would stand in for the kernels
 
 
 def pytest_addoption(parser):

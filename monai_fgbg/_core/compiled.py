@@ -14,16 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from .compiling import watch_compiling
 from .startup import starting_up
-from .warnings import log, warn
+from .warnings import warn
 
 _plain_torch = ContextVar("monai_fgbg_plain_torch", default=False)
 is_on_plain_torch = _plain_torch.get
-_watchers: dict[str, object] = {}
-
-_COMPILING = "monai_fgbg is compiling its kernels, which takes about 5 to 20 seconds. "
-_KEPT = "Later runs will find them on disk, and `monai-fgbg compile` does this ahead."
-_NOT_KEPT = "They cannot be kept, so each run will do this. Set NUMBA_CACHE_DIR to a folder that can be written."
 
 
 @contextmanager
@@ -58,37 +54,8 @@ def _numba_imports() -> bool:
         return False
     if numba.config.DISABLE_JIT:  # the kernels would run as Python, and some of their parts not at all
         return False
-    if _watchers.setdefault("first", mine := object()) is mine:  # several threads may have come this far
-        _watch_compiling()
+    watch_compiling()
     return True
-
-
-def _watch_compiling() -> None:
-    event = importlib.import_module("numba.core.event")
-
-    class Announcer(event.Listener):  # type: ignore[name-defined]
-        has_spoken = False
-
-        def on_start(self, started: Any) -> None:
-            compiled = started.data["dispatcher"]
-            if not self.has_spoken and compiled.py_func.__module__.startswith("monai_fgbg."):
-                self.has_spoken = True
-                log(_COMPILING + (_KEPT if compiled.stats.cache_path else _NOT_KEPT))
-
-        def on_end(self, ended: Any) -> None:
-            """There is nothing to add."""
-
-    class Timer(event.Listener):  # type: ignore[name-defined]
-        """Numba holds its lock while it compiles, and while it reads its cache."""
-
-        def on_start(self, started: Any) -> None:
-            starting_up.__enter__()
-
-        def on_end(self, ended: Any) -> None:
-            starting_up.__exit__()
-
-    event.register("numba:compile", Announcer())
-    event.register("numba:compiler_lock", Timer())
 
 
 @cache

@@ -17,6 +17,7 @@ import torch
 from monai.data import MetaTensor
 
 from .._core.compiled import cache_folder, has_numba
+from .._core.compiling import compile_at_first_use
 from ..arrays.whole import folding_any_size
 from ..compiler.accelerate import accelerate
 from ..kernels.zoom import zoom_cubic, zoom_labels, zoom_linear
@@ -43,6 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if (kept := cache_folder()) is None:
         raise ValueError("The kernels cannot be kept. Set NUMBA_CACHE_DIR to a folder that can be written.")
+    compile_at_first_use()
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), folding_any_size():
         warnings.simplefilter("ignore")

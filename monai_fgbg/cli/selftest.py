@@ -11,6 +11,7 @@ from contextlib import suppress
 import torch
 
 from .. import __version__
+from .._core.compiling import compile_at_first_use
 from .._core.tables import aligned
 from ..kernels.backend import kernels_in_use
 from ..loader.devices import checked_device
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    compile_at_first_use()
     device = _device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     checks = dict(
         [*step_differences(device), *whole_differences(), *loader_differences(device), *nnunet_differences(device)]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .._core.arrays import Array, plain
+from .._core.compiling import on_kernels_if
 from .._core.limits import require_loadable
 from .._core.threads import map_in_threads
 from ..geometry.grid import Grid
@@ -102,15 +103,23 @@ def _device_masks(label: Source, image: Source | None, threshold: float, rule: L
 def scan_bits(
     keep: Callable[..., Result], grid: Grid, label: Source, image: Source | None, threshold: float, rule: LabelRule
 ) -> list[tuple[Result, Result]]:
-    """What `keep` makes of the `BitRows` of each mask that `block_masks` gives, for each group of blocks.
-
-    A block takes only the few long NumPy calls that read it, since threads queue for the GIL after each call.
-    """
+    """What `keep` makes of the `BitRows` of each mask that `block_masks` gives, for each group of blocks."""
     threshold = threshold_for(image, threshold)
-    if rule == PLAIN_RULE and (compiled := compiled_scans(math.prod(grid.shape), label, image)):
-        stored = None if image is None else readable(image)
-        if len(readable(label)) == 1 and (stored is None or len(stored) == 1):
-            return _scan_compiled(compiled, keep, label, stored, threshold)
+    compiled = compiled_scans(math.prod(grid.shape), label, image) if rule == PLAIN_RULE else None
+
+    def scan(on_kernel: bool) -> list[tuple[Result, Result]]:
+        if on_kernel:
+            return _scan_compiled(compiled, keep, label, None if image is None else readable(image), threshold)
+        return _scan_in_numpy(keep, label, image, threshold, rule)
+
+    suits_kernel = compiled is not None and all(len(readable(data)) == 1 for data in (label, image) if data is not None)
+    return on_kernels_if(suits_kernel, scan)
+
+
+def _scan_in_numpy(
+    keep: Callable[..., Result], label: Source, image: Source | None, threshold: float, rule: LabelRule
+) -> list[tuple[Result, Result]]:
+    """A block takes only the few long NumPy calls that read it, since threads queue for the GIL after each call."""
 
     def scan(start: int, label_block: Any, image_block: Any) -> _Bits:
         valid = None if image_block is None else pack(above(image_block, threshold))

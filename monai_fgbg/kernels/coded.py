@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._core.arrays import memory_order
 from .._core.compiled import flat_view, has_numba, import_kernels, is_compilable
+from .._core.compiling import on_kernels_if
 from .._core.threads import map_in_threads, thread_count
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
@@ -70,10 +72,9 @@ def decoded(coded: Coded, out: np.ndarray | None = None, window: Window = ()) ->
     first = coded.channel(0)[0]
     must_transpose = memory_order(first)[-1] != 2
     order = (1, 0, 2) if memory_order(first)[-1] == 0 else (0, 1, 2)
-    on_kernel = (must_transpose or coded.table is not None) and is_compilable(coded.voxels) and has_numba()
     bits = f"u{out.itemsize}"  # only the width matters to a copy, so one kernel serves several dtypes
 
-    def copy(task: tuple[int, tuple[int, int]]) -> None:
+    def copy(on_kernel: bool, task: tuple[int, tuple[int, int]]) -> None:
         (source, table), target = coded.channel(task[0]), inside.channel(task[0])[0]
         source, target = (each.transpose(order)[slice(*task[1])] for each in (source, target))
         if not on_kernel:
@@ -85,7 +86,9 @@ def decoded(coded: Coded, out: np.ndarray | None = None, window: Window = ()) ->
         kernels, flat_out = volume_kernels(), out.reshape(-1).view(bits)
         kernels.copy(flat, table, start, steps, source.shape, flat_out, out_start, out_steps, kernels.new_tile(bits))
 
-    map_in_threads(copy, list(itertools.product(range(len(out)), parts_of(first.shape[order[0]]))))
+    tasks = list(itertools.product(range(len(out)), parts_of(first.shape[order[0]])))
+    suits_kernel = (must_transpose or coded.table is not None) and is_compilable(coded.voxels) and has_numba()
+    on_kernels_if(suits_kernel, lambda on_kernel: map_in_threads(partial(copy, on_kernel), tasks))
     return out
 
 
@@ -95,20 +98,22 @@ def histogram(coded: Coded, channels: Sequence[int]) -> tuple[np.ndarray, np.nda
     for codes, table in map(coded.channel, channels):
         assert table is not None
         codes = codes.transpose(memory_order(codes))
-        slabs = [(codes[first:stop], len(table)) for first, stop in parts_of(len(codes))]
-        by_code = np.sum(map_in_threads(lambda slab: _counted(*slab), slabs), axis=0)
+        by_code = on_kernels_if(has_numba(), partial(_counted, codes, len(table)))
         values.append(table[by_code > 0])
         counts.append(by_code[by_code > 0])
     order = np.argsort(joined := np.concatenate(values))
     return joined[order], np.concatenate(counts)[order]
 
 
-def _counted(codes: np.ndarray, length: int) -> np.ndarray:
-    if not has_numba():
-        return np.sum([np.bincount(plane.ravel(), minlength=length) for plane in codes], axis=0)
-    counts = np.zeros((4, length + 8), np.int64)
-    volume_kernels().count(*flat_view(codes), codes.shape, counts)
-    return np.sum(counts[:, :length], axis=0)
+def _counted(codes: np.ndarray, length: int, on_kernel: bool) -> np.ndarray:
+    def count(slab: np.ndarray) -> np.ndarray:
+        if not on_kernel:
+            return np.sum([np.bincount(plane.ravel(), minlength=length) for plane in slab], axis=0)
+        counts = np.zeros((4, length + 8), np.int64)
+        volume_kernels().count(*flat_view(slab), slab.shape, counts)
+        return np.sum(counts[:, :length], axis=0)
+
+    return np.sum(map_in_threads(count, [codes[first:stop] for first, stop in parts_of(len(codes))]), axis=0)
 
 
 def extremes(coded: Coded) -> np.ndarray:
@@ -125,13 +130,19 @@ def positive_box(coded: Coded, channels: Sequence[int]) -> Window | None:
     low, high = np.array([first.shape[axis] for axis in order]), np.full(3, -1)
     for voxels, table in map(coded.channel, channels):
         voxels, is_positive = voxels.transpose(order), None if table is None else table > 0
-        if has_numba() and is_compilable(voxels):
-            flat, start, steps = flat_view(voxels)
-            volume_kernels().widen_box(flat, is_positive, start, steps, voxels.shape, low, high)
-            continue
-        for at, plane in enumerate(voxels):
-            if (mask := plane > 0 if is_positive is None else is_positive[plane]).any():
-                places = np.array([at]), np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
-                low, high = np.minimum(low, [*map(min, places)]), np.maximum(high, [*map(max, places)])
+        on_kernels_if(is_compilable(voxels) and has_numba(), partial(_widen_box, voxels, is_positive, low, high))
     box = tuple(slice(int(low[at]), int(high[at]) + 1) for at in np.argsort(order))
     return None if high[0] < 0 else box[4 - coded.voxels.ndim :]
+
+
+def _widen_box(
+    voxels: np.ndarray, is_positive: np.ndarray | None, low: np.ndarray, high: np.ndarray, on_kernel: bool
+) -> None:
+    if on_kernel:
+        flat, start, steps = flat_view(voxels)
+        volume_kernels().widen_box(flat, is_positive, start, steps, voxels.shape, low, high)
+        return
+    for at, plane in enumerate(voxels):
+        if (mask := plane > 0 if is_positive is None else is_positive[plane]).any():
+            places = np.array([at]), np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))
+            low[:], high[:] = np.minimum(low, [*map(min, places)]), np.maximum(high, [*map(max, places)])

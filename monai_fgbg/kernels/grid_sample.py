@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import cache
+from fractions import Fraction
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.nn import functional
 
 from .._core.arrays import Array, as_tensor_for_reading, memory_order, numpy_if_on_host
 from .._core.compiled import flat_view, has_numba, is_compilable
+from .._core.compiling import on_kernels_if
 from .._core.threads import map_in_threads
 from ..geometry.grid import Shape
 from ..geometry.plan import Window
@@ -58,35 +60,47 @@ def resampled(coded: Coded, sampling: Sampling) -> Coded:
     """`coded` after the `sampling`. Nearest neighbor keeps its dtype and table, and a blend gives float32."""
     window = tuple(slice(0, length) for length in sampling.size)
     if sampling.is_linear:
-        if _suits_kernels(coded.voxels):
-            return Coded(_on_kernels(coded, sampling, window, _is_fused(sampling.theta.dtype)))
-        return Coded(_in_torch(decoded(coded), sampling, window, torch.float32).numpy())
+        return Coded(_on_host(coded, sampling, window))
     if coded.table is None or sampling.pads_border:
-        return coded._replace(voxels=np.asarray(picked(coded.voxels, sampling, window)))
-    zeros = np.flatnonzero((coded.table == 0).all(axis=0))
-    if not len(zeros) or not _suits_kernels(coded.voxels):
+        return coded._replace(voxels=_on_host(Coded(coded.voxels), sampling, window))
+    if not len(zeros := np.flatnonzero((coded.table == 0).all(axis=0))):
         return resampled(Coded(decoded(coded)), sampling)
-    is_fused = _is_fused(sampling.theta.dtype)
-    return coded._replace(voxels=_on_kernels(Coded(coded.voxels), sampling, window, is_fused, zeros[0]))
+    return coded._replace(voxels=_on_host(Coded(coded.voxels), sampling, window, int(zeros[0])))
 
 
 def picked(values: Array, sampling: Sampling, window: Window) -> Array:
     """A `window` of the channel-first `values` after a `sampling` by nearest neighbor, on their device."""
-    voxels = numpy_if_on_host(values)
-    if isinstance(voxels, np.ndarray) and _suits_kernels(voxels):
-        return _on_kernels(Coded(voxels), sampling, window, _is_fused(sampling.theta.dtype))
-    result = numpy_if_on_host(_in_torch(voxels, sampling, window, None))
-    return result.astype(voxels.dtype, copy=False) if isinstance(result, np.ndarray) else result  # type: ignore[arg-type]
+    if isinstance(voxels := numpy_if_on_host(values), np.ndarray):
+        return _on_host(Coded(voxels), sampling, window)
+    return _in_torch(voxels, sampling, window, 0)
 
 
-def _suits_kernels(voxels: np.ndarray) -> bool:
-    return voxels.ndim == 4 and is_compilable(voxels) and has_numba()
+def _on_host(coded: Coded, sampling: Sampling, window: Window, fill: int = 0) -> np.ndarray:
+    """Nearest neighbor finds `fill` beyond the source. The result has the source's layout, so reads stay in order."""
+    dtype = np.dtype(np.float32) if sampling.is_linear else coded.voxels.dtype
+    order, size = memory_order(coded.voxels[0]), [axis.stop - axis.start for axis in window]
+    in_order = np.empty((coded.shape[0], *(size[axis] for axis in order)), dtype)
+    out = in_order if list(order) == sorted(order) else in_order.transpose(0, *np.argsort(order) + 1)
+
+    def sample(on_kernels: bool) -> None:
+        if on_kernels:
+            _on_kernels(coded, sampling, window, fill, in_order)
+        else:
+            source = coded.voxels if coded.table is None else decoded(coded)
+            out[...] = _in_torch(source, sampling, window, fill).numpy()
+
+    suits_kernels = coded.voxels.ndim == 4 and is_compilable(coded.voxels) and has_numba()
+    if suits_kernels and _fuses(sampling.theta.dtype) is None:  # torch's values would not be the kernels'
+        sample(True)
+    else:
+        on_kernels_if(suits_kernels, sample)
+    return out
 
 
-def _in_torch(values: Array, sampling: Sampling, window: Window, dtype: torch.dtype | None) -> torch.Tensor:
+def _in_torch(values: Array, sampling: Sampling, window: Window, fill: int) -> torch.Tensor:
     tensor = as_tensor_for_reading(values)
     theta, ticks = sampling.theta.to(tensor.device), sampling.ticks(window, tensor.device)
-    out = tensor.new_empty((len(tensor), *map(len, ticks)), dtype=dtype)
+    out = tensor.new_empty((len(tensor), *map(len, ticks)), dtype=torch.float32 if sampling.is_linear else None)
     source = tensor.to(theta.dtype) if sampling.is_linear else tensor
     planes = max(_SLAB_VOXELS // math.prod(out.shape[2:]), 1) if tensor.is_cpu else out.shape[1]
     for first, slab in zip(ticks[0].split(planes), out.split(planes, 1)):
@@ -96,7 +110,7 @@ def _in_torch(values: Array, sampling: Sampling, window: Window, dtype: torch.dt
         if sampling.is_linear:
             slab.copy_(_grid_sample(source[None], places, sampling)[0])
         else:
-            slab.copy_(_gathered(source, places, sampling))
+            slab.copy_(_gathered(source, places, sampling, fill))
     return out
 
 
@@ -105,7 +119,7 @@ def _grid_sample(batch: torch.Tensor, places: torch.Tensor, sampling: Sampling) 
     return functional.grid_sample(batch, places, mode, padding, sampling.align_corners)
 
 
-def _gathered(source: torch.Tensor, places: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+def _gathered(source: torch.Tensor, places: torch.Tensor, sampling: Sampling, fill: int) -> torch.Tensor:
     """Torch picks from the numbers along each axis, so no channel of `source` has to be converted for it."""
     picks: list[Any] = []
     for axis, length in enumerate(source.shape[1:], 1):
@@ -113,54 +127,58 @@ def _gathered(source: torch.Tensor, places: torch.Tensor, sampling: Sampling) ->
         ramp = numbers.view(-1, *[1] * (source.ndim - 1 - axis)).expand(source.shape[1:])
         picks.append(_grid_sample(ramp[None, None], places, sampling)[0, 0].long() - 1)
     values = source[(slice(None), *picks)]
-    return values if sampling.pads_border else values.masked_fill_(picks[0] < 0, 0)
+    return values if sampling.pads_border else values.masked_fill_(picks[0] < 0, fill)
 
 
-def _on_kernels(coded: Coded, sampling: Sampling, window: Window, is_fused: bool, fill: int = 0) -> np.ndarray:
-    """The result has the layout of the source, which keeps reads in order."""
+def _on_kernels(coded: Coded, sampling: Sampling, window: Window, fill: int, out: np.ndarray) -> None:
+    """The spatial axes of the contiguous `out` are in the source's memory order."""
     ticks = tuple(line.numpy().copy() for line in sampling.ticks(window, torch.device("cpu")))
+    is_fused = _fuses(sampling.theta.dtype) is not False
     grid = _KernelSampling(
         sampling.theta[0].numpy().copy(), ticks, sampling.align_corners, sampling.pads_border, is_fused
     )
     if coded.table is not None:
         coded = coded._replace(table=coded.table.astype(grid.theta.dtype))
-    order = memory_order(coded.voxels[0])
-    dtype = np.dtype(np.float32) if sampling.is_linear else coded.voxels.dtype
-    out = np.empty((coded.shape[0], *(len(ticks[axis]) for axis in order)), dtype)
+    order, kernels = memory_order(coded.voxels[0]), volume_kernels()
 
     def sample(task: tuple[int, tuple[int, int]]) -> None:
-        (voxels, table), kernels = coded.channel(task[0]), volume_kernels()
-        kernel, last = (
-            (kernels.sample_linear, table) if sampling.is_linear else (kernels.sample_nearest, dtype.type(fill))
-        )
-        kernel(
-            *flat_view(voxels),
-            voxels.shape,
-            grid,
-            order,
-            task[1],
-            kernels.new_scratch(ticks[order[2]]),
-            out[task[0]],
-            last,
-        )
+        (voxels, table), scratch = coded.channel(task[0]), kernels.new_scratch(ticks[order[2]])
+        arguments = *flat_view(voxels), voxels.shape, grid, order, task[1], scratch, out[task[0]]
+        if sampling.is_linear:
+            kernels.sample_linear(*arguments, table)
+        else:
+            kernels.sample_nearest(*arguments, out.dtype.type(fill))
 
     map_in_threads(sample, list(itertools.product(range(len(out)), parts_of(out.shape[1]))))
-    return out if order == (0, 1, 2) else out.transpose(0, *np.argsort(order) + 1)
 
 
 @cache
-def _is_fused(dtype: torch.dtype) -> bool:
-    """Whether the kernels are to fuse products and sums: always, unless torch on this machine is seen not to.
+def _fuses(dtype: torch.dtype) -> bool | None:
+    """Whether torch on this machine rounds a product and a sum of its grid only once, or None if it has a third way.
 
-    Where torch rounds in a third way, ties may fall otherwise than its own, as those do between machines. Midway
-    between stripes of opposite signs, all that is left of a sum is its rounding, so each bit of that shows.
+    The kernels then fuse them, and ties may fall otherwise than torch's own, as those do between machines. This repeats
+    their arithmetic in NumPy, for some points in one cell, so that they need not be compiled for it.
     """
-    shape, size = (23, 25, 27), (22, 24, 26)
-    codes = np.tensordot([4, 2, 1], np.indices(shape) % 2, 1).astype(np.uint16)[None]
-    stripes = Coded(codes, np.arange(-7, 8, 2, dtype=np.float32)[None])
-    noise = np.random.default_rng(0).standard_normal((3, 4)) * torch.finfo(dtype).eps
-    theta = torch.from_numpy(np.diag([*np.divide(size, shape)[::-1], 0])[:3] + noise).to(dtype)[None]
-    sampling, window = Sampling(theta, size, True, True, False), tuple(slice(0, length) for length in size)
+    random, size = np.random.default_rng(0), (22, 24, 26)
+    theta = torch.from_numpy(random.uniform(-0.12, 0.12, (1, 3, 4))).to(dtype)
+    cell = torch.from_numpy(random.standard_normal((1, 1, 2, 2, 2))).to(dtype)
+    sampling, points = Sampling(theta, size, True, True, False), tuple(random.integers(size, size=(64, 3)).T)
     places = functional.affine_grid(theta, [1, 1, *size], False)
-    wanted = _grid_sample(torch.from_numpy(codes[None] * 2.0 - 7).to(dtype), places, sampling)[0].float().numpy()
-    return not np.array_equal(_on_kernels(stripes, sampling, window, is_fused=False), wanted)
+    wanted = np.column_stack([places[0].numpy()[points], _grid_sample(cell, places, sampling)[0, 0].numpy()[points]])
+    z, y, x = (ticks.numpy()[at] for ticks, at in zip(sampling.ticks((slice(None),) * 3, cell.device), points))
+    for is_fused in (True, False):
+        add_product = partial(_add_product, is_fused)
+        grid = [add_product(add_product(x * a, y, b), z, c) + d for a, b, c, d in theta[0].numpy()]
+        along_x, along_y, along_z = ((1 - share, share) for share in (((axis + 1) * 2 - 1) / 2 for axis in grid))
+        corners = np.ndenumerate(cell[0, 0].numpy())
+        blended = sum(along_x[i] * along_y[j] * along_z[k] * value for (k, j, i), value in corners)
+        if np.array_equal(np.column_stack([*grid, blended]), wanted):
+            return is_fused
+    return None
+
+
+def _add_product(is_fused: bool, totals: np.ndarray, values: np.ndarray, factor: np.floating) -> np.ndarray:
+    if not is_fused:
+        return totals + values * factor
+    exact = np.frompyfunc(lambda number: Fraction(float(number)), 1, 1)
+    return np.array(exact(totals) + exact(values) * exact(factor), np.float64).astype(totals.dtype)

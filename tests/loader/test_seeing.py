@@ -233,7 +233,7 @@ for source in ("lambda: 1", "lambda: 2"):
 assert startup.starting_up.seconds() > before
 """
     said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stderr
-    assert said.count("is compiling its kernels") == 1
+    assert said.count("compiles its kernels") == 1
 
 
 def test_a_message_can_be_silenced(caplog, monkeypatch):

@@ -231,8 +231,9 @@ def test_a_spacing_folds_where_torch_rounds_in_a_way_of_its_own(tmp_path, monkey
 
     with monkeypatch.context() as patched:
         patched.setattr(torch.nn.functional, "grid_sample", off_by_one_bit)
-        chosen = grid_sample._is_fused.__wrapped__(torch.float64)
-    monkeypatch.setattr(grid_sample, "_is_fused", lambda _: chosen)
+        chosen = grid_sample._fuses.__wrapped__(torch.float64)
+    assert chosen is None
+    monkeypatch.setattr(grid_sample, "_fuses", lambda _: chosen)
     steps, case = [load(), mt.Spacingd(KEYS, (1.7, 1.3, 2.3), mode=MODES)], write_case(tmp_path, "oblique")
     assert_same((fast := ours.accelerate(steps))(case), mt.Compose(steps)(case), rounding=1e-5)
     assert_folded(fast)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,18 +15,49 @@ import torch
 from ...._core.arrays import in_memory_order, slabs_of
 from ...._core.buffers import new_patch
 from ...._core.compiled import flat_view
+from ...._core.compiling import on_kernels_if
+from ...._core.threads import map_in_threads, thread_count
 from ....geometry.grid import Shape
-from ...job import PointOps, Taps, point_table
+from ...job import Job, PointOps, Taps, as_strides, point_table
 from ...tasks import COUNT, HIGH, LOW, NOISE, PIECEWISE, POWER, Combine, line_numbers, of_channel
 from ..torch import TORCH
 from . import batches, filters, noise
 from . import point_ops as point_kernels
-from .jobs import run
+from .copies import copier
+from .jobs import calls_for
 
-__all__ = ["apply_point_ops", "combine", "flip_each", "measure", "normal", "resize", "run", "smooth", "uniform", "warp"]
-
+_MIN_THREADED_VOXELS = 1 << 17
 _ONE_PLANE = Taps(np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros(1, np.float32))
 _NO_FILTER = np.ones(1, np.float32)
+
+
+def run(jobs: Sequence[Job]) -> None:
+    """Fill the results of `jobs`, on several threads if they are large."""
+    threads = thread_count()
+    if threads > 1 and sum([job.out.numel() for job in jobs]) < _MIN_THREADED_VOXELS:
+        threads = 1
+    by_dtypes: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        may_copy = not job.linear and job.path is None
+        by_dtypes.setdefault(may_copy and (job.source.dtype, job.out.dtype), []).append(job)
+    calls: list[Callable[[], None]] = []
+    others, shares = by_dtypes.pop(False, []), 1 if threads == 1 else 2 * threads
+    for alike in by_dtypes.values():
+        are_copies, copy = on_kernels_if(True, partial(_copier, alike))
+        others += itertools.compress(alike, ~are_copies)
+        calls += [partial(copy, part, shares) for part in range(shares)] if are_copies.any() else []
+    for job in others:
+        calls += calls_for(job, -(-shares // len(others)))
+    map_in_threads(operator.methodcaller("__call__"), calls, threads)
+
+
+def _copier(jobs: Sequence[Job], on_kernel: bool) -> tuple[np.ndarray, Callable[[int, int], None]]:
+    """As `copier`. Plain code makes the copies at once, and leaves nothing to be shared out."""
+    if on_kernel:
+        return copier(jobs)
+    are_copies = np.array([as_strides(job) is not None for job in jobs])
+    TORCH.run(list(itertools.compress(jobs, are_copies)))
+    return are_copies, lambda part, parts: None
 
 
 def smooth(block: np.ndarray, weights: Sequence[np.ndarray], out: np.ndarray) -> None:

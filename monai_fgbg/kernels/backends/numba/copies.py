@@ -19,6 +19,7 @@ ROWS_AHEAD = 6
 # The columns of a job's row. Those of the source are its address, and the steps and lengths of its four axes.
 _SOURCE, _STEPS, _HELD, _ORIGIN, _OUT, _SIZE, _OPS, _OP_COUNT = 0, 1, 5, 9, 12, 13, 17, 18
 _EXACT_WITHIN = 1e-7
+_NO_SHARE = 2**62  # the first of so many parts has no plane
 _pointer_like: Any = pointer_like  # whose first argument Numba supplies
 _NO_OPS = np.zeros((0, 3), np.float32)
 
@@ -45,7 +46,10 @@ def copier(jobs: Sequence[Job]) -> tuple[np.ndarray, Callable[[int, int], None]]
     _find_moves(table, np.array(list(map(attrgetter("matrix"), jobs)), np.float64), moves, are_copies)
     source_like, out_like = np.empty(0, source.dtype), np.empty(0, jobs[0].out.numpy().dtype)
     all_ops = np.concatenate(ops) if out_like.dtype == np.float32 else None
-    return are_copies, partial(_copy_each, table[are_copies], moves[are_copies], all_ops, source_like, out_like)
+    arguments = table[are_copies], moves[are_copies], all_ops, source_like, out_like
+    if are_copies.any():
+        _copy_each(*arguments, 0, _NO_SHARE)  # so that it is known now if the kernel has yet to be compiled
+    return are_copies, partial(_copy_each, *arguments)
 
 
 @kernel(_nrt=False)

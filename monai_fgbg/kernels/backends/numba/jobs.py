@@ -1,10 +1,8 @@
-"""Jobs on the CPU: sharing them out among threads, and the kernels of those that pad or warp by a matrix."""
+"""Jobs that do more than copy: the choice of their kernel, and the kernels that pad or warp by a matrix."""
 
 from __future__ import annotations
 
-import itertools
-import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,45 +10,22 @@ import numpy as np
 from numba.extending import register_jitable
 
 from ...._core.compiled import flat_view, kernel
-from ...._core.threads import map_in_threads, thread_count
 from ...job import BORDER, CONSTANT, EDGED, FARTHEST, LINEAR, MIRROR, Job, as_taps, point_table
 from . import filters, paths, votes
-from .copies import copier
 from .corners import blend, gather, neighbors
 from .intrinsics import prefetch
 from .point_ops import apply_point_ops
 
 RUN = 128  # voxels of a row at a time: float32 offsets from its start stay accurate, and the scratch stays in L1
 TILE = 8  # rows that are neighbors on both outer axes read the same lines of the source
-MIN_THREADED_VOXELS = 1 << 17
 
 # Without reference counts, which would cost as much as the voxels of a row. So the kernels allocate nothing.
 _kernel, _inlined = kernel(_nrt=False), kernel(_nrt=False, inline="always")
 _f = np.float32
 
 
-def run(jobs: Sequence[Job]) -> None:
-    """Fill the results of `jobs`, on several threads if they are large."""
-    threads = thread_count()
-    if threads > 1 and sum([job.out.numel() for job in jobs]) < MIN_THREADED_VOXELS:
-        threads = 1
-    by_dtypes: dict[Hashable, list[Job]] = {}
-    for job in jobs:
-        may_copy = not job.linear and job.path is None
-        by_dtypes.setdefault(may_copy and (job.source.dtype, job.out.dtype), []).append(job)
-    calls: list[Callable[[], None]] = []
-    others, shares = by_dtypes.pop(False, []), 1 if threads == 1 else 2 * threads
-    for alike in by_dtypes.values():
-        are_copies, copy = copier(alike)
-        others += itertools.compress(alike, ~are_copies)
-        calls += [partial(copy, part, shares) for part in range(shares)] if are_copies.any() else []
-    for job in others:
-        calls += _calls(job, -(-shares // len(others)))
-    map_in_threads(operator.methodcaller("__call__"), calls, threads)
-
-
-def _calls(job: Job, parts: int) -> Iterator[Callable[[], None]]:
-    """One for each channel and each of `parts` ranges of planes."""
+def calls_for(job: Job, parts: int) -> Iterator[Callable[[], None]]:
+    """The calls that do `job`: one for each channel and each of `parts` ranges of planes."""
     source: Any = job.source
     outs = job.out.numpy()
     if job.path is not None or job.votes:
@@ -152,6 +127,7 @@ def _nearest(
     high: int,
 ) -> None:
     places, offsets, inside = scratch[:3]
+    linear = np.bool_(False)  # with a literal, Numba would compile `_fold` twice
     ahead = _ahead(layout, matrix)
     start -= layout[0, 0] * layout[1, 0] + layout[0, 1] * layout[1, 1] + layout[0, 2] * layout[1, 2]
     for tile in range(low, high, TILE):
@@ -168,7 +144,7 @@ def _nearest(
                             (least, most), stride = _held(layout, axis), float(layout[0, axis])
                             if _must_fold(layout, axis, begin, step, first, count, padding):
                                 folds = True
-                                _fold(places, inside, count, begin, step, first, layout[3, axis], padding, False)
+                                _fold(places, inside, count, begin, step, first, layout[3, axis], padding, linear)
                                 for at in range(count):
                                     offsets[at] += min(max(np.rint(places[at]), least), most) * stride
                             else:
@@ -204,7 +180,7 @@ def _linear(
     places, offsets, inside, near, shares, faces = scratch
     ahead = _ahead(layout, matrix)
     start -= layout[0, 0] * layout[1, 0] + layout[0, 1] * layout[1, 1] + layout[0, 2] * layout[1, 2]
-    steps = neighbors(layout)
+    steps, linear = neighbors(layout), np.bool_(True)
     reach = 0.0
     for axis in range(3):
         reach += (abs(matrix[axis, 2]) * RUN + 3) * abs(layout[0, axis])
@@ -227,7 +203,7 @@ def _linear(
                             for at in range(0 if folds else count):
                                 offsets[at], inside[at] = 0, 1
                             folds, highest = True, max(most - 1, least)
-                            _fold(places, inside, count, begin, step, first, layout[3, axis], padding, True)
+                            _fold(places, inside, count, begin, step, first, layout[3, axis], padding, linear)
                             for at in range(count):
                                 place = min(max(places[at], least), most)
                                 below = min(np.floor(place), highest)
