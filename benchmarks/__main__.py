@@ -12,6 +12,8 @@ import monai
 import numpy as np
 import torch
 
+from monai_fgbg._core.compiling import compile_at_first_use
+
 from .measure import HEADER
 
 GROUPS = (
@@ -42,6 +44,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="groups to run (default: all)")
     groups = parser.parse_args().only
     warnings.simplefilter("ignore")
+    compile_at_first_use()
     print(
         f"{platform.machine()}, {os.cpu_count()} cores, {torch.get_num_threads()} threads; Python "
         f"{platform.python_version()}, MONAI {monai.__version__}, torch {torch.__version__}, NumPy {np.__version__}\n"

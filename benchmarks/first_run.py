@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +19,25 @@ import monai.transforms as mt
 import torch
 from monai.data import CacheDataset, MetaTensor
 
+from monai_fgbg._core.compiling import compile_at_first_use
+
 from .cases import Case
 from .measure import Row
 from .port import WORDS, spleen_chain
 from .prediction import image_front
 from .preparation import write_ct
 
-_WORKS = "the first batch", "the first prediction, 2 classes"
+ROUNDS = 3
 
 
-def first_batch(files: Case, compose: Any, loader: Any) -> None:
-    next(iter(loader(CacheDataset([files], compose(spleen_chain()), progress=False), batch_size=1, shuffle=True)))
+def first_batch(files: Case, compose: Any, loader: Any, *augmentations: Any) -> None:
+    dataset = CacheDataset([files], compose([*spleen_chain(), *augmentations]), progress=False)
+    next(iter(loader(dataset, batch_size=1, shuffle=True)))
+
+
+def first_rotated_batch(files: Case, compose: Any, loader: Any) -> None:
+    rotation = mt.RandAffined(["image", "label"], prob=1, rotate_range=(0.3,) * 3, mode=("bilinear", "nearest"))
+    first_batch(files, compose, loader, rotation)
 
 
 def first_prediction(files: Case, compose: Any, loader: Any) -> None:
@@ -42,27 +52,41 @@ def first_prediction(files: Case, compose: Any, loader: Any) -> None:
     compose(steps)(case | {"pred": MetaTensor(torch.cat([0.8 - image, image - 0.8]))})
 
 
-def _milliseconds(work: int, is_ours: bool, files: Case, kernels: str) -> float:
+_WORKS: dict[str, Callable[..., None]] = {
+    "the first batch": first_batch,
+    "the first batch, rotated": first_rotated_batch,
+    "the first prediction, 2 classes": first_prediction,
+}
+
+
+def _milliseconds(work: str, files: Case, kernels: str, is_ours: bool, compiles_all: bool = False) -> float:
     """From after the imports, in a process of its own."""
-    command = [sys.executable, "-m", __name__, json.dumps([work, is_ours, files])]
+    command = [sys.executable, "-m", __name__, json.dumps([work, files, is_ours, compiles_all])]
     done = subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": kernels}, capture_output=True, check=True)
     return float(done.stdout.split()[-1])
 
 
 def run() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
-        files = write_ct(Path(folder))
-        for number, work in enumerate(_WORKS):
-            theirs, cold, warm = (
-                _milliseconds(number, each, files, f"{folder}/{number}") for each in (False, True, True)
-            )
-            yield Row(f"{work}, with no compiled kernel", "MONAI", theirs, cold)
-            yield Row(f"{work}, with kernels on disk", "MONAI", theirs, warm)
+        files, compiled = write_ct(Path(folder)), f"{folder}/compiled"
+        for work in _WORKS:
+            time_it, rounds = partial(_milliseconds, work, files), []
+            time_it(compiled, is_ours=True, compiles_all=True)
+            for _ in range(ROUNDS):
+                empty = tempfile.mkdtemp(dir=folder)
+                rounds.append(
+                    [time_it(empty, False), time_it(empty, True), time_it(empty, True), time_it(compiled, True)]
+                )
+            theirs, *ours = map(statistics.median, zip(*rounds))
+            for state, milliseconds in zip(("cold", "second run", "warm"), ours):
+                yield Row(f"{work}, {state}", "MONAI", theirs, milliseconds)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    chosen, uses_ours, case_files = json.loads(sys.argv[1])
+    chosen, case_files, uses_ours, compiles = json.loads(sys.argv[1])
+    if compiles:
+        compile_at_first_use()
     start = time.perf_counter()
-    (first_batch, first_prediction)[chosen](case_files, *WORDS[uses_ours])
+    _WORKS[chosen](case_files, *WORDS[uses_ours])
     print(1000 * (time.perf_counter() - start))

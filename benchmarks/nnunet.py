@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
+from monai_fgbg._core.compiling import compile_at_first_use
 from monai_fgbg.nnunet import get_dataloaders
 from monai_fgbg.nnunet.stand_ins import EXPORT, PREPROCESSING, standing_in
 
@@ -199,6 +200,7 @@ def main() -> None:
     for name, default in (("seeds", 3), ("epochs", 5), ("steps", 30), ("batch-size", 2), ("width", 8)):
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
+    compile_at_first_use()
     if (data := real_file("")) is None:
         return
     os.environ.setdefault("nnUNet_def_n_proc", "1")  # each process of its validation takes seconds to start

@@ -22,6 +22,7 @@ from monai.data import DataLoader, PatchWSIDataset
 from scipy import ndimage
 
 import monai_fgbg as ours
+from monai_fgbg._core.compiling import compile_at_first_use
 
 from .measure import Row, skipped
 
@@ -131,6 +132,7 @@ def run() -> Iterator[Row]:
 if __name__ == "__main__":
     place, reader, count = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     torch.set_num_threads(count)
+    compile_at_first_use()
     if reader == "none":
         print(json.dumps([0, _megabytes("VmHWM")]))
     else:
