@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from types import TracebackType
+
+from .forks import after_fork
 
 STARTUP = "(start-up: loading and compiling kernels)"
 
@@ -35,8 +36,7 @@ class _Clock:
 
 
 starting_up = _Clock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=starting_up.reset)
+after_fork(starting_up.reset)
 
 
 def clocks() -> tuple[float, float]:

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from .forks import after_fork
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -24,8 +26,7 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="monai_fgbg")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)  # a child inherits the pool but not its threads
+after_fork(_pool.cache_clear)  # a child inherits the pool but not its threads
 
 
 _alone = threading.local()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import os
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +18,7 @@ from monai.transforms.smooth_field.array import SmoothField
 from monai.utils import TraceKeys, ensure_tuple
 
 from .._core.compiled import on_plain_torch
+from .._core.forks import GlobalLock
 from .._core.steps import step_name
 from .._core.warnings import warn_once
 from ..arrays.samples import samples_in
@@ -48,9 +47,7 @@ _AFFINE = [[0, -1.5, 0, 10], [2, 0, 0, -20], [0, 0, 3, 5], [0, 0, 0, 1]]
 
 Folding = Callable[[Sequence[Any]], Callable[[Any], Any]]  # makes a chain that folds these fixed steps
 
-_one_at_a_time = [threading.RLock()]
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _one_at_a_time.__setitem__(0, threading.RLock()))
+_one_at_a_time = GlobalLock()
 
 
 def why_op_differs(step: Step) -> str | None:
@@ -68,7 +65,7 @@ def why_exact_op_differs(transform: Any, log: StepLog, folding: Folding) -> str 
 
     That also gives a warning, and `log` keeps the answer.
     """
-    with _one_at_a_time[0]:
+    with _one_at_a_time.held():
         if not log.is_compared:
             with on_plain_torch(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # not all kinds, since other threads may be at work

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +11,14 @@ from typing import Any
 
 from monai.transforms import Compose
 
+from .._core.forks import GlobalLock
 from .._core.steps import step_name
 from .._core.warnings import warn
 from ..transforms.compose import leaves
 from .generators import unseeded_generators
 from .introspection import is_users_code
 
-_turns = [threading.RLock()]  # for all chains that cannot be copied, which may share steps
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _turns.__setitem__(0, threading.RLock()))
+_turns = GlobalLock()  # for all chains that cannot be copied, which may share steps
 
 
 class PerThread:
@@ -37,7 +34,7 @@ class PerThread:
     @cached_property
     def _pristine(self) -> Compose | None:
         """Copies are made from a chain that never runs, as one that is running changes under the copying."""
-        with _turns[0]:
+        with _turns.held():
             try:
                 return _copy_of(self._chain)
             except Exception:  # each object that refuses has an error of its own
@@ -53,7 +50,7 @@ class PerThread:
     @contextmanager
     def borrow(self) -> Iterator[Compose]:
         if threading.current_thread() is threading.main_thread() or self._pristine is None:
-            with _turns[0]:
+            with _turns.held():
                 yield self._chain
             return
         try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any
 
 from monai.transforms import Compose, InvertibleTransform, RandomizableTrait, Transform
 
+from .._core.forks import GlobalLock
 from .cropper import Cropper, Cropperd
 
 
@@ -104,13 +104,13 @@ def inverse_of(step: object, data: Any, allow_missing_keys: bool) -> Any:
         return step.inverse(data)
 
 
-_lenient, _lock = Counter[int](), threading.Lock()  # how many contexts hold each step, by its id
+_lenient, _lock = Counter[int](), GlobalLock()  # how many contexts hold each step, by its id
 
 
 @contextmanager
 def allowing_missing_keys(chain: Any) -> Iterator[None]:
     """As MONAI's `allow_missing_keys_mode`, but a step is strict again only when no thread is in such a context."""
-    with _lock:
+    with _lock.held():
         steps = [
             step
             for step in leaves(chain, any_order=True)
@@ -122,7 +122,7 @@ def allowing_missing_keys(chain: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        with _lock:
+        with _lock.held():
             _lenient.subtract(map(id, steps))
             for step in steps:
                 if id(step) in _lenient and not _lenient[id(step)]:
