@@ -36,7 +36,7 @@ def _one_by_one(random: np.random.RandomState, share: float, sizes: tuple[int, i
     for _ in range(count):
         group = 0 if fraction() < share else 1
         groups.append(group)
-        ranks.append(below(sizes[group]))
+        ranks.append(below(sizes[group], dtype=np.int64))  # the default has 32 bits on Windows
     return groups, ranks
 
 
