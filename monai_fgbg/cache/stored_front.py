@@ -112,6 +112,13 @@ class StoredFront:
             if self.checker.has_generation():
                 return
 
+    def remove(self, item: Any) -> None:
+        """Delete the entry of `item`, if there is one and we may."""
+        key = self.recipe.entry_key(self.cases.case(item))
+        with suppress(OSError), self.store.claim(key):
+            close_idle_maps()
+            os.unlink(self.store.path(key))
+
     def is_at_fault(self, entry: Entry, error: BaseException) -> bool:
         """Whether `error` came from `entry` being damaged, replaced or removed. A damaged one is removed."""
         if file_at_fault(error) != entry.path:

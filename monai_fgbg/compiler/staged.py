@@ -140,7 +140,7 @@ class _AtEachFetch(Transform, RandomizableTrait):
     is_users_code = True
 
     def __init__(self, steps: Compose) -> None:
-        self.steps, self.__name__ = steps, f"{step_name(next(leaves(steps)))} and the fixed steps after it"
+        self.steps, self.__name__ = steps, f"{step_name(next(leaves(steps)))} (with the fixed steps after it)"
         self.retrace = Retraced([steps], [[id(part) for part in traceable_parts(steps)]])
 
     def __call__(self, data: Any) -> Any:

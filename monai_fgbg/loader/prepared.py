@@ -143,6 +143,11 @@ class PreparedCases:
         """Whether `error` came from the place of `handle`, so that opening the case again may help."""
         return handle is not None and self._disk is not None and self._disk._front.is_at_fault(handle, error)
 
+    def remove_entry(self, position: int) -> None:
+        """Delete what the patch cache, if there is one, holds of that case."""
+        if self._disk is not None:
+            self._disk._front.remove(self.source.cases[position])
+
     def replace(self, position: int, volumes: Mapping[Hashable, Volume]) -> None:
         """Serve `volumes` from now on, in place of the equal ones of that case."""
         if (held := self._held.get(position)) is not None:

@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from ..compiler.staged import StagedChain
+from ..runtime.hidden_draws import watching_generators
 from .datasets import Source
 from .memory import MemoryBudget
 from .prepared import PreparedCases
-from .ranks import ALONE, RankInfo
-from .users_steps import ending_before_random_step, ending_before_users_step, users_steps_to_keep, watching_for_draws
+from .ranks import ALONE, RankInfo, gathering
+from .users_steps import ending_before_random_step, ending_before_users_step, users_steps_to_keep
 
 # Of the free memory. A script that asked for no cache may need much of it for itself.
 _UNASKED_SHARE, _ASKED_SHARE = 0.5, 0.9
@@ -51,11 +52,30 @@ class Storage(NamedTuple):
         elif suspects:
             chain = ending_before_users_step(chain, suspects[0], is_slow=bool(kept))
         is_asked = bool(takes_users_steps or disk or source.kept is not None or self.cache_rate is not None)
-        prepared = PreparedCases(source, chain, MemoryBudget(_ASKED_SHARE if is_asked else _UNASKED_SHARE), disk)
-        prepared.begin_pass(source, kept)
-        if kept and (is_asked or is_for_training):
-            with watching_for_draws(users_steps_to_keep(chain, source)):
-                # What another rank sent would be a second copy of what the dataset has cached.
-                shares_work = source.is_stored and not source.cached
-                prepared.prepare(threads, self.progress and not place.rank, place if shares_work else ALONE)
-        return chain, prepared
+        # What another rank sent would be a second copy of what the dataset has cached.
+        sharing = place if source.is_stored and not source.cached and not disk else ALONE
+        while True:
+            prepared = PreparedCases(source, chain, MemoryBudget(_ASKED_SHARE if is_asked else _UNASKED_SHARE), disk)
+            prepared.begin_pass(source, kept)
+            if not (kept and (is_asked or is_for_training)):
+                return chain, prepared
+            with watching_generators() as drawn:
+                prepared.prepare(threads, self.progress and not place.rank, sharing)
+            suspects = users_steps_to_keep(chain, source)
+            if not (suspects and _on_any_rank(bool(drawn), sharing)):
+                return chain, prepared
+            # A step may be random for only some cases. Or else another thread has drawn, and no trial finds one.
+            for position in sorted(kept):
+                if (shorter := ending_before_random_step(chain, suspects, source.cases[position])) is not chain:
+                    prepared.remove_entry(position)  # so that the next run prepares it, and finds the step too
+                    chain = shorter
+                    break
+            else:
+                return chain, prepared
+
+
+def _on_any_rank(is_so: bool, place: RankInfo) -> bool:
+    if place.ranks == 1:
+        return is_so
+    with gathering() as from_all:
+        return any(from_all(is_so))

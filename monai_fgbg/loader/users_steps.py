@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import tempfile
 import types
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,6 @@ from ..transforms.compose import leaves, with_steps
 from .datasets import Source
 
 _TRIALS = 4  # a step in a container is not chosen each time
-_WAY_OUT = "Make it a monai.transforms.Randomizable, such as RandLambdad, or move it after the crop."
 
 
 def runs_users_code(step: Any) -> bool:
@@ -97,20 +96,6 @@ def _is_unrepeatable(alone: Compose, data: Any, result: Any) -> bool:
         return False
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # this allows for rounding
         return varies(alone, data, result, Path(scratch))
-
-
-@contextmanager
-def watching_for_draws(suspects: Sequence[Any]) -> Iterator[None]:
-    """A context that warns if one of the cached `suspects` draws random numbers, as it may on only some cases."""
-    with watching_generators() as drawn:
-        yield
-    if suspects and drawn:
-        names = " or ".join(dict.fromkeys(map(step_name, suspects)))
-        warn(
-            f"Something drew from {drawn[0]} while the cases were prepared. If that was {names}, it is random for "
-            f"some cases, and each of those keeps one outcome. {_WAY_OUT}",
-            stacklevel=6,
-        )
 
 
 def warn_of_global_draws(rest: Compose, prepared: Callable[[], Any]) -> None:

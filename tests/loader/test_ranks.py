@@ -31,6 +31,13 @@ def shared():
     own = loader(CASES, [mt.Lambdad("id", lambda number: here.append(number) or number), *light_chain()], seed=None)
     return [len(own), ids(own), here, images(loader([CASES[0]] * 4)), len(loader(shard=False))]
 
+def random_for_one_case():
+    step = mt.Lambdad("id", lambda number: number + (number == 1 and torch.rand(()).item()))
+    own = loader(CASES[:2], [step, *light_chain()], 1, steps=12)
+    return len(own._chain.front().transforms)
+
+tried("random for one case", random_for_one_case)
+
 def own_states():
     state = loader(many, seed=None, cache_dir=folder / "cache").state_dict()
     own = loader(many)
@@ -138,6 +145,11 @@ def test_the_ranks_share_the_cases_and_their_preparation(outcomes):
     assert set(used[0] + used[1]) == set(range(7))
     assert sorted(number for number in made[0] + made[1] if number) == list(range(1, 7))  # case 0 is also the trial
     assert patches[0] != patches[1]
+
+
+def test_a_step_that_drew_on_one_rank_is_cached_on_none(outcomes):
+    assert outcomes["random for one case"] == (0, 0)
+    assert all(any("Lambdad is not cached" in text for text in own) for own in outcomes["random for one case warnings"])
 
 
 def test_each_case_comes_once(outcomes):

@@ -75,12 +75,32 @@ def test_a_step_that_cannot_be_folded_on_this_input_follows_the_seed_on_any_thre
     assert (shifts == shifts[:, :1]).all() and len(shifts[:, 0].unique()) == 6
 
 
-def test_randomness_that_the_trial_cannot_place():
+def test_a_generator_that_a_step_makes_is_found_by_its_results():
     fresh = mt.Lambdad("image", lambda x: x + np.random.default_rng().random())
     with one_warning("Lambdad is not cached", "another result each time"):
         assert len({str(batch) for batch in images(loader(CASES[:1], [fresh, WHOLE], 1, steps=3))}) == 3
-    with one_warning("global generator of NumPy", "Lambdad", "some cases"):
-        loader(CASES, [mt.Lambdad("id", lambda number: number and np.random.rand()), WHOLE])
+
+
+def test_a_step_that_draws_for_only_some_cases_is_not_cached_in_any_run(place):
+    step = mt.Lambda(lambda case: case | {"image": case["image"] + (case["id"] == 2 and np.random.rand())})
+    for _ in range(2):
+        with one_warning("Lambda is not cached", "global generator of NumPy"):
+            own = loader(CASES[:4], [step, WHOLE], 1, shuffle=False, **place)
+        epochs = [list(map(str, images(own))) for _ in range(3)]
+        assert [len(set(outcomes)) for outcomes in zip(*epochs)] == [1, 1, 3, 1]
+
+
+def test_a_draw_that_no_trial_repeats_leaves_the_step_cached():
+    calls = []
+
+    def step(image):
+        calls.append(len(calls) == 3 and np.random.rand())  # as if by another thread
+        return image
+
+    with warnings_are("error"):
+        own = loader(CASES[:3], [mt.Lambdad("image", step), WHOLE], 1, num_threads=1)
+        before = len(calls)
+        assert len([*own, *own]) == 6 and len(calls) == before and any(calls)
 
 
 def test_a_fixed_step_of_the_user_stays_cached(place):
