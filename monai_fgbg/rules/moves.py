@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from monai.data import PILReader
-from monai.utils import MetaKeys
+from monai.data import MetaTensor, PILReader
+from monai.utils import MetaKeys, TraceKeys
 
 from .._core.interop import loader_of
 from .._core.names import file_name
@@ -72,9 +72,20 @@ def _boxes_of_a_later_cropper(site: Site, image: Hashable) -> Hashable:
     return None
 
 
+def _first_affine(header: MetaTensor) -> np.ndarray:
+    """The affine before any step: that of the file, or what the trace shows, or else that of a bare array."""
+    if MetaKeys.ORIGINAL_AFFINE in header.meta:
+        return np.asarray(header.meta[MetaKeys.ORIGINAL_AFFINE])
+    identity = np.eye(len(header.affine))
+    for record in header.applied_operations:
+        info = record.get(TraceKeys.EXTRA_INFO) or {}
+        if "padded" not in info or any(before for before, _ in info["padded"]):
+            return np.asarray(info.get("src_affine", info.get("original_affine", identity)))
+    return np.asarray(header.affine) if header.applied_operations else identity
+
+
 def _require_unmoved(link: Link, boxes: Hashable, voxels: Voxels) -> None:
-    affine = np.asarray(voxels.header.affine)
-    original = np.asarray(voxels.header.meta.get(MetaKeys.ORIGINAL_AFFINE, np.eye(len(affine))))
+    affine, original = np.asarray(voxels.header.affine), _first_affine(voxels.header)
     if affine.shape == original.shape and not np.allclose(affine, original, atol=1e-3):
         way_out = "Give them in the world, and put AffineBoxToImageCoordinated after that step."
         boxes_left_behind(str(link), boxes, f"it gives {voxels} another grid as the case is prepared", way_out)

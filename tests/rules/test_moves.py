@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tifffile
 from monai.apps.detection.transforms.dictionary import AffineBoxToImageCoordinated
+from monai.data import MetaTensor
 from PIL import Image
 
 import monai_fgbg as ours
@@ -109,6 +110,19 @@ def test_boxes_under_a_fixed_step(move, tmp_path):
     patch = assert_quiet([LOAD, move, AffineBoxToImageCoordinated("box", "image"), crop], in_the_world)
     places = np.argwhere(np.asarray(patch["label"][0]))
     assert np.allclose(patch["box"][0], [*places.min(0), *places.max(0) + 1], atol=1.01)
+
+
+def test_boxes_on_an_image_that_has_an_affine_but_no_file():
+    case = {"image": MetaTensor(organs()[0][None], GRID), "box": np.array([[4, 6, 3, 9, 20, 17]])}
+    crop, pad = ours.RandSpatialCropd("image", -1, box_key="box"), mt.SpatialPadd("image", 8)
+    for moves in (
+        [mt.Spacingd("image", (1, 1, 1))],
+        [pad, mt.Spacingd("image", (1, 1, 1))],
+        [mt.SpatialPadd("image", 30)],
+    ):
+        assert_refused("boxes-left-behind", [*moves, crop], case)
+    for still in (pad, mt.Spacingd("image", (2, 2, 3)), mt.Orientationd("image", "RAS")):
+        assert assert_quiet([still, crop], case)["box"].tolist() == [[4, 6, 3, 9, 20, 17]]
 
 
 def test_misaligned_cases_are_counted_before_a_uniform_crop(tmp_path):
