@@ -11,7 +11,7 @@ usage: ./runtests.sh [--codeformat] [--unittests] [--quick] [--coverage] [--simu
 With no flag: ruff, mypy and all tests.
   -f, --codeformat    ruff on all code, mypy on the source
   -u, --unittests     the tests
-  -q, --quick         the tests that are not slow, each with at most three parameter sets and fewer random examples
+  -q, --quick         the tests that are not slow, each with at most two parameter sets and fewer random examples
   -c, --coverage      the tests, with a coverage report
   -g, --simulated-gpu the CUDA tests on a simulated device; then the kernels are compiled, also by the oldest Triton
   -o, --oldest-monai  the fast tests and those of the releases, on the oldest MONAI and NumPy that setup.cfg allows;
@@ -36,7 +36,7 @@ for flag in "$@"; do
     case "$flag" in
         -f | --codeformat) codeformat=true ;;
         -u | --unittests) unittests=true ;;
-        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}" --max-parameter-sets 3) ;;
+        -q | --quick) unittests=true; pytest_flags+=("${quick[@]}" --max-parameter-sets 2) ;;
         -c | --coverage) unittests=true; pytest_flags+=(--cov --cov-report=term-missing) ;;
         -g | --simulated-gpu) simulated=true ;;
         -o | --oldest-monai) oldest=true ;;

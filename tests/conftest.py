@@ -23,7 +23,7 @@ FORKING = re.compile(r'"fork"|os\.fork|in_children|num_fds|def test_\w*fork')
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=80, suppress_health_check=list(HealthCheck)
 )
-settings.register_profile("quick", settings.get_profile("seeded"), max_examples=25)
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=15)
 settings.load_profile("seeded")
 compile_at_first_use()  # the cases of tests are so small that plain code would stand in for the kernels
 

@@ -47,6 +47,7 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
         assert f"```text\n{capsys.readouterr().out}```" in page.read_text()
 
 
+@pytest.mark.slow
 def test_each_class_and_each_imported_function_has_a_docstring():
     trees = {path: ast.parse(path.read_text()) for path in ROOT.glob("monai_fgbg/**/*.py")}
     imports = [node for tree in trees.values() for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]

@@ -110,6 +110,7 @@ def test_the_bytes_of_an_entry(tmp_path, randoms, name):
     assert refused > 0.9 * number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", [None, pytest.param("blosc2", marks=pytest.mark.slow)])
 def test_the_header_of_an_entry(tmp_path, randoms, capsys, compression):
     """The checksum is made to fit, so only checking by result stands between these and the user."""

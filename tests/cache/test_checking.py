@@ -191,6 +191,7 @@ def test_a_step_that_counts_its_calls_keeps_its_entries(make):
     assert dataset.transform.transforms[0].calls == len(entries(dataset.cache_dir)) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["prepare", "thread workers"])
 def test_threads_keep_all_channels(make, tmp_path, how):
     items = []
@@ -241,6 +242,7 @@ class Fixture(mt.Transform):
         return case | stored_objects()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["raw", "blosc2"])
 @unless_old_monai("gives other metadata than the fixture holds")
 def test_an_entry_of_format_1_is_verified_once(make, runs, name, monkeypatch):

@@ -255,6 +255,7 @@ def test_workers(cases, cache, context, compression):
     assert_same(batches(dataset, context), batches(md.Dataset(cases, preprocessing() + indexed_crop()), "fork"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.slow)])
 def test_open_files_stay_bounded(cache, count, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)

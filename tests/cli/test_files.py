@@ -90,6 +90,7 @@ def test_a_missing_reader_is_named(tmp_path, capsys):
     assert "with itk" in check_one(capsys, tmp_path, "a.mha", "a.mha")["errors"][0]
 
 
+@pytest.mark.slow
 def test_a_picture_as_the_mask_of_a_thinned_tiff(tmp_path, monkeypatch, capsys):
     """The mask has no pixel size, and MONAI would transpose it."""
     monkeypatch.setitem(picture.MAX_OVERVIEW_VOXELS, 2, 120)

@@ -36,6 +36,7 @@ def test_centers_are_monais(files, tmp_path):
     assert imread(tmp_path / "out/overview.png").std() > 0.1
 
 
+@pytest.mark.slow
 def test_the_default_size_fits_and_nothing_is_overwritten_unasked(files, tmp_path, capsys):
     out = tmp_path / "out"
     assert sample(out, "--num-samples", 3, **files) == 0
@@ -66,6 +67,7 @@ def test_bad_files_give_one_line(files, tmp_path, capsys, fault):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_regions_on_the_phantom(tmp_path, capsys):
     assert sample(tmp_path, "--by", "region", "--size", 8, "--exact-ratio", "--jitter", 1, "--num-samples", 6) == 0
     assert "phantom" in capsys.readouterr().out

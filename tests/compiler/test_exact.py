@@ -317,6 +317,7 @@ def test_a_label_is_scanned_once_unless_a_warp_fires(step, monkeypatch):
         assert_close(dataset[0], chain(small_case()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cast", [mt.CastToTyped, mt.EnsureTyped])
 def test_a_cast_that_costs_a_scan_is_named_and_its_ways_out_work(cast):
     def fetch(place, dtype):

@@ -213,6 +213,7 @@ def test_a_case_that_cannot_be_checked_is_not_kept(tmp_path):
             assert next(iter(own))["image"].item() == place
 
 
+@pytest.mark.slow
 def test_the_cache_of_a_dataset_around_another_is_followed(tmp_path):
     inner = md.Dataset(td.random_split(write_cases(tmp_path, 4), [3, 1])[0], preprocessing())
     for dataset, place in [

@@ -108,6 +108,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_image_and_label(form):
     case, width, legend = FORMS[form]
@@ -134,6 +135,7 @@ def test_a_preview_shows_the_class_that_was_drawn(drawn, turn):
         assert f"class {drawn}" in panel.get_title() and panel.lines[0].get_xydata().tolist() == [[across, up]]
 
 
+@pytest.mark.slow
 def test_no_two_classes_of_a_preview_share_a_color():
     label = np.arange(36, dtype=np.float32).reshape(1, 6, 6).repeat(8, 1).repeat(8, 2)
     (legend,) = loader([{"image": label, "label": label}], [mt.RandFlipd(KEYS)], 1).preview().legends

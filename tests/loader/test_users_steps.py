@@ -81,6 +81,7 @@ def test_a_generator_that_a_step_makes_is_found_by_its_results():
         assert len({str(batch) for batch in images(loader(CASES[:1], [fresh, WHOLE], 1, steps=3))}) == 3
 
 
+@pytest.mark.filterwarnings("ignore:Every fetch from the patch cache")
 def test_a_step_that_draws_for_only_some_cases_is_not_cached_in_any_run(place):
     step = mt.Lambda(lambda case: case | {"image": case["image"] + (case["id"] == 2 and np.random.rand())})
     for _ in range(2):

@@ -125,6 +125,7 @@ def test_probabilities_that_are_kept(activation, tmp_path):
     compare([invert(chain), activation, THRESHOLD], case, ties=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("front", ["spleen", "moves"])
 def test_other_dtypes(front, dtype, tmp_path):
@@ -158,6 +159,7 @@ def test_two_dimensions(nearest):
     compare([SOFTMAX, invert(chain, nearest), ARGMAX], case | {"pred": scores_like(case["image"], 3)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("front", ["spleen", "moves"])
 def test_a_trace_that_an_accelerated_chain_has_written(front, tmp_path):
     (fast, case), (plain, same) = prepared(tmp_path, front, accelerated=True), prepared(tmp_path, front)

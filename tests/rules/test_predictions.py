@@ -71,6 +71,7 @@ def test_what_the_network_never_saw_is_background(crop, nearest, tmp_path):
     assert torch.equal(labels([invert(front, nearest), SOFTMAX], sample)[:1].round(), (TRUTH == 0).float())
 
 
+@pytest.mark.slow
 def test_the_low_logit_of_what_was_never_seen_reaches_no_step_that_it_would_spoil(tmp_path):
     front, sample = predicted([mt.CropForegroundd(KEYS, "label")], organ_case(tmp_path), [1, 2])
     smooth, scale = mt.GaussianSmoothd("pred", 0.7), mt.ScaleIntensityd("pred")

@@ -126,6 +126,7 @@ def test_exact_ratio(cropper):
     assert_distributed(drawn.sum(axis=0), np.ones(4))  # no position in the call is favored
 
 
+@pytest.mark.slow
 def test_exact_ratio_draws_remainders_without_bias():
     label = np.arange(4).reshape(1, 2, 2)
     drawn = values_per_call(ours.RandCropByLabelClasses(1, [1, 2, 7, 0], None, 4, 4, exact_ratio=True), label, 2000)
