@@ -16,6 +16,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch.utils.data import get_worker_info
+
 from .startup import starting_up
 from .warnings import log
 
@@ -23,8 +25,8 @@ Result = TypeVar("Result")
 
 PLAIN_SECONDS = 0.25  # for each signature; more would keep a long run from its full speed for longer
 
-_NOT_COMPILED = "monai_fgbg compiles its kernels as they are needed, which takes about 5 to 20 seconds in all. "
-_KEPT = "Later runs will find them on disk, and `monai-fgbg compile` does this ahead."
+_NOT_COMPILED = "monai_fgbg compiles its kernels, each once it has enough work, which takes 5 to 20 seconds in all. "
+_KEPT = "They are kept on disk, and `monai-fgbg compile` does this ahead."
 _NOT_KEPT = "They cannot be kept, so each run will do this. Set NUMBA_CACHE_DIR to a folder that can be written."
 
 _has_plain_code = ContextVar("monai_fgbg_has_plain_code", default=False)
@@ -41,9 +43,10 @@ class _NotCompiledError(Exception):
 
 
 def compile_at_first_use() -> None:
-    """From now on, let no plain code stand in for a kernel. This is for whatever tests, times or compiles them."""
+    """From now on, compile unannounced and let no plain code stand in. This is for what tests or times kernels."""
     global PLAIN_SECONDS
     PLAIN_SECONDS = 0.0
+    _is_first("announce")
 
 
 def on_kernels_if(can_use_kernels: bool, work: Callable[[bool], Result]) -> Result:
@@ -88,7 +91,8 @@ def _is_first(to_do: str) -> bool:
 
 
 def _announce(folder: str | None) -> None:
-    if _is_first("announce"):
+    worker = get_worker_info()  # all workers of a loader need the same kernels
+    if (worker is None or worker.id == 0) and _is_first("announce"):
         log(_NOT_COMPILED + (_KEPT if folder else _NOT_KEPT))
 
 

@@ -20,16 +20,21 @@ from .._core.compiled import cache_folder, has_numba
 from .._core.compiling import compile_at_first_use
 from ..arrays.whole import folding_any_size
 from ..compiler.accelerate import accelerate
+from ..kernels.holes import fill_holes
+from ..kernels.job import ADD, PointOp
+from ..kernels.operations import apply_point_ops
 from ..kernels.zoom import zoom_cubic, zoom_labels, zoom_linear
 from ..metrics.dice import DiceMetric
 from ..metrics.distances import HausdorffDistanceMetric
 from ..ops.registry import KEYS, MODES, examples
 from ..transforms.fgbg_indices import FgBgToIndices
+from ..transforms.weighted_crop import RandWeightedCrop
 from .phantom import ct_phantom
 from .trials import nnunet_differences
 
 _SHAPE = (24, 20, 18)
 _SCANNED_SHAPE = (1, 256, 128, 128)  # a smaller label is scanned without a kernel
+_DRAWN_SIZE = 32  # the noise of a smaller patch is drawn without a kernel
 _STORED = (np.int16, np.uint8), (np.float32, np.float32)  # the dtypes of an image and its label
 
 
@@ -45,16 +50,19 @@ def run(arguments: argparse.Namespace) -> int:
     if (kept := cache_folder()) is None:
         raise ValueError("The kernels cannot be kept. Set NUMBA_CACHE_DIR to a folder that can be written.")
     compile_at_first_use()
+    print("Compiling all kernels takes about two minutes.", flush=True)
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), folding_any_size():
         warnings.simplefilter("ignore")
         for dtypes in _STORED:
+            print(f"Images of {dtypes[0].__name__} with labels of {dtypes[1].__name__} ...", flush=True)
             case = _written_case(Path(folder), dtypes)
             for chain in _training_chains():
                 for seed in range(3):
                     chain.set_random_state(seed)(case)
             _predict(case, folder)
-        _scan_and_resample()
+        print("Scans, and nnU-Net's resampling and batches ...", flush=True)
+        _other_kernels()
     print(f"The kernels are in {kept}. That took {time.perf_counter() - start:.0f} s.")
     return 0
 
@@ -84,6 +92,18 @@ def _training_chains() -> Iterator[Any]:
             yield accelerate([*front, crop, make()], allow="blended-classes")
     noise = mt.RandGaussianNoised("image", 1)
     yield accelerate([*_front(), crop, examples(3)["affine"](), noise], resample_once=True, fast_noise=True)
+    large = [
+        *_front(),
+        mt.RandSpatialCropd(KEYS, _DRAWN_SIZE),
+        mt.SpatialPadd(KEYS, _DRAWN_SIZE),
+        mt.Lambdad(KEYS, abs),
+    ]
+    for step in (
+        noise,
+        mt.RandAdjustContrastd("image", 1),
+        mt.Rand3DElasticd(KEYS, (2, 3), (5, 9), prob=1, mode=MODES),
+    ):
+        yield accelerate([*large, step])
 
 
 def _predict(files: dict[str, Path], folder: str) -> None:
@@ -107,10 +127,13 @@ def _predict(files: dict[str, Path], folder: str) -> None:
         HausdorffDistanceMetric(num_classes=3, spacing=1)(batch, batch.roll(1, -1))
 
 
-def _scan_and_resample() -> None:
+def _other_kernels() -> None:
     label, image = np.zeros(_SCANNED_SHAPE, np.float32), np.ones(_SHAPE, np.float32)
     for dtype in (np.float32, np.uint8):
         FgBgToIndices(compact=True)(label.astype(dtype), label)
+    apply_point_ops(image[None], (PointOp(ADD, 1.0),), torch.empty(1, *_SHAPE))  # as on a loader's threads
+    fill_holes(image > 0)
+    RandWeightedCrop(8)(label, label + 1)
     out = np.empty(np.add(_SHAPE, 3), np.float32)
     zoom_cubic(image, out, None)
     zoom_linear(image, out, ())

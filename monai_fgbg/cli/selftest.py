@@ -6,6 +6,7 @@ import argparse
 import importlib.metadata
 import json
 import platform
+import sys
 from contextlib import suppress
 
 import torch
@@ -24,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    compile_at_first_use()
     device = _device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    compile_at_first_use()
+    print("This takes about two minutes if the kernels have yet to be compiled.", file=sys.stderr)
     checks = dict(
         [*step_differences(device), *whole_differences(), *loader_differences(device), *nnunet_differences(device)]
     )
