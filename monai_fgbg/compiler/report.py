@@ -241,7 +241,7 @@ def _hints(step: Step) -> str:
     if is_in_front(step):
         return ""
     can_merge = step.op is not None and not step.op.is_merged and step.op.merged() is not None
-    return "; resample_once=True would share one pass among the warps" if can_merge else ""
+    return "; resample_once=True would make it one pass with the crop and any other warp" if can_merge else ""
 
 
 def _of_first_crop(step: Step, group: Group, earlier: Sequence[Step]) -> Line:

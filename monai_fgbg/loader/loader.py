@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, nullcontext
 from typing import Any
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 
 from .._core.checks import number, whole_number
-from .._core.startup import charge, clocks
 from .._core.threads import thread_count
 from .._core.warnings import warn_once
 from ..compiler.staged import StagedChain, as_written
@@ -27,7 +27,7 @@ from .parts import PreparedDataset
 from .preview import PREVIEWED_PATCHES, figure_of
 from .ranks import ALONE, RankInfo
 from .storage import Storage
-from .summary import COUNTED_PATCHES, Waits, chain_lines, class_lines, gpu_advice, preparation_lines
+from .summary import COUNTED_PATCHES, Waits, chain_lines, class_lines, gpu_advice, preparation_lines, startup_lines
 from .users_steps import runs_users_code, warn_of_global_draws
 
 DEFAULT_MAX_THREADS = 8  # beyond this, they mostly wait for the GIL
@@ -150,7 +150,7 @@ class PatchLoader:
 
     def _open(self, source: Source, chain: StagedChain, place: RankInfo) -> None:
         """Prepare the cases of `source`, together with the other ranks of `place`, and make batches of them."""
-        began, is_for_training = clocks(), source.is_random and not self._order.fixed
+        began, is_for_training = time.perf_counter(), source.is_random and not self._order.fixed
         values = values_of_front(chain)
         with torch.cuda.device(gpu) if (gpu := self._options.gpu) else nullcontext(), naming_gpu_memory():
             self._chain, self._prepared = self._storage.prepare(
@@ -158,8 +158,7 @@ class PatchLoader:
             )
             self._resident: list[str] = []
             self._move_to_gpu()
-            self._starting_seconds: dict[str, float] = {}
-            charge(self._starting_seconds, "preparing", began)
+            self._starting_seconds = time.perf_counter() - began
             self._front_digest, self._front_is_users = front_digest(self._chain), runs_users_code(self._chain.front())
             keeps_results = not (self._prepared.keeps_none or self._prepared.uses_cache_of_dataset)
             # What has changed while the cases were prepared is a counter or a log.
@@ -286,7 +285,7 @@ class PatchLoader:
         if self._options.gpu is not None:
             lines += gpu_advice(chain, batches.gpu_fault)
         lines += preparation_lines(chain, self._prepared, self._starting_seconds)
-        lines += self._waits.lines(batches.threads, chain.stage_names)
+        lines += [*self._waits.lines(batches.threads, chain.stage_names), *startup_lines()]
         if chain.makes_patches:
             lines += class_lines(self._upcoming(COUNTED_PATCHES), chain.label_keys)
         return "\n".join(lines)

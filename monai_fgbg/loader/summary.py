@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._core.names import root_cause
-from .._core.startup import STARTUP
+from .._core.startup import STARTUP, starting_up
 from ..compiler.staged import StagedChain
 from .prepared import PreparedCases
 from .preview import class_shares
@@ -28,7 +28,10 @@ def chain_lines(chain: StagedChain, prepared: PreparedCases) -> list[str]:
         fetching = f"{type(source.dataset).__name__} makes each of its {len(source.cases):,} items in its own way"
         lines = [f"{fetching}, on one thread, so the loader cannot speed that up."]
         return [*lines, *[str(report)] * bool(report.lines), *[str(prepared)] * (not prepared.keeps_none)]
-    advice = "The dataset has filled its cache at MONAI's speed. Write accelerate for its Compose, so that we fill it."
+    advice = (
+        "The dataset has filled its cache at MONAI's speed, and we ran its steps again to check the cases. "
+        "Write accelerate for its Compose, so that we fill it."
+    )
     return [str(report), "", str(prepared), *[advice] * (is_slow and bool(source.cached_steps))]
 
 
@@ -38,14 +41,13 @@ def gpu_advice(chain: StagedChain, fault: str | None) -> list[str]:
     return [fault] if fault is not None else [f"{name} {way_out}" for name in chain.slow_noise]
 
 
-def preparation_lines(chain: StagedChain, prepared: PreparedCases, start: Mapping[str, float]) -> list[str]:
-    """The time of each step of the front, and that of the loader's `start`, in which threads wait for one compiler."""
+def preparation_lines(chain: StagedChain, prepared: PreparedCases, start: float) -> list[str]:
+    """The seconds that the loader took to `start`, and the time of each step of the front."""
     if not chain.front_seconds:
         return []
     apart = ", after the dataset had filled its cache" if prepared.uses_cache_of_dataset else ""
     return [
-        f"The loader took {sum(start.values()):.3f} s to start{apart}.",
-        *_startup_lines("Of that", start),
+        f"The loader took {start:.3f} s to start{apart}.",
         "In preparing cases, all threads together have so far spent:",
         *time_table(chain.front_seconds, chain.stage_names),
     ]
@@ -72,8 +74,7 @@ class Waits:
         title = (
             f"The caller waited {waited:.3f} s for {self.batches:,} batches from {threads} thread{'s' * (threads > 1)}"
         )
-        table = time_table(self.seconds, names)
-        return [f"{title}, which is {share:.1%} of its loop:", *table, *_startup_lines("Beside that", self.seconds)]
+        return [f"{title}, which is {share:.1%} of its loop:", *time_table(self.seconds, names)]
 
 
 def time_table(seconds: Mapping[str, float], names: Mapping[str, str]) -> list[str]:
@@ -82,10 +83,11 @@ def time_table(seconds: Mapping[str, float], names: Mapping[str, str]) -> list[s
     return [f"{own:10.3f} s  {step}" for step, own in steps.most_common()]
 
 
-def _startup_lines(opening: str, seconds: Mapping[str, float]) -> list[str]:
-    if (startup := seconds.get(STARTUP, 0)) < 0.001:
-        return []
-    return [f"{opening}, loading and compiling kernels took {startup:.3f} s, which comes only once."]
+def startup_lines() -> list[str]:
+    """The time of loading and compiling kernels, which a dataset may have spent before the loader was made."""
+    seconds = starting_up.seconds()
+    line = f"This process has spent {seconds:.3f} s on loading and compiling kernels, which the tables leave out."
+    return [line] * (seconds >= 0.001)
 
 
 def class_lines(batches: Iterable[Sequence[Any]], label_keys: Collection[Hashable]) -> list[str]:
@@ -104,7 +106,7 @@ def class_lines(batches: Iterable[Sequence[Any]], label_keys: Collection[Hashabl
     if len(counts) <= _LISTED_CLASSES:
         shares = ", ".join(f"{kind} {at} in {count / total:.0%}" for (kind, at), count in sorted(counts.items()))
         return [f"Of the next {total:,} patches, the label has {shares}."] if counts else []
-    lines = [f"Of the next {total:,} patches, this share holds each {min(counts)[0]}; any other is in none:"]
+    lines = [f"The share of the next {total:,} patches that hold each {min(counts)[0]}, for those that occur:"]
     by_share = sorted(counts, key=lambda each: (-_tenths(counts[each], total), each))
     for tenths, classes in itertools.groupby(by_share, lambda each: _tenths(counts[each], total)):
         heading, numbers = f"{10 * tenths:5} to {10 * tenths + 10:3}%  ", ", ".join(str(at) for _, at in classes)

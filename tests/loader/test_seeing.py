@@ -158,7 +158,7 @@ def test_the_summary_of_many_classes_is_a_few_short_lines():
     label[0, :, 5:] = 7
     label = label.repeat(8, 1).repeat(8, 2)  # so that it is taken for a map of classes
     own = loader([{"image": label, "label": label}], [mt.RandSpatialCropSamplesd(KEYS, (80, 48), 64)])
-    lines = own.summary().split("Of the next")[1].splitlines()[1:]
+    lines = own.summary().split("The share of the next")[1].splitlines()[1:]
     nearly_always = sorted([7, *range(3, 100, 10), *range(4, 100, 10)])
     assert lines[0].replace(",", "").split() == ["90", "to", "100%", *map(str, nearly_always)]
     assert len(lines) < 9 and max(map(len, lines)) <= 100
@@ -203,10 +203,10 @@ def test_start_up_is_charged_to_no_step(monkeypatch):
     assert seconds["compiling"] == pytest.approx(0)  # earlier start-up in this process leaves rounding in the clock
     assert seconds[startup.STARTUP] == pytest.approx(50 * seconds["slow"], 0.5)
     ranked = own.summary().split("of its loop:\n")[1].splitlines()
-    assert ranked[0].endswith("slow") and "compiling kernels took" in ranked[-2]
+    assert ranked[0].endswith("slow") and "loading and compiling kernels" in ranked[-2]
 
 
-def test_compiling_on_two_threads_takes_no_longer_than_the_start(monkeypatch):
+def test_compiling_on_two_threads_is_counted_once(monkeypatch):
     now, both = [0.0], threading.Barrier(2, timeout=60)
     monkeypatch.setattr(startup, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(startup.starting_up, "_state", (0.0, None))
@@ -219,7 +219,7 @@ def test_compiling_on_two_threads_takes_no_longer_than_the_start(monkeypatch):
         return image
 
     summary = loader(CASES[:2], [mt.Lambdad("image", compiling), *light_chain()], num_threads=2).summary()
-    assert "took 5.000 s to start.\nOf that, loading and compiling kernels took 5.000 s" in summary
+    assert "spent 5.000 s on loading and compiling kernels" in summary
 
 
 @pytest.mark.slow
