@@ -17,6 +17,7 @@ from .._core.warnings import warn
 from ..kernels.backend import host_backend
 from ..ops.registry import ReadContext
 from ..rules.rule import Allow, allowing, checked_allow
+from ..runtime.autocast import without_autocast
 from ..runtime.fused import Fused
 from ..runtime.generators import missing_worker_seed, note_worker_seed, randomizables
 from ..runtime.hidden_draws import Uncached
@@ -219,7 +220,8 @@ class Accelerated(FoldingCompose):
             for step in self._program.steps
             for own, user in zip(traceable_parts(step.transform), step.user_ids)
         }
-        return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
+        with without_autocast():
+            return super().inverse(for_any_copy(data, invertible_names(self._seeded), own_ids))
 
 
 class _Exported(NamedTuple):

@@ -27,6 +27,7 @@ from ..geometry.grid import Shape
 from ..ops.inversion import Invert, inverted_example
 from ..ops.op import Kind
 from ..ops.registry import FOLDER, REGISTRY, ReadContext, op_of
+from ..runtime.autocast import without_autocast
 from ..runtime.fused import Fused
 from ..runtime.generators import randomizables
 from ..runtime.introspection import reachable
@@ -67,7 +68,7 @@ def why_exact_op_differs(transform: Any, log: StepLog, folding: Folding) -> str 
     """
     with _one_at_a_time.held():
         if not log.is_compared:
-            with on_plain_torch(), warnings.catch_warnings():
+            with on_plain_torch(), without_autocast(), warnings.catch_warnings():
                 warnings.simplefilter("ignore", FutureWarning)  # not all kinds, since other threads may be at work
                 found = (example_difference(chain, type(transform), folding) for chain in _fixed_examples(transform))
                 log.difference = _reported(transform, next(filter(None, found), None))
@@ -118,7 +119,7 @@ def example_difference(chain: mt.Compose, kind: type, folding: Folding) -> str |
 
 
 def _first(differences: Iterator[str | None]) -> str | None:
-    with warnings.catch_warnings(), on_plain_torch():
+    with warnings.catch_warnings(), on_plain_torch(), without_autocast():
         warnings.simplefilter("ignore")
         return next(filter(None, differences), None)
 
