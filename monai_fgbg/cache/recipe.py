@@ -17,8 +17,9 @@ from ..compiler.fixed_steps import checked_front
 from ..compiler.front import Indexing, Unstored
 from ..compiler.frontend.copies import OURS, own_copy
 from ..compiler.lazy_modes import with_nearest_kept
+from ..runtime.autocast import with_autocast_in_users_steps, without_autocast
 from ..runtime.per_thread import PerThread
-from ..transforms.compose import leaves, split, with_steps
+from ..transforms.compose import InOrder, leaves, split, with_steps
 from .array_digest import digest_once
 from .cases import CacheItem, described
 from .dependencies import Dependencies, Reads
@@ -68,7 +69,8 @@ class Recipe:
         first = next(leaves(self.rest), None)
         if isinstance(first, MapTransform) and type(first) in OURS and isinstance(sample, dict):
             check_if_due(first, "rules", lambda: own_copy(first, {}, lambda _: True)(dict(sample)))
-        return self.rest(sample)
+        with without_autocast():
+            return (self.rest if isinstance(self.rest, InOrder) else with_autocast_in_users_steps(self.rest))(sample)
 
     def entry_key(self, case: CacheItem) -> str:
         return digest_once((case.identity, self.key, self.tracked))

@@ -20,13 +20,12 @@ from ..ops.registry import op_of
 from ..ops.tracing import exact_form
 from ..rules.chain import Link
 from ..rules.rule import RefusedError, allowing, running_chain
-from ..runtime.autocast import autocast_for, is_autocast_suspended, without_autocast
-from ..runtime.introspection import is_users_code
+from ..runtime.autocast import with_autocast_in_users_steps, without_autocast
 from ..runtime.logs import ChainLog, StepLog
 from ..runtime.program import Step, leaves_of
 from ..runtime.whole import require_suitable, run_on_whole
 from ..transforms.checked_loading import checked
-from ..transforms.compose import InOrder, is_cacheable, is_lazy, runs_in_order, split, with_steps
+from ..transforms.compose import InOrder, is_cacheable, runs_in_order, split, with_steps
 from .checks import ChainChecks, case_of, links_of, undone_by
 from .corrections import Inversion
 from .verify import why_exact_op_differs
@@ -171,15 +170,7 @@ class FoldingCompose(InOrder):
         return self._as_it_is(data, at, end, threading, lazy)
 
     def _as_it_is(self, data: Any, start: int, end: int | None, threading: bool, lazy: bool | None) -> Any:
-        run = partial(mt.Compose.__call__, checked(self), threading=threading, lazy=lazy)
-        if is_autocast_suspended():
-            defers = is_lazy(self) if lazy is None else lazy  # ending a run at a lazy step would apply what is pending
-            for at, stage in list(enumerate(self.transforms))[start:end]:
-                if is_users_code(stage) and not (defers and isinstance(stage, mt.LazyTrait)):
-                    data, start = run(data, start, at), at + 1
-                    with autocast_for(stage):
-                        data = run(data, at, start)
-        return run(data, start, end)
+        return mt.Compose.__call__(with_autocast_in_users_steps(checked(self)), data, start, end, threading, lazy)
 
     def _position_after(self, plan: _Plan, count: int) -> int:
         """The position among the links after the first `count` stages."""
@@ -207,8 +198,9 @@ class FoldingCompose(InOrder):
             if (folded := self._folded(step, log, owner, data)) is not None:
                 return folded
             data = self._with_tensors(data)
-            with self._log.timing(step_name(step)), autocast_for(step):
-                return mt.Compose.__call__(checked(with_steps(owner, [step])), data, threading=threading, lazy=False)
+            with self._log.timing(step_name(step)):
+                alone = with_autocast_in_users_steps(checked(with_steps(owner, [step])))
+                return mt.Compose.__call__(alone, data, threading=threading, lazy=False)
 
         if type(step) in (mt.Invertd, mt.Invert) and type(data) not in (list, tuple):
             site = plan.checks.site(unit.position)

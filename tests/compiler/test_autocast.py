@@ -26,6 +26,18 @@ def crop():
     return mt.RandSpatialCropd("image", 16)
 
 
+@pytest.fixture
+def network():
+    """A function that notes in `seen` the dtype that autocast gives a product."""
+
+    def run(image):
+        run.seen.append((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
+        return image
+
+    run.seen = []
+    return run
+
+
 def assert_close(found, expected):
     torch.testing.assert_close(found["image"].as_tensor(), expected["image"].as_tensor(), rtol=0, atol=1e-4)
 
@@ -59,18 +71,12 @@ def test_the_patch_cache_stores_full_precision(tmp_path):
 
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("at", range(4))
-def test_a_step_of_the_user_keeps_autocast(at, lazy):
-    seen = []
-
-    def network(image):
-        seen.append((torch.ones(2, 2) @ torch.ones(2, 2)).dtype)
-        return image
-
+def test_a_step_of_the_user_keeps_autocast(at, lazy, network):
     steps = [STEPS["spacing"](), crop(), STEPS["rotation"]()]
     steps.insert(at, mt.Lambdad("image", network))
     with torch.autocast("cpu", torch.float16), warnings_are("ignore"):
         found = ours.accelerate(steps, lazy=lazy).set_random_state(1)(case())
-    assert seen == [torch.float16]
+    assert network.seen == [torch.float16]
     assert_close(found, mt.Compose(steps, lazy=lazy).set_random_state(1)(case()))
 
 
@@ -79,3 +85,36 @@ def test_autocast_is_back_after_an_error():
         with pytest.raises(RuntimeError):
             ours.accelerate([STEPS["rotation"]()])({"misspelt": case()["image"]})
         assert torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("container", [mt.Compose, mt.RandomOrder])
+def test_only_the_users_step_in_a_container_keeps_autocast(container, lazy, network):
+    chain = mt.Compose([container([STEPS["rotation"](), mt.Lambdad("image", network)])], lazy=lazy)
+    with torch.autocast("cpu", torch.float16), warnings_are("ignore"):
+        found = ours.accelerate(chain).set_random_state(1)(case())
+    assert network.seen == [torch.float16]
+    assert_close(found, chain.set_random_state(1)(case()))
+
+
+@pytest.mark.parametrize("make", [mt.Compose, ours.accelerate])
+def test_a_fetch_from_the_patch_cache(make, network, tmp_path):
+    steps = [crop(), mt.RandomOrder([STEPS["rotation"](), mt.Lambdad("image", network)])]
+    with torch.autocast("cpu", torch.float16), warnings_are("ignore"):
+        found = ours.PatchCacheDataset([case()], make(steps).set_random_state(1), tmp_path)[0]
+    assert network.seen == [torch.float16]
+    assert_close(found, mt.Compose(steps).set_random_state(1)(case()))
+    assert found["image"].applied_operations[-1]["id"] == id(steps[-1])  # else MONAI would not invert it
+
+
+def test_a_step_of_the_user_keeps_its_traits():
+    class Counting(mt.Transform, mt.ThreadUnsafe):
+        calls = 0
+
+        def __call__(self, data):
+            self.calls += 1
+            return data | {"calls": self.calls}
+
+    fast = ours.accelerate([crop(), Counting()])
+    with torch.autocast("cpu"):
+        assert [fast(case(), threading=True)["calls"] for _ in range(2)] == [1, 1]  # each call gets a copy
