@@ -7,7 +7,7 @@ import torch
 from monai.data import MetaTensor
 
 import monai_fgbg as ours
-from tests.helpers import warnings_are
+from tests.helpers import assert_close, warnings_are
 
 STEPS = {
     "rotation": lambda: mt.RandRotated("image", 0.3, prob=1),
@@ -36,10 +36,6 @@ def network():
 
     run.seen = []
     return run
-
-
-def assert_close(found, expected):
-    torch.testing.assert_close(found["image"].as_tensor(), expected["image"].as_tensor(), rtol=0, atol=1e-4)
 
 
 @pytest.mark.usefixtures("any_size")
